@@ -1,0 +1,17 @@
+description: Adapt a pretrained model to your own class folders, from a few hundred images up
+model: resnet50.a1_in1k
+pretrained: true
+holdout: 0.15
+reduced_decode: true
+min_crop_area: 0.35
+micro_batch_size: 16
+epochs: 12
+# A new head has everything to learn, and a pretrained body has much to lose.
+optimizer: adamw
+lr: 3.0e-4
+head_lr_factor: 30
+weight_decay: 0.01
+warmup_epochs: 1
+decay_after_warmup: true
+label_smoothing: 0.1
+precision: bfloat16

@@ -1,0 +1,22 @@
+description: MobileNetV3-Small on ImageNet, as published for an IPU-POD4
+model: mobilenet-v3-small
+data: imagenet
+exif_rotation: false
+eight_bit_io: true
+normalization_location: device
+label_smoothing: 0.1
+warmup_epochs: 5
+precision: "16.16"
+loss_scaling: 128
+micro_batch_size: 32
+gradient_accumulation: 8
+replicas: 4
+epochs: 360
+optimizer: sgd_combined
+lr: 0.52
+momentum: 0.9
+weight_decay: 3.0e-5
+lr_schedule: cosine
+seed: 42
+recompute_mode: auto
+half_partial: true

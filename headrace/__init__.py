@@ -1,0 +1,56 @@
+"""Fast, exact training of image classifiers. The names listed here are the public interface."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from headrace.backends.data import get_data
+    from headrace.config.recipes import load_config
+    from headrace.datasets.loader import Loader
+    from headrace.datasets.pipeline import (
+        get_multicrop_pipeline,
+        get_preprocessing_pipeline,
+        match_preprocess,
+    )
+    from headrace.datasets.sources import open_dataset
+    from headrace.datasets.steps import IgnoreBboxIfPresent
+    from headrace.errors import HeadraceError
+
+__all__ = [
+    "HeadraceError",
+    "IgnoreBboxIfPresent",
+    "Loader",
+    "get_data",
+    "get_multicrop_pipeline",
+    "get_preprocessing_pipeline",
+    "load_config",
+    "match_preprocess",
+    "open_dataset",
+]
+
+# Imported on first use, so that the command line answers without waiting for torch.
+_HOMES = {
+    "HeadraceError": "errors",
+    "IgnoreBboxIfPresent": "datasets.steps",
+    "Loader": "datasets.loader",
+    "get_data": "backends.data",
+    "get_multicrop_pipeline": "datasets.pipeline",
+    "get_preprocessing_pipeline": "datasets.pipeline",
+    "load_config": "config.recipes",
+    "match_preprocess": "datasets.pipeline",
+    "open_dataset": "datasets.sources",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'headrace' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"headrace.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

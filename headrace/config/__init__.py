@@ -1,0 +1,1 @@
+"""Settings: their types, their recipes and their flags. Nothing here imports torch."""

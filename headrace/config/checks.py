@@ -1,0 +1,73 @@
+"""Settings that contradict each other. These are found before any data is read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from headrace.config.model_names import timm_name
+from headrace.config.settings import Config
+from headrace.errors import SettingsError
+
+
+def check_settings(config: Config) -> None:
+    for contradiction in _contradictions(config):
+        raise SettingsError(contradiction)
+
+
+def _contradictions(c: Config) -> Iterator[str]:
+    if c.data_path and c.data in ("shapes", "generated", "synthetic"):
+        yield f"data is {c.data}, which reads no files, but data_path is set. Remove one of them."
+    if c.pretrained and c.weights:
+        yield "pretrained and weights each name the starting weights. Set only one of them."
+    if c.pretrained and c.norm_type != "batch":
+        yield (
+            f"pretrained weights need the model's own norm layers, but norm_type is {c.norm_type}. "
+            "Set norm_type to batch, or pretrained to false."
+        )
+    for name, plain in (("efficientnet_group_dim", 1), ("efficientnet_expand_ratio", 6)):
+        if getattr(c, name) != plain and c.pretrained:
+            yield f"There are no pretrained weights with this {name}. Set it to {plain}."
+        if getattr(c, name) != plain and not timm_name(c.model).startswith("efficientnet_b"):
+            yield f"{name} is for efficientnet-b0 to -b7, but model is {c.model}. Remove it."
+    for name in ("mean", "std"):
+        if getattr(c, name) is not None and len(getattr(c, name)) != 3:
+            yield f"{name} needs three numbers, for red, green and blue."
+    if c.use_bbox_info and c.train_crop != "resized":
+        yield f"use_bbox_info steers resized crops, but train_crop is {c.train_crop}. Change one."
+    if c.cutmix_lambda_low > c.cutmix_lambda_high:
+        yield (
+            f"cutmix_lambda_low ({c.cutmix_lambda_low}) is above cutmix_lambda_high "
+            f"({c.cutmix_lambda_high}). Raise the high one."
+        )
+    if c.micro_batch_size < 2 and (c.mixup_alpha or c.uses_cutmix):
+        mixer = "mixup_alpha" if c.mixup_alpha else "cutmix_lambda_high"
+        yield f"{mixer} mixes images within a micro-batch, so micro_batch_size must be 2 or more."
+    if c.lr_epoch_decay and c.lr_schedule != "step":
+        yield f"lr_epoch_decay needs lr_schedule step, not {c.lr_schedule}. Change one of them."
+    if c.initial_loss_scaling and c.initial_loss_scaling > c.loss_scaling:
+        yield (
+            f"initial_loss_scaling ({c.initial_loss_scaling:g}) is above loss_scaling "
+            f"({c.loss_scaling:g}), and the scale only rises. Lower the initial one."
+        )
+    if c.recompute_mode == "manual" and not c.recompute_checkpoints:
+        yield "recompute_mode is manual, but recompute_checkpoints is empty. Fill it, or use auto."
+    if c.half_res_training and c.train_image_size:
+        yield "half_res_training and train_image_size each set the training size. Remove one."
+    if c.half_res_training and not c.fine_tune_epoch:
+        yield (
+            "half_res_training must end with a phase at full size, but fine_tune_epoch is 0. "
+            "Set it to 1 or more."
+        )
+    if c.fine_tune_first_trainable_layer and not c.fine_tune_epoch:
+        yield (
+            "fine_tune_first_trainable_layer is for the fine-tuning phase, but fine_tune_epoch "
+            "is 0. Set it to 1 or more, or remove the layer."
+        )
+    if c.weight_avg_N == 0:
+        yield "weight_avg_N cannot be 0. Give a number of epochs, or -1 for all."
+    stages = len(c.pipeline_splits) + 1
+    if len(c.available_memory_proportion) not in (0, 1, stages):
+        yield (
+            f"available_memory_proportion has {len(c.available_memory_proportion)} values, but "
+            f"pipeline_splits makes {stages} stages. Give one value, or one per stage."
+        )

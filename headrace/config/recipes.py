@@ -1,0 +1,132 @@
+"""Finding a recipe, and laying the user's own settings over it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from headrace.config.checks import check_settings
+from headrace.config.recipe_file import RecipeFile, plain_name
+from headrace.config.settings import FORMAT_VERSION, IMAGENET_DATA, Config
+from headrace.config.values import parse_settings
+from headrace.errors import SettingsError, suggest
+
+_PACKAGED = Path(__file__).with_name("shipped")
+SHIPPED = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "configs"
+
+NO_PATH_DATA = ("shapes", "generated", "synthetic")
+
+
+def load_config(
+    recipe: str | os.PathLike[str] | None = None,
+    config_file: str | os.PathLike[str] | None = None,
+    **settings: Any,
+) -> Config:
+    """The settings of a recipe, given by name or as a file, with `settings` on top.
+
+    `config_file` either holds named recipes, of which `recipe` picks one, or plain settings,
+    which go between the recipe and `settings`.
+    """
+    name = None if recipe is None else os.fspath(recipe)
+    if config_file is None:
+        layers = _recipe_layers(name)
+    else:
+        file = RecipeFile(Path(config_file).expanduser())
+        layers = (
+            _file_layers(file, name) if file.names else _recipe_layers(name) + _file_layers(file)
+        )
+    return _combine({}, [*layers, parse_settings(settings)])
+
+
+def with_settings(config: Config, settings: Mapping[str, Any]) -> Config:
+    return _combine(dict(vars(config)), [parse_settings(settings)])
+
+
+def _combine(stated: dict[str, Any], layers: Sequence[Mapping[str, Any]]) -> Config:
+    for layer in layers:
+        stated.update(_implied_by(layer, stated), **layer)
+    stated.setdefault("exif_rotation", stated.get("data") not in IMAGENET_DATA)
+    config = Config(**stated)
+    check_settings(config)
+    return config
+
+
+def from_stored(settings: Mapping[str, Any]) -> Config:
+    """The settings that `Config.as_dict` gave, in this release or an earlier one."""
+    return Config(**parse_settings(settings))
+
+
+def to_yaml(config: Config) -> str:
+    content = {"format_version": FORMAT_VERSION, **config.as_dict()}
+    return yaml.safe_dump(content, sort_keys=False, default_flow_style=None, allow_unicode=True)
+
+
+def shipped_recipes() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(SHIPPED.glob("*.yaml"))}
+
+
+def _recipe_layers(name: str | None, via: Sequence[Path] = ()) -> list[dict[str, Any]]:
+    if name is None:
+        return []
+    shipped = shipped_recipes()
+    path = (via[-1].parent if via else Path()) / os.path.expanduser(name)
+    if plain_name(name) in shipped:
+        path = shipped[plain_name(name)]
+    elif not path.is_file() and (path.suffix in (".yaml", ".yml") or os.sep in name):
+        raise SettingsError(f"There is no recipe file {path}. Check the path.")
+    elif not path.is_file():
+        hint = suggest(plain_name(name), shipped) or " `headrace recipes` lists them."
+        raise SettingsError(f"There is no recipe '{name}'.{hint}")
+    if path.resolve() in via:
+        raise SettingsError(f"{path} is its own base. Remove a `base` line.")
+    return _file_layers(RecipeFile(path), via=via)
+
+
+def _file_layers(
+    file: RecipeFile, name: str | None = None, via: Sequence[Path] = ()
+) -> list[dict[str, Any]]:
+    recipe = file.recipe(name)
+    base = _recipe_layers(recipe.about.get("base"), [*via, file.path.resolve()])
+    return [*base, recipe.settings]
+
+
+def _implied_by(layer: Mapping[str, Any], below: Mapping[str, Any]) -> dict[str, Any]:
+    """What must give way beneath `layer`, so that each of its settings takes effect."""
+    implied: dict[str, Any] = {}
+    if "epochs" in layer:
+        implied["training_steps"] = None
+    if "image_size" in layer or layer.get("half_res_training"):
+        implied["train_image_size"] = None
+    if "warmup_epochs" in layer:
+        implied["warmup_steps"] = None
+    if "loss_scaling" in layer and below.get("initial_loss_scaling") == below.get("loss_scaling"):
+        implied["initial_loss_scaling"] = None
+    if layer.get("data_path") and below.get("data") in (*NO_PATH_DATA, "real"):
+        implied["data"] = "auto"
+    if layer.get("data") in NO_PATH_DATA:
+        implied["data_path"] = None
+    if layer.get("weights"):
+        implied["pretrained"] = False
+    if layer.get("pretrained"):
+        implied["weights"] = None
+    if layer.get("normalization_location") == "host":
+        implied["eight_bit_io"] = False
+    if layer.get("train_crop", "resized") != "resized":
+        implied["use_bbox_info"] = False
+    if layer.get("recompute_checkpoints"):
+        implied["recompute_mode"] = "manual"
+    if layer.get("model", below.get("model")) != below.get("model"):
+        # These name parts of the model that is being replaced.
+        implied.update(pipeline_splits=(), recompute_checkpoints=())
+        implied.update(efficientnet_group_dim=1, efficientnet_expand_ratio=6, small_stem=False)
+        if below.get("recompute_mode") == "manual" and not layer.get("recompute_checkpoints"):
+            implied["recompute_mode"] = "auto"
+    if len(below.get("available_memory_proportion", ())) > 1 and "pipeline_splits" in implied:
+        implied["available_memory_proportion"] = ()
+    if layer.get("recompute_checkpoints") == () and below.get("recompute_mode") == "manual":
+        implied["recompute_mode"] = "none"
+    return implied

@@ -1,0 +1,124 @@
+"""From what a user typed to a setting's name and typed value.
+
+Text is read by the setting's type, never by its look, so `1e-4`, `16.16` and `off` mean what
+they seem to.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import operator
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from headrace.config.settings import ALIASES, FIELDS, VALUE_ALIASES
+from headrace.errors import SettingsError, suggest
+
+TRUE = ("true", "yes", "on", "1")
+FALSE = ("false", "no", "off", "0")
+NULL = ("", "~", "null", "none")
+LIMITS = {
+    "least": (operator.ge, "at least"),
+    "above": (operator.gt, "above"),
+    "most": (operator.le, "at most"),
+    "below": (operator.lt, "below"),
+}
+
+
+def canonical_name(key: str) -> str:
+    name = re.sub(r"[-\s]+", "_", key.strip().lower())
+    name = ALIASES.get(name, name)
+    if name not in FIELDS:
+        hint = suggest(name, [*FIELDS, *ALIASES]) or " `headrace train --help` lists them."
+        raise SettingsError(f"There is no setting '{key}'.{hint}")
+    return name
+
+
+def is_list(name: str) -> bool:
+    return str(FIELDS[name].type).startswith("tuple")
+
+
+def parse_value(name: str, given: Any) -> Any:
+    declared = str(FIELDS[name].type)
+    optional = declared.endswith("| None")
+    unset = given is None or (isinstance(given, str) and given.strip().lower() in NULL)
+    if unset and optional:
+        return None
+    if not is_list(name):
+        return _parse_scalar(name, declared.split(" ")[0], given)
+    items = [] if unset else given if isinstance(given, (list, tuple)) else [given]
+    if len(items) == 1 and isinstance(items[0], str):
+        items = re.findall(r"[^\s,\[\]]+", items[0])
+    kind = declared[len("tuple[") : declared.index(",")]
+    return tuple(_parse_scalar(name, kind, item) for item in items)
+
+
+def parse_settings(given: Mapping[str, Any]) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for key, value in given.items():
+        add_setting(settings, key, value)
+    return settings
+
+
+def add_setting(settings: dict[str, Any], key: str, given: Any) -> None:
+    name = canonical_name(key)
+    value = parse_value(name, given)
+    if settings.setdefault(name, value) != value:
+        raise SettingsError(
+            f"{name} is given twice, as {settings[name]} and as {value}. Remove one of them."
+        )
+
+
+def _parse_scalar(name: str, kind: str, given: Any) -> Any:
+    if isinstance(given, (list, tuple, dict)):
+        raise SettingsError(f"{name} takes one value, not {given}.")
+    text = "" if given is None else str(given).strip()
+    if "choices" in FIELDS[name].metadata:
+        return _parse_choice(name, "none" if given is None else text)
+    if not text:
+        raise SettingsError(f"{name} has no value. Give it one, or remove it.")
+    if kind == "str":
+        return os.path.expanduser(text)
+    if kind != "bool":
+        return _parse_number(name, kind, text)
+    if text.lower() not in TRUE + FALSE:
+        raise SettingsError(f"{name} must be true or false, not '{text}'.")
+    return text.lower() in TRUE
+
+
+def _parse_choice(name: str, text: str) -> str:
+    choices = FIELDS[name].metadata["choices"]
+    word = text.lower().replace("-", "_")
+    word = VALUE_ALIASES.get(name, {}).get(word, word)
+    if word in FALSE + NULL[1:] and "none" in choices:
+        return "none"
+    for choice in choices:
+        if word.replace("_", "") == choice.replace("_", ""):
+            return choice
+    hint = " Give a folder as data_path." if name == "data" and os.path.exists(text) else ""
+    raise SettingsError(
+        f"{name} cannot be '{text}'; it is one of {', '.join(choices)}."
+        + (hint or suggest(word, choices))
+    )
+
+
+def _parse_number(name: str, kind: str, text: str) -> float:
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not math.isfinite(number) or (kind == "int" and not number.is_integer()):
+        wanted = "a whole number" if kind == "int" else "a number, such as 0.1 or 1e-4"
+        raise SettingsError(f"{name} must be {wanted}, not '{text}'.")
+    if kind == "int":
+        number = int(number)
+        with contextlib.suppress(ValueError):  # a float cannot hold every 64-bit seed
+            number = int(text)
+    rules = FIELDS[name].metadata
+    for rule, (holds, words) in LIMITS.items():
+        if rule in rules and not holds(number, rules[rule]):
+            raise SettingsError(f"{name} must be {words} {rules[rule]}, not {text}.")
+    return number
