@@ -1,0 +1,35 @@
+"""The C extension that kernel/ builds. Arrays are contiguous."""
+
+from typing import Any
+
+import numpy as np
+
+def read(spans: tuple[tuple[bytes, int, int], ...], limit: int, /) -> list[memoryview | int]:
+    """The bytes at each (path, offset, size), or an errno. A size of -1 is the whole file."""
+
+def measure(images: list[Any], exif_rotation: bool, sizes: np.ndarray, /) -> None:
+    """Put each upright (width, height) in int32 `sizes`: zeros for an image that is declined."""
+
+def render(
+    images: list[Any],
+    placements: np.ndarray,
+    outputs: list[np.ndarray],
+    filters: bytes,
+    exif_rotation: bool,
+    reduce: bool,
+    simd: bool,
+    /,
+) -> bytes:
+    """Draw JPEGs or RGB arrays into one NHWC output per view. Each byte says if that worked."""
+
+def adjust(images: np.ndarray, operations: np.ndarray, count: int, simd: bool, /) -> None:
+    """Apply `count` float32 (operation, amount) pairs to each NHWC image, in place."""
+
+def look_up(levels: np.ndarray, table: np.ndarray, out: np.ndarray, /) -> None:
+    """Convert NHWC bytes through a 3 x 256 table of 16-bit or 32-bit values."""
+
+def tile(jpeg: Any, tile_width: int, /) -> bytes | None:
+    """The JPEG with restart markers, or None where it cannot be rewritten losslessly."""
+
+def simd() -> str | None:
+    """The vector instructions in use."""
