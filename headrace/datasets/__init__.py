@@ -1,0 +1,1 @@
+"""From stored images to batches: sources, order, preprocessing and loading."""

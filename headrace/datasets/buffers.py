@@ -1,0 +1,47 @@
+"""Batch memory that is used again, but only once the caller has let go of it."""
+
+from __future__ import annotations
+
+import collections
+import math
+import mmap
+import weakref
+
+import numpy as np
+
+SMALLEST = 1 << 18  # the allocator already reuses less than this
+SPARE_BYTES = 1 << 28
+
+
+class BufferPool:
+    """Fresh pages cost the system more to map and clear than an image costs to resize."""
+
+    def __init__(self) -> None:
+        self._spare: collections.deque[mmap.mmap] = collections.deque()
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        size = math.prod(shape) * dtype.itemsize
+        if not SMALLEST <= size <= SPARE_BYTES:
+            return np.empty(shape, dtype)
+        block = self._take(size)
+        # Every view and tensor of the batch keeps this array alive.
+        lease = np.frombuffer(block, dtype)
+        weakref.finalize(lease, _give_back, weakref.ref(self._spare), block).atexit = False
+        return lease.reshape(shape)
+
+    def clear(self) -> None:
+        self._spare = collections.deque()
+
+    def _take(self, size: int) -> mmap.mmap:
+        for _ in range(len(self._spare)):
+            block = self._spare.popleft()
+            if len(block) == size:
+                return block
+            self._spare.append(block)
+        return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+
+
+def _give_back(pool: weakref.ref[collections.deque[mmap.mmap]], block: mmap.mmap) -> None:
+    spare = pool()
+    if spare is not None and sum(map(len, spare.copy())) + len(block) <= SPARE_BYTES:
+        spare.append(block)

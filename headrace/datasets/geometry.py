@@ -1,0 +1,82 @@
+"""Where each output comes from in its image. The kernel and Pillow both draw from this."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image
+
+from headrace.datasets.order import Draws
+
+# A placement is one row of an int32 array: a crop of the image, the size to which that is
+# resized, the corner of the output within the result, and whether the output is mirrored.
+X, Y, WIDTH, HEIGHT, RESIZED_WIDTH, RESIZED_HEIGHT, LEFT, TOP, FLIP = range(9)
+CROP = slice(X, HEIGHT + 1)
+SIZE = slice(WIDTH, HEIGHT + 1)
+RESIZED = slice(RESIZED_WIDTH, RESIZED_HEIGHT + 1)
+CORNER = slice(LEFT, TOP + 1)
+
+FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
+SHAPE_TRIES = 10
+BOX_TRIES = 10
+BOX_COVERAGE = 0.1
+
+
+def whole_images(sizes: np.ndarray) -> np.ndarray:
+    """Placements that change nothing, for (width, height) rows."""
+    placements = np.zeros((len(sizes), 9), np.int32)
+    placements[:, SIZE] = placements[:, RESIZED] = sizes
+    return placements
+
+
+def random_crops(
+    sizes: np.ndarray, scale: tuple[float, float], ratio: tuple[float, float], draws: Draws
+) -> np.ndarray:
+    """An (x, y, width, height) row per image, distributed as torchvision's RandomResizedCrop."""
+    numbers = draws.uniform(2, SHAPE_TRIES + 1)
+    width, height = sizes.T.astype(np.float64)[:, :, None]
+    area = width * height * (scale[0] + (scale[1] - scale[0]) * numbers[:, 0])
+    aspect = ratio[0] * np.exp(math.log(ratio[1] / ratio[0]) * numbers[:, 1])
+    widths, heights = np.rint(np.sqrt(area * aspect)), np.rint(np.sqrt(area / aspect))
+    # The last candidate always fits: the largest central crop of an allowed shape.
+    widths[:, -1:] = np.minimum(width, np.rint(height * ratio[1]))
+    heights[:, -1:] = np.minimum(height, np.rint(width / ratio[0]))
+    fits = (widths > 0) & (widths <= width) & (heights > 0) & (heights <= height)
+    rows, chosen = np.arange(len(sizes)), fits.argmax(axis=1)
+
+    crops = np.empty((len(sizes), 4), np.int32)
+    crops[:, 2], crops[:, 3] = widths[rows, chosen], heights[rows, chosen]
+    room = sizes - crops[:, 2:]
+    central = (chosen == SHAPE_TRIES)[:, None]
+    crops[:, :2] = np.where(central, room // 2, numbers[:, :, -1] * (room + 1))
+    return crops
+
+
+def covers_a_box(crops: np.ndarray, sizes: np.ndarray, boxes: Sequence[np.ndarray]) -> np.ndarray:
+    """Whether each crop holds enough of one of its image's boxes. With no box, any crop does."""
+    counts = np.array([len(each) for each in boxes])
+    owners = np.repeat(np.arange(len(boxes)), counts)
+    corners = np.concatenate(boxes).reshape(-1, 2, 2) * sizes[owners, None]
+    low, high = crops[owners, :2], crops[owners, :2] + crops[owners, 2:]
+    overlap = np.minimum(high, corners[:, 1]) - np.maximum(low, corners[:, 0])
+    needed = BOX_COVERAGE * (corners[:, 1] - corners[:, 0]).prod(axis=1)
+    covered = counts == 0
+    covered[owners[overlap.clip(0).prod(axis=1) >= needed]] = True
+    return covered
+
+
+def draw(
+    pixels: np.ndarray, placement: np.ndarray, size: tuple[int, int], interpolation: str
+) -> np.ndarray:
+    """The plain form of the kernel's crop, resize and flip, with the same result."""
+    x, y, width, height, new_width, new_height, left, top, flip = placement.tolist()
+    image = Image.fromarray(pixels[y : y + height, x : x + width])
+    # Pillow before 13 always resizes across first. Fix the order, so that no batch depends on it.
+    down_first = height - new_height > max(0, 2 * (width - new_width))
+    halfway = (width, new_height) if down_first else (new_width, height)
+    for stage in (halfway, (new_width, new_height)):
+        image = image.resize(stage, FILTERS[interpolation])
+    result = np.asarray(image.crop((left, top, left + size[0], top + size[1])))
+    return result[:, ::-1] if flip else result

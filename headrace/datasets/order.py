@@ -1,0 +1,113 @@
+"""Which sample comes at which position, its random numbers, and which rank takes it.
+
+All of it is a function of (seed, epoch, position), computed for many positions at once. Changing
+any arithmetic here changes every run, including those that are waiting to resume.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_MULTIPLIERS = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
+_SHIFTS = np.uint64(30), np.uint64(27), np.uint64(31)
+_SHUFFLE_ROUNDS = 48
+
+
+def derive(*parts: object) -> int:
+    """A 64-bit key for a tuple of names and whole numbers."""
+    text = "/".join(map(str, parts)).encode()
+    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little")
+
+
+def scramble(values: np.ndarray) -> np.ndarray:
+    """SplitMix64's output function, on a uint64 array."""
+    values = (values ^ (values >> _SHIFTS[0])) * _MULTIPLIERS[0]
+    values = (values ^ (values >> _SHIFTS[1])) * _MULTIPLIERS[1]
+    return values ^ (values >> _SHIFTS[2])
+
+
+def keys_for(positions: np.ndarray, *parts: object) -> np.ndarray:
+    return scramble(scramble(positions.astype(np.uint64) * _GOLDEN) ^ np.uint64(derive(*parts)))
+
+
+def shuffled(positions: np.ndarray, length: int, seed: int, epoch: int) -> np.ndarray:
+    """The samples at `positions` of the epoch's permutation of `length` samples.
+
+    This is the swap-or-not shuffle of Hoang, Morris and Rogaway: each round pairs the samples
+    off and swaps each pair on a coin toss. It needs no table, whatever the length.
+    """
+    indices = positions.astype(np.int64)
+    for key in keys_for(np.arange(_SHUFFLE_ROUNDS), "order", seed, epoch):
+        partners = int(key) % length - indices
+        partners += (partners < 0) * length
+        coins = scramble(np.maximum(indices, partners).view(np.uint64) * _GOLDEN + key)
+        indices = np.where(coins.view(np.int64) < 0, partners, indices)
+    return indices
+
+
+class Draws:
+    """A separate sequence of random numbers for each of several samples.
+
+    A step must ask for the same count whatever the images are, or else `fork`. Otherwise a
+    sample's numbers would depend on its neighbours in the chunk.
+    """
+
+    def __init__(self, keys: np.ndarray) -> None:
+        self._keys = keys
+        self._drawn = 0
+
+    @classmethod
+    def from_torch(cls) -> Draws:
+        """For one sample outside a loader, where `torch.manual_seed` is expected to rule."""
+        import torch
+
+        return cls(torch.randint(2**62, (1,)).numpy().astype(np.uint64))
+
+    def fork(self) -> Draws:
+        """Other sequences for the same samples, from which any count may be drawn."""
+        self._drawn += 1
+        return Draws(scramble(self._keys ^ np.uint64(derive("fork", self._drawn))))
+
+    def uniform(self, *shape: int) -> np.ndarray:
+        """Numbers in [0, 1), of shape (samples, *shape)."""
+        count = math.prod(shape)
+        counters = np.arange(self._drawn + 1, self._drawn + count + 1, dtype=np.uint64) * _GOLDEN
+        self._drawn += count
+        bits = scramble(self._keys[:, None] + counters) >> np.uint64(11)
+        return (bits * 2.0**-53).reshape(len(self._keys), *shape)
+
+
+def deal(count: int, rank: int, world_size: int) -> range:
+    """A rank's part of `count` things. Earlier ranks take one more where it does not divide."""
+    each, extra = divmod(count, world_size)
+    start = rank * each + min(rank, extra)
+    return range(start, start + each + (rank < extra))
+
+
+@dataclass(frozen=True)
+class Dealing:
+    """How an epoch is cut into steps, and each step dealt among the ranks in whole units."""
+
+    step_size: int
+    unit: int = 1
+    rank: int = 0
+    world_size: int = 1
+    drop_last: bool = False
+
+    def count(self, length: int) -> int:
+        return length // self.step_size if self.drop_last else -(-length // self.step_size)
+
+    def steps(self, start: int, length: int) -> Iterator[tuple[range, int]]:
+        """From position `start` on: this rank's positions in each step, and where the step ends."""
+        for step in range(self.count(length - start)):
+            first = start + step * self.step_size
+            end = min(first + self.step_size, length)
+            units = deal(-(-(end - first) // self.unit), self.rank, self.world_size)
+            low, high = (min(first + u * self.unit, end) for u in (units.start, units.stop))
+            yield range(low, high), end
