@@ -1,0 +1,49 @@
+"""Devices, which run whole updates, and clusters, which join processes."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+from collections.abc import Iterator
+
+import torch
+
+from headrace.backends.cluster import Cluster
+from headrace.backends.device import Device
+from headrace.backends.torch_device import CpuDevice, CudaDevice
+from headrace.config.launch import Launch, detect_launch
+from headrace.config.settings import Config
+
+DEVICES: dict[str, type[Device]] = {"cuda": CudaDevice, "cpu": CpuDevice}
+"""In order of preference."""
+
+
+@contextlib.contextmanager
+def open_backend(config: Config) -> Iterator[tuple[Device, Cluster]]:
+    available = (name for name, kind in DEVICES.items() if kind.is_available())
+    name = next(available) if config.device == "auto" else config.device
+    launch = detect_launch()
+    DEVICES[name].claim(launch)
+    with _join(config, launch, name) as cluster:
+        device = DEVICES[name](config, cluster)
+        try:
+            yield device, cluster
+        finally:
+            device.finish_phase()
+
+
+def _join(config: Config, launch: Launch, device: str) -> Cluster:
+    if launch.size == 1:
+        return Cluster()
+    engine = config.engine
+    if engine == "auto":
+        under_mpi = launch.launcher in ("mpirun", "mpiexec") and importlib.util.find_spec("horovod")
+        engine = "horovod" if under_mpi or launch.launcher == "horovodrun" else "ddp"
+    if engine == "horovod":
+        from headrace.backends.horovod_cluster import HorovodCluster
+
+        return HorovodCluster(launch, config.rank_timeout)
+    from headrace.backends.ddp_cluster import DdpCluster
+
+    gpu = torch.cuda.current_device() if device == "cuda" else None
+    return DdpCluster(launch, config.rank_timeout, gpu)

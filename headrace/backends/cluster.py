@@ -1,0 +1,73 @@
+"""The processes of one run. This base class is the cluster of a single process."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Sequence
+from typing import Any, ContextManager, TypeVar
+
+import torch
+from torch import nn
+
+from headrace.errors import HeadraceError, first_line
+
+T = TypeVar("T")
+
+_LOST_PEER = re.compile(r"(?i)gloo|nccl|horovod|connection (closed|reset)|DistNetwork|DistStore")
+
+
+class Exchange:
+    """A module whose gradients are averaged over the ranks, once per update."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+
+    def holding(self) -> ContextManager[Any]:
+        """Wraps every micro-batch of an update but this rank's last."""
+        return contextlib.nullcontext()
+
+    def finish(self) -> None:
+        """Called after the last backward pass."""
+
+
+class Cluster:
+    name = "one process"
+    rank = 0
+    size = 1
+
+    def sum(self, values: torch.Tensor) -> torch.Tensor:
+        """Of a CPU tensor over all ranks."""
+        return values
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        return [value]
+
+    def broadcast(self, value: T) -> T:
+        """Rank 0's value."""
+        return self.gather(value)[0]
+
+    def broadcast_tensors(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Overwrite each tensor with rank 0's."""
+
+    def exchange(self, module: nn.Module) -> Exchange:
+        return Exchange(module)
+
+    def any(self, flag: bool) -> bool:
+        return bool(self.sum(torch.tensor([int(flag)]))) if self.size > 1 else flag
+
+    def leave(self) -> None:
+        pass
+
+    def __enter__(self) -> Cluster:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            self.leave()
+        elif self.size > 1 and isinstance(error, RuntimeError) and _LOST_PEER.search(repr(error)):
+            raise HeadraceError(
+                f"Process {self.rank} lost touch with another ({first_line(error)}). See that "
+                "one's output for the cause, then launch again with --resume."
+            ) from None

@@ -1,0 +1,47 @@
+"""The data factory's public face, which has to know of launchers and of PopTorch."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import replace
+from typing import Any
+
+from headrace.config.launch import detect_launch
+from headrace.config.phases import fine_tuning_phase, main_phase
+from headrace.config.settings import Config
+from headrace.datasets import factory
+from headrace.models.weights import with_weights_preprocessing
+
+
+def get_data(
+    config: Config,
+    opts: Any = None,
+    train: bool = True,
+    async_dataloader: bool = True,
+    return_remaining: bool = False,
+    fine_tuning: bool = False,
+) -> Any:
+    """A loader whose batches are this rank's share of each of the recipe's updates.
+
+    A short last batch is dropped unless `return_remaining` is set. `fine_tuning` gives the
+    training set with validation's crops. With `opts`, a `poptorch.Options`, the batches come
+    through PopTorch's loader.
+    """
+    rank, size = _place_in_cluster()
+    config = with_weights_preprocessing(replace(config, replicas=config.replicas or size))
+    source = factory.open_split(config, "train" if train else "validation")
+    if train:
+        config = (fine_tuning_phase if fine_tuning else main_phase)(config).config
+    stream = factory.make_stream(config, source, train, fine_tuning)
+    if not async_dataloader:
+        config = replace(config, workers=0)
+    return factory.make_loader(config, stream, rank, size, drop_last=not return_remaining)
+
+
+def _place_in_cluster() -> tuple[int, int]:
+    """A process group that the caller has made outranks the launcher's variables."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    launch = detect_launch()
+    return launch.rank, launch.size

@@ -1,0 +1,85 @@
+"""What the training loop asks of a device.
+
+The boundary is a whole update, and the device feeds itself, because an IPU compiles the loss, the
+accumulation and the update together and has a loader of its own.
+"""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from headrace.backends.cluster import Cluster
+from headrace.config.launch import Launch
+from headrace.config.settings import Config
+from headrace.datasets.stream import Stream
+from headrace.models.objective import Objective
+
+
+class Logits(NamedTuple):
+    """For consecutive samples, on the host. A damaged sample has the label SKIPPED."""
+
+    position: int
+    labels: torch.Tensor
+    values: torch.Tensor
+
+
+class Device(abc.ABC):
+    name: str
+    updates_per_call = 1
+    data_wait = 0.0
+    """Seconds that `train` has spent waiting for images, in all."""
+
+    def __init__(self, config: Config, cluster: Cluster) -> None:
+        self.cluster = cluster
+
+    @classmethod
+    @abc.abstractmethod
+    def is_available(cls) -> bool: ...
+
+    @classmethod
+    @abc.abstractmethod
+    def claim(cls, launch: Launch) -> None:
+        """Take this process's share of the hardware, or say why there is none."""
+
+    @abc.abstractmethod
+    def settle(self, config: Config) -> Config:
+        """The settings with `replicas` decided. Refuses those that this device cannot train."""
+
+    @abc.abstractmethod
+    def start_phase(
+        self, objective: Objective, config: Config, stream: Stream, state: Mapping[str, Any] | None
+    ) -> None:
+        """`state` is what `training_state` gave within this phase, perhaps on another device."""
+
+    @abc.abstractmethod
+    def start_epoch(self, epoch: int, position: int) -> None: ...
+
+    @abc.abstractmethod
+    def train(self, rate: float, loss_scale: float) -> torch.Tensor:
+        """Take the next `updates_per_call` updates. Returns a value for each, which summed over
+        the ranks is its mean loss, and need not have been computed yet."""
+
+    @abc.abstractmethod
+    def weights(self) -> dict[str, torch.Tensor]:
+        """A copy on the host of the plain model's state dict, in float32."""
+
+    @abc.abstractmethod
+    def set_weights(self, weights: Mapping[str, torch.Tensor]) -> None: ...
+
+    @abc.abstractmethod
+    def training_state(self) -> dict[str, Any]:
+        """The optimizer's state and the loss scale, as tensors and plain values."""
+
+    @abc.abstractmethod
+    def finish_phase(self) -> None:
+        """Leave the trained weights in the model, and free the rest. Safe to call at any time."""
+
+    @abc.abstractmethod
+    def classify(self, classifier: nn.Module, config: Config, stream: Stream) -> Iterator[Logits]:
+        """This rank's share of `stream`, under rank 0's weights. The classifier may share its
+        model with the phase under way."""

@@ -1,0 +1,91 @@
+"""The `headrace` command. Its modules import torch only after the arguments have been parsed."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+import time
+from collections.abc import Sequence
+
+import headrace
+from headrace.cli import bench, check, pack, predict, recipes, train, validate
+from headrace.cli.console import logging_to_stderr
+from headrace.cli.flags import Parser
+from headrace.config.launch import detect_launch
+from headrace.errors import HeadraceError, first_line, suggest
+
+COMMANDS = {
+    "train": train,
+    "validate": validate,
+    "predict": predict,
+    "recipes": recipes,
+    "check": check,
+    "pack": pack,
+    "bench": bench,
+}
+"""Each has `add_arguments(parser)`, and `run(arguments)`, which prints for people and returns
+what --json prints. A result with `problems` is a failure."""
+
+RANK_ZERO_LEAD_SECONDS = 2
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    rank = 0
+    try:
+        launch = detect_launch()
+        rank = launch.rank
+        if launch.size > 1:  # or each rank would advise against DDP's find_unused_parameters
+            os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+        with logging_to_stderr(rank):
+            return _run(list(sys.argv[1:] if argv is None else argv), rank)
+    except HeadraceError as error:
+        if rank:  # most errors meet every rank, and a launcher ends this one once rank 0 has gone
+            time.sleep(RANK_ZERO_LEAD_SECONDS)
+        print(f"error{f' in process {rank}' if rank else ''}: {error}", file=sys.stderr)
+        return 1
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and not _is_out_of_memory(error):
+            raise
+        print(
+            f"error: Out of memory ({first_line(error)}). Halve --micro-batch-size and double "
+            "--gradient-accumulation, or add --recompute-mode auto.",
+            file=sys.stderr,
+        )
+        return 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+
+
+def _run(argv: list[str], rank: int) -> int:
+    parser = Parser(prog="headrace", description="Fast, exact training of image classifiers.")
+    parser.add_argument("--version", action="version", version=f"headrace {headrace.__version__}")
+    choices = parser.add_subparsers(dest="command", metavar="COMMAND")
+    for name, module in COMMANDS.items():
+        summary = (module.__doc__ or "").strip()
+        command = choices.add_parser(name, help=summary, description=summary)
+        command.add_argument("--json", action="store_true", help="print one JSON object")
+        module.add_arguments(command)
+    if argv and not argv[0].startswith("-") and argv[0] not in COMMANDS:
+        parser.error(f"There is no command '{argv[0]}'.{suggest(argv[0], COMMANDS)}")
+    if not argv or argv[0] not in COMMANDS:
+        parser.parse_args(argv)
+        parser.print_help()
+        return 0
+
+    arguments = choices.choices[argv[0]].parse_args(argv[1:])
+    with contextlib.redirect_stdout(sys.stderr) if arguments.json else contextlib.nullcontext():
+        result = COMMANDS[argv[0]].run(arguments)
+    if arguments.json and rank == 0:
+        print(json.dumps(result))
+    sys.stdout.flush()
+    return 1 if result and result.get("problems") else 0
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    return "out of memory" in str(error) or "can't allocate memory" in str(error)

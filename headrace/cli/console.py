@@ -1,0 +1,49 @@
+"""How the command line prints."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import sys
+import unicodedata
+from collections.abc import Iterator, Sequence
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        bars = sys.modules.get("tqdm")
+        (bars.tqdm.write if bars else print)(prefix + record.getMessage(), file=sys.stderr)
+
+
+@contextlib.contextmanager
+def logging_to_stderr(rank: int) -> Iterator[None]:
+    """Other ranks speak only of damaged images, which rank 0 does not see."""
+    logger, handler = logging.getLogger("headrace"), _Handler()
+    handler.addFilter(lambda record: rank == 0 or record.name == "headrace.datasets.stream")
+    before = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    with contextlib.suppress(AttributeError):
+        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(before[0])
+        logger.propagate = before[1]
+
+
+def print_table(rows: Sequence[Sequence[object]], right: Sequence[int] = ()) -> None:
+    """`right` lists the columns that are aligned to the right."""
+    texts = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(_width, column)) for column in zip(*texts)]
+    for row in texts:
+        gaps = [" " * (width - _width(cell)) for cell, width in zip(row, widths)]
+        cells = (g + c if i in right else c + g for i, (c, g) in enumerate(zip(row, gaps)))
+        print("  ".join(cells).rstrip())
+
+
+def _width(text: str) -> int:
+    return sum(1 + (unicodedata.east_asian_width(character) in "WF") for character in text)

@@ -1,0 +1,49 @@
+"""What a run would do, worked out without data, a device or torch."""
+
+from __future__ import annotations
+
+import textwrap
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from headrace.config.launch import detect_launch
+from headrace.config.phases import phases_of, with_preprocessing
+from headrace.config.recipes import to_yaml
+from headrace.config.settings import Config
+from headrace.datasets.factory import make_plan
+from headrace.datasets.sources.metadata import read_metadata
+
+
+def dry_run(config: Config, show: bool) -> dict[str, Any]:
+    if config.pretrained or config.weights:
+        from headrace.models.weights import with_weights_preprocessing
+
+        config = with_weights_preprocessing(config)
+    config = replace(with_preprocessing(config), replicas=config.replicas or detect_launch().size)
+    sections = {"Settings": to_yaml(config).rstrip()}
+    plans = {}
+    for phase in phases_of(config):
+        c = phase.config
+        length = f"{c.training_steps:,} updates" if c.training_steps else f"{c.epochs:,} epochs"
+        plans[phase.name] = _plan(c, "train", augment=not phase.fine_tuning)
+        sections[f"{phase.name.capitalize()} phase, {length}"] = (
+            f"global batch {c.global_batch_size:,} = micro-batch {c.micro_batch_size} × "
+            f"accumulation {c.gradient_accumulation} × replicas {c.replicas}\n{plans[phase.name]}"
+        )
+    sections["Validation"] = plans["validation"] = _plan(config, "validation", augment=False)
+    if show:
+        print("\n\n".join(f"{k}\n{textwrap.indent(v, '  ')}" for k, v in sections.items()))
+    return {
+        "settings": config.as_dict(),
+        "global_batch_size": config.global_batch_size,
+        "plans": plans,
+    }
+
+
+def _plan(config: Config, split: str, augment: bool) -> str:
+    """If the dataset happens to be there, its metadata shows what would be stripped."""
+    applied = read_metadata(Path(config.data_path), split).applied_steps if config.data_path else ()
+    on_host = config.normalizes_on_host or config.normalization_location == "none"
+    device = "" if on_host else f"\ndevice   Normalize({config.mean}, {config.std})"
+    return f"{make_plan(config, augment, applied)}{device}"

@@ -1,0 +1,62 @@
+"""The model that `validate` and `predict` are pointed at."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from headrace.config.recipes import load_config, with_settings
+from headrace.config.settings import FIELDS
+from headrace.errors import SettingsError
+
+if TYPE_CHECKING:
+    from headrace.models.checkpoint import Trained
+
+MODEL_FLAGS = ("model", "pretrained", "weights")
+RUNNING_FLAGS = (
+    "micro_batch_size",
+    "workers",
+    "device",
+    "precision",
+    "image_size",
+    "crop_ratio",
+    "interpolation",
+    "exif_rotation",
+    "max_damaged",
+    "engine",
+    "rank_timeout",
+)
+TRAINING_ONLY = (
+    "device",
+    "workers",
+    "engine",
+    "max_damaged",
+    "compile_only",
+    "mixup_alpha",
+    "cutmix_lambda_low",
+    "cutmix_lambda_high",
+)
+"""A checkpoint's values for these suited its own run and machine, and are not carried over."""
+
+
+def add_checkpoint(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--checkpoint", metavar="PATH", help="a checkpoint, or a run's folder")
+
+
+def open_trained(checkpoint: str | None, stated: Mapping[str, Any]) -> Trained:
+    """Its `config` has the stated settings on top."""
+    published = stated.get("pretrained") or stated.get("weights")
+    if checkpoint and (published or "model" in stated):
+        raise SettingsError("--checkpoint names its own model. Leave out --model and its weights.")
+    if not checkpoint and not (published and "model" in stated):
+        raise SettingsError("Give --checkpoint PATH, or --model NAME with --pretrained.")
+    from headrace.models.checkpoint import load_trained
+    from headrace.models.weights import load_pretrained
+
+    if not checkpoint:
+        return load_pretrained(load_config(**stated))
+    trained = load_trained(checkpoint)
+    defaults: dict[str, Any] = {name: FIELDS[name].default for name in TRAINING_ONLY}
+    return replace(trained, config=with_settings(replace(trained.config, **defaults), stated))

@@ -1,0 +1,1 @@
+"""Building models, and everything that is done to them before they train."""

@@ -1,0 +1,129 @@
+"""The checkpoint format, which docs/formats.md describes."""
+
+from __future__ import annotations
+
+import zipfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+import headrace
+from headrace.config.recipes import from_stored
+from headrace.config.settings import Config
+from headrace.datasets.pipeline import short_side
+from headrace.errors import HeadraceError
+from headrace.models.factory import create_model
+from headrace.models.objective import Classifier
+
+CHECKPOINT_VERSION = 1
+
+
+class DamagedCheckpoint(HeadraceError):
+    pass
+
+
+@dataclass
+class Trained:
+    """A classifier of uint8 images, with what is needed to feed it and to read its answers."""
+
+    classifier: nn.Module
+    config: Config
+    classes: list[str]
+    dataset: Mapping[str, Any] | None = None
+    """The fingerprint of its training set."""
+
+
+def preprocessing_of(config: Config) -> dict[str, Any]:
+    """For readers that know nothing of our settings. With no normalisation, these undo the /255."""
+    assert config.image_size and config.crop_ratio and config.mean and config.std
+    raw = config.normalization_location == "none"
+    return {
+        "resize": short_side(config.image_size, config.crop_ratio),
+        "interpolation": config.interpolation,
+        "crop": config.image_size,
+        "exif_rotation": config.exif_rotation,
+        "mean": [0.0] * 3 if raw else list(config.mean),
+        "std": [1 / 255] * 3 if raw else list(config.std),
+    }
+
+
+def make_checkpoint(
+    weights: Mapping[str, torch.Tensor], config: Config, classes: Sequence[str], **rest: Any
+) -> dict[str, Any]:
+    return {
+        "format_version": CHECKPOINT_VERSION,
+        "headrace_version": headrace.__version__,
+        "model": dict(weights),
+        "settings": config.as_dict(),
+        "classes": list(classes),
+        "preprocessing": preprocessing_of(config),
+        **rest,
+    }
+
+
+def locate(path: str | Path) -> Path:
+    """A run's folder means its best checkpoint, or its last if none has been judged yet."""
+    path = Path(path).expanduser()
+    names = ("checkpoints/best.pt", "checkpoints/last.pt", "best.pt", "last.pt")
+    for candidate in (path, *(path / name for name in names)):
+        if candidate.is_file():
+            return candidate
+    problem = "holds no checkpoint" if path.exists() else "does not exist"
+    raise HeadraceError(f"{path} {problem}. Give a checkpoint file, or a run's folder.")
+
+
+def read_file(path: Path) -> Any:
+    """Any file of tensors and plain values. Nothing else in it is unpickled."""
+    try:
+        if path.suffix == ".safetensors":
+            from safetensors.torch import load_file
+
+            return load_file(path)
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                if archive.testzip():  # torch writes these checksums, but never checks them
+                    raise zipfile.BadZipFile
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception:
+        raise DamagedCheckpoint(
+            f"{path} is damaged, or holds more than tensors and plain values. "
+            "Use another checkpoint, or a plain state dict."
+        ) from None
+
+
+def is_ours(content: Any) -> bool:
+    return isinstance(content, dict) and {"format_version", "model", "settings"} <= set(content)
+
+
+def read_checkpoint(path: str | Path) -> dict[str, Any]:
+    file = locate(path)
+    content = read_file(file)
+    if not is_ours(content):
+        raise DamagedCheckpoint(
+            f"{file} is not a Headrace checkpoint. For plain weights, give --model and --weights."
+        )
+    if content["format_version"] > CHECKPOINT_VERSION:
+        raise HeadraceError(
+            f"{file} has checkpoint format {content['format_version']}, and this Headrace reads "
+            f"up to {CHECKPOINT_VERSION}. Upgrade Headrace."
+        )
+    return content
+
+
+def load_trained(path: str | Path) -> Trained:
+    content = read_checkpoint(path)
+    config = from_stored(content["settings"])
+    model = create_model(config, len(content["classes"]))
+    try:
+        model.load_state_dict(content["model"])
+    except RuntimeError as error:
+        raise HeadraceError(
+            f"{path} no longer fits {config.model}: {' '.join(str(error).split())[:300]} "
+            "Use the model's code as it was when the checkpoint was made."
+        ) from None
+    classifier = Classifier(model, config).eval()
+    return Trained(classifier, config, content["classes"], content.get("dataset"))

@@ -1,0 +1,156 @@
+"""Starting from weights that exist already: the model hub's, a file's, or another run's."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from headrace.config.model_names import is_user_model
+from headrace.config.phases import with_preprocessing
+from headrace.config.recipes import from_stored
+from headrace.config.settings import ARCHITECTURE_SETTINGS, PREPROCESSING_SETTINGS, Config
+from headrace.errors import HeadraceError, SettingsError, some_of
+from headrace.models import checkpoint
+from headrace.models.factory import create_model, head_of, published_settings
+from headrace.models.objective import Classifier
+
+log = logging.getLogger(__name__)
+
+
+def with_weights_preprocessing(config: Config) -> Config:
+    """Fill each unset preprocessing setting with what the starting weights were trained for."""
+    unset = [name for name in PREPROCESSING_SETTINGS if getattr(config, name) is None]
+    if not unset or not (config.pretrained or config.weights):
+        return with_preprocessing(config)
+    known = _settings_beside(config.weights) if config.weights else None
+    if known is None and not is_user_model(config.model):
+        published = published_settings(config.model)
+        known = {
+            "image_size": published["input_size"][-1],
+            "interpolation": "bilinear" if published["interpolation"] == "bilinear" else "bicubic",
+            "crop_ratio": min(published["crop_pct"] or 0.875, 1.0),
+            "mean": tuple(published["mean"]),
+            "std": tuple(published["std"]),
+        }
+    return with_preprocessing(replace(config, **{n: known[n] for n in unset if known}))
+
+
+def architecture_of(weights: str) -> dict[str, Any]:
+    """The settings that rebuild the model of one of our checkpoints; nothing for other files."""
+    settings = _settings_beside(weights)
+    return {name: settings[name] for name in ARCHITECTURE_SETTINGS if settings}
+
+
+def starting_model(config: Config, classes: Sequence[str]) -> nn.Module:
+    """The head is kept only if it was trained for these classes."""
+    if config.pretrained and is_user_model(config.model):
+        raise SettingsError(
+            f"pretrained is for timm's models, and model is {config.model}. "
+            "Load its weights in that function, or give them as --weights."
+        )
+    model = create_model(config, len(classes), from_hub=config.pretrained)
+    if config.weights and not _load(model, config, classes):
+        log.info(f"The weights were trained on other classes, so {config.model} gets a new head.")
+    if config.pretrained and not same_classes(published_classes(config.model), classes):
+        # timm would keep a head of the right size, whatever its classes.
+        for old, new in zip(head_of(model), head_of(create_model(config, len(classes)))):
+            old.load_state_dict(new.state_dict())
+    return model
+
+
+def load_pretrained(config: Config) -> checkpoint.Trained:
+    """A model with the head that it was published with."""
+    config = with_weights_preprocessing(config)
+    classes = published_classes(config.model)
+    if not classes:
+        raise SettingsError(f"The classes of {config.model} are not known. Validate a checkpoint.")
+    model = create_model(config, len(classes), from_hub=config.pretrained)
+    if config.weights and not _load(model, config, classes):
+        raise SettingsError(
+            f"The head in {config.weights} is not for {config.model}'s {len(classes):,} published "
+            "classes, so its own are not known. Validate a checkpoint."
+        )
+    return checkpoint.Trained(Classifier(model, config).eval(), config, classes)
+
+
+def published_classes(name: str) -> list[str]:
+    from timm.data import ImageNetInfo, infer_imagenet_subset
+
+    published = {} if is_user_model(name) else published_settings(name)
+    if published.get("label_names"):
+        return list(published["label_names"])
+    subset = infer_imagenet_subset(published)
+    return list(ImageNetInfo(subset).label_names()) if subset else []
+
+
+def is_unnamed(classes: Sequence[str]) -> bool:
+    return list(classes) == [str(label) for label in range(len(classes))]
+
+
+def same_classes(first: Sequence[str], second: Sequence[str]) -> bool:
+    unnamed = is_unnamed(first) or is_unnamed(second)
+    return len(first) == len(second) and (unnamed or list(first) == list(second))
+
+
+def _settings_beside(weights: str) -> dict[str, Any] | None:
+    content = checkpoint.read_file(checkpoint.locate(weights))
+    return vars(from_stored(content["settings"])) if checkpoint.is_ours(content) else None
+
+
+def _load(model: nn.Module, config: Config, classes: Sequence[str]) -> bool:
+    """Returns whether the weights' own head was kept."""
+    assert config.weights
+    content = checkpoint.read_file(checkpoint.locate(config.weights))
+    given, own = _state_dict_in(content, config.weights), model.state_dict()
+    head = {id(parameter) for layer in head_of(model) for parameter in layer.parameters()}
+    head_keys = {key for key, parameter in model.named_parameters() if id(parameter) in head}
+    keep_head = all(key in given and given[key].shape == own[key].shape for key in head_keys)
+    if checkpoint.is_ours(content):
+        keep_head = keep_head and same_classes(content["classes"], classes)
+    if not keep_head:
+        given.update({key: own[key] for key in head_keys})
+    _resample_positions(model, given)
+    counters = {key: own[key] for key in own if key.endswith("num_batches_tracked")}
+    given = {**counters, **given}
+    faults = {
+        "lack": [key for key in own if key not in given],
+        "have the extra": [key for key in given if key not in own],
+        "have other shapes for": [k for k in own if k in given and given[k].shape != own[k].shape],
+    }
+    if any(faults.values()):
+        listed = "; ".join(
+            f"they {what} {some_of(keys, 3)}" for what, keys in faults.items() if keys
+        )
+        origin = f" ({content['settings']['model']})" if checkpoint.is_ours(content) else ""
+        raise HeadraceError(
+            f"The weights in {config.weights} do not fit {config.model}: {listed}. Set --model "
+            f"and --norm-type to those that they were trained with{origin}."
+        )
+    model.load_state_dict(given)
+    return keep_head
+
+
+def _state_dict_in(content: Any, path: str) -> dict[str, torch.Tensor]:
+    for key in ("model", "state_dict", "model_state_dict"):
+        if isinstance(content, dict) and isinstance(content.get(key), dict):
+            content = content[key]
+    if not isinstance(content, dict) or not all(map(torch.is_tensor, content.values())):
+        raise HeadraceError(f"{path} holds no state dict. Save `model.state_dict()` and give that.")
+    return {re.sub(r"^(module\.|_orig_mod\.)+", "", key): value for key, value in content.items()}
+
+
+def _resample_positions(model: Any, given: dict[str, torch.Tensor]) -> None:
+    """Let a ViT start from weights for another image size, as timm does for the hub's."""
+    grid = getattr(getattr(model, "patch_embed", None), "grid_size", None)
+    if grid and "pos_embed" in given and getattr(model, "pos_embed", None) is not None:
+        from timm.layers import resample_abs_pos_embed
+
+        prefix = model.pos_embed.shape[1] - grid[0] * grid[1]
+        if given["pos_embed"].ndim == 3 and given["pos_embed"].shape[2] == model.pos_embed.shape[2]:
+            given["pos_embed"] = resample_abs_pos_embed(given["pos_embed"], grid, None, prefix)

@@ -1,0 +1,1 @@
+"""Running a recipe: phases, schedules, checkpoints, validation and the record of it all."""

@@ -1,0 +1,82 @@
+"""Weights & Biases and TensorBoard. Whatever goes wrong in one of them, the run goes on."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from headrace.config.settings import Config
+from headrace.errors import first_line
+
+log = logging.getLogger(__name__)
+
+
+class Wandb:
+    def __init__(self, config: Config, folder: Path, run_id: str, step: int) -> None:
+        import wandb
+
+        project = os.environ.get("WANDB_PROJECT", "headrace")
+        self._run = wandb.init(
+            project=project, id=run_id, name=folder.name, dir=str(folder), resume="allow"
+        )
+        self._run.config.update(config.as_dict(), allow_val_change=True)
+
+    def write(self, step: int, values: Mapping[str, float]) -> None:
+        self._run.log(dict(values), step=step, commit=True)
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+class TensorBoard:
+    def __init__(self, config: Config, folder: Path, run_id: str, step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._writer = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1)
+
+    def write(self, step: int, values: Mapping[str, float]) -> None:
+        for name, value in values.items():
+            self._writer.add_scalar(name, value, step)
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+LOGGERS: dict[str, Any] = {"wandb": Wandb, "tensorboard": TensorBoard}
+"""Each is named as its setting and its package are."""
+
+
+class Loggers:
+    def __init__(self, config: Config, folder: Path, run_id: str, step: int) -> None:
+        self._open: dict[str, Any] = {}
+        for name, kind in LOGGERS.items():
+            if getattr(config, name):
+                with self._guarding(name):
+                    self._open[name] = kind(config, folder, run_id, step)
+
+    def write(self, line: Mapping[str, Any]) -> None:
+        scores = {f"validation/{key}": value for key, value in line.get("validation", {}).items()}
+        values = {k: v for k, v in {**line, **scores}.items() if isinstance(v, (int, float))}
+        step = int(values.pop("step"))
+        for name, logger in list(self._open.items()):
+            with self._guarding(name):
+                logger.write(step, values)
+
+    def close(self) -> None:
+        for name, logger in list(self._open.items()):
+            with self._guarding(name):
+                logger.close()
+
+    @contextlib.contextmanager
+    def _guarding(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._open.pop(name, None)
+            cure = f" Install it with `pip install {name}`." * isinstance(error, ImportError)
+            log.warning(f"The run goes on without {name}: {first_line(error)}.{cure}")

@@ -1,0 +1,62 @@
+"""The figures between one line of metrics and the next."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from headrace.backends.device import Device
+from headrace.errors import HeadraceError
+
+
+class Diverged(HeadraceError):
+    pass
+
+
+class Meter:
+    def __init__(self, device: Device, losses: Sequence[float] = ()) -> None:
+        self._device = device
+        self._pending: list[torch.Tensor] = []
+        self.losses = list(losses)
+        self._restart()
+
+    def add(self, losses: torch.Tensor, images: int) -> None:
+        self._pending.append(losses)
+        self._images += images
+
+    def settle(self, step: int) -> None:
+        """Wait for the device, and check each loss. Nothing else in the loop waits for it."""
+        if not self._pending:
+            return
+        losses = self._device.cluster.sum(torch.cat(self._pending).double().cpu()).tolist()
+        self._pending = []
+        for number, loss in enumerate(losses, step - len(losses) + 1):
+            if not math.isfinite(loss):
+                raise Diverged(f"The loss is not finite ({loss}) at step {number:,}.")
+        self.losses += losses
+
+    def read(self, step: int) -> dict[str, float]:
+        self.settle(step)
+        seconds = time.perf_counter() - self._began
+        figures = {
+            "loss": math.fsum(self.losses) / len(self.losses),
+            "images_per_second": round(self._images / seconds, 2),
+            "data_wait": round((self._device.data_wait - self._waited) / seconds, 4),
+        }
+        self.losses = []
+        self._restart()
+        return figures
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Validating and saving do not count against the training speed."""
+        began = time.perf_counter()
+        yield
+        self._began += time.perf_counter() - began
+
+    def _restart(self) -> None:
+        self._images, self._began, self._waited = 0, time.perf_counter(), self._device.data_wait

@@ -1,0 +1,181 @@
+"""From settings to a finished run: gathering its parts, and what is written at its end."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import os
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from headrace.backends import open_backend
+from headrace.backends.device import Device
+from headrace.config.phases import phases_of
+from headrace.config.settings import Config
+from headrace.datasets import factory, native
+from headrace.datasets.sources.base import Source
+from headrace.errors import HeadraceError, first_line
+from headrace.models.factory import create_model
+from headrace.models.places import find_places
+from headrace.models.recompute import kept_places
+from headrace.models.weights import starting_model, with_weights_preprocessing
+from headrace.train import resuming
+from headrace.train.evaluation import under_classes
+from headrace.train.loop import Trainer
+from headrace.train.meter import Diverged
+from headrace.train.record import BlankRecord, Record
+from headrace.train.run_folder import RunFolder, default_path, holds_a_run
+from headrace.train.schedule import Schedule, schedules_of
+from headrace.train.signals import Stopped, StopRequest
+
+log = logging.getLogger(__name__)
+
+
+def train(config: Config, name: str = "run", resume: bool = False) -> dict[str, Any] | None:
+    """Returns the summary on rank 0. `name` names the run's folder, unless `run_dir` does."""
+    with contextlib.ExitStack() as stack:
+        device, cluster = stack.enter_context(open_backend(config))
+        path = cluster.broadcast(Path(config.run_dir or default_path(name, resume)))
+        config = _with_absolute_paths(replace(config, run_dir=str(path)))
+        folder = RunFolder(path) if cluster.rank == 0 else None
+        # A new run's folder is made only once the run is known to be possible.
+        claimed, checkpoint = False, None
+        if folder and holds_a_run(path):
+            claimed = bool(stack.enter_context(folder.claimed(resume)))
+            checkpoint = folder.latest_checkpoint()
+        checkpoint = cluster.broadcast(checkpoint)
+        if checkpoint:
+            config = resuming.continued_settings(config, checkpoint)
+        config = device.settle(with_weights_preprocessing(config))
+
+        training_set, validation_set = _open_data(config, device)
+        schedules = schedules_of(config, len(training_set), device.updates_per_call)
+        fingerprint = training_set.fingerprint()
+        fingerprint["updates per epoch"] = schedules[0].steps_per_epoch
+        if checkpoint:
+            resuming.require_same_dataset(fingerprint, checkpoint, training_set.path)
+        model = _build_model(config, training_set.classes, checkpoint)
+        if folder and not claimed:
+            stack.enter_context(folder.claimed(resume=False))
+
+        step, state = (checkpoint["step"], checkpoint["training"]) if checkpoint else (0, {})
+        run_id = state.get("run_id") or uuid.uuid4().hex[:12]
+        _introduce(config, device, model, training_set, validation_set, schedules, step)
+        record = BlankRecord()
+        if folder:
+            epochs = sum(schedule.epochs for schedule in schedules)
+            record = Record(folder, config, run_id, step, schedules[-1].end, epochs)
+            stack.callback(record.close)
+        stop = stack.enter_context(StopRequest())
+        parts = config, model, device, training_set, validation_set, fingerprint
+        trainer = Trainer(*parts, run_id, record, stop, step, state)
+        del checkpoint, state
+        if _run_phases(trainer, schedules):
+            if validation_set is not None and trainer.scores is None:
+                trainer.validate()
+            return _conclude(trainer, record) if isinstance(record, Record) else None
+        signal_number = max(cluster.gather(stop.signal_number))
+    raise Stopped(
+        f"Stopped and saved at step {trainer.step:,}. To carry on:\n"
+        f"  {resuming.resume_command(config)}",
+        signal_number,
+    )
+
+
+def _with_absolute_paths(config: Config) -> Config:
+    """So that the run's checkpoints and config.yaml work from any folder."""
+    paths: dict[str, Any] = {n: getattr(config, n) for n in ("data_path", "weights", "run_dir")}
+    local = {name: path for name, path in paths.items() if path and ":" not in path.split("/")[0]}
+    return replace(config, **{name: os.path.abspath(path) for name, path in local.items()})
+
+
+def _open_data(config: Config, device: Device) -> tuple[Source, Source | None]:
+    training_set = factory.open_split(config, "train")
+    for phase in phases_of(config):
+        factory.require_one_update(phase.config, training_set, device.updates_per_call)
+    if config.validation_mode == "none":
+        return training_set, None
+    if not factory.has_validation(config):
+        log.warning(
+            f"{training_set.path} has no validation split, so this run is not scored. "
+            "--holdout 0.1 would keep a tenth of it for that."
+        )
+        return training_set, None
+    validation_set = factory.open_split(config, "validation")
+    return training_set, under_classes(validation_set, training_set.classes)
+
+
+def _build_model(
+    config: Config, classes: Sequence[str], checkpoint: Mapping[str, Any] | None
+) -> nn.Module:
+    if checkpoint:
+        model = create_model(config, len(classes))
+        model.load_state_dict(checkpoint["model"])
+    else:
+        model = starting_model(config, classes)
+    # A misspelt place should fail now, and not when its phase begins.
+    kept_places(model, config.recompute_mode, config.recompute_checkpoints)
+    if config.fine_tune_first_trainable_layer:
+        find_places(
+            model, config.fine_tune_first_trainable_layer, "fine_tune_first_trainable_layer"
+        )
+    return model
+
+
+def _introduce(
+    config: Config,
+    device: Device,
+    model: nn.Module,
+    training_set: Source,
+    validation_set: Source | None,
+    schedules: Sequence[Schedule],
+    step: int,
+) -> None:
+    size = sum(parameter.numel() for parameter in model.parameters())
+    held = f"; {len(validation_set):,} for validation" if validation_set is not None else ""
+    plan = factory.make_plan(schedules[0].phase.config, True, training_set.applied_steps)
+    rows = {
+        "Data": f"{training_set}{held}",
+        "Input": f"{plan.transform} ({native.describe()})",
+        "Model": f"{config.model}, {size:,} parameters",
+        "Device": f"{device.name}, {device.cluster.name}",
+        "Length": ", then ".join(
+            f"{s.steps:,} updates of {s.phase.config.global_batch_size:,} images" for s in schedules
+        ),
+        "Folder": f"{config.run_dir}" + (f", resuming at step {step:,}" if step else ""),
+    }
+    log.info("\n".join(f"{title:<8}{text}" for title, text in rows.items()))
+
+
+def _run_phases(trainer: Trainer, schedules: Sequence[Schedule]) -> bool:
+    try:
+        pending = (schedule for schedule in schedules if trainer.step < schedule.end)
+        return all(map(trainer.run_phase, pending)) or trainer.step == schedules[-1].end
+    except Diverged as error:
+        last = RunFolder(Path(trainer.config.run_dir or "")).last
+        saved = f"{last} is the last good checkpoint." if last.exists() else "Nothing was saved."
+        raise HeadraceError(f"{error} {saved} Try a lower lr or a longer warm-up.") from None
+
+
+def _conclude(trainer: Trainer, record: Record) -> dict[str, Any]:
+    summary = {
+        "steps": trainer.step,
+        "validation": trainer.scores and trainer.scores.summary(),
+        "best": record.best,
+    }
+    record.folder.write("summary.json", json.dumps(summary, indent=1) + "\n")
+    try:
+        from headrace.train.report import render_report
+
+        metrics = record.folder.metrics()
+        page = render_report(trainer.config, metrics, trainer.scores, trainer.validation_set)
+        record.folder.write("report.html", page)
+    except Exception as error:  # the weights are safe, and matter more
+        log.warning(f"The report could not be written: {first_line(error)}.")
+    return {**summary, "run_dir": trainer.config.run_dir}

@@ -1,0 +1,176 @@
+"""A run's folder. One launch at a time writes to it, and a kill at any moment leaves it usable."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import io
+import json
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from headrace.errors import HeadraceError, SettingsError, first_line
+from headrace.files import replacing, write_text
+from headrace.models.checkpoint import DamagedCheckpoint, read_checkpoint
+
+log = logging.getLogger(__name__)
+
+RUNS = Path("runs")
+
+
+def holds_a_run(path: Path) -> bool:
+    """A launch that failed before its first line or checkpoint left nothing to lose."""
+    metrics = path / "metrics.jsonl"
+    logged = metrics.is_file() and metrics.stat().st_size > 0
+    return logged or (path / "summary.json").exists() or any(path.glob("checkpoints/*.pt"))
+
+
+def default_path(name: str, resume: bool) -> Path:
+    """runs/NAME, then runs/NAME-2 and so on: the newest to resume, or else the next free one."""
+    found = [_run_number(path.name, name) for path in RUNS.glob("*") if holds_a_run(path)]
+    number = max(found, default=0) + (not resume)
+    return RUNS / (name if number <= 1 else f"{name}-{number}")
+
+
+def _run_number(folder: str, name: str) -> int:
+    suffix = folder[len(name) + 1 :] if folder.startswith(f"{name}-") else ""
+    return 1 if folder == name else int(suffix) if suffix.isdecimal() else 0
+
+
+class RunFolder:
+    """Only rank 0 has one."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.last, self.best = path / "checkpoints" / "last.pt", path / "checkpoints" / "best.pt"
+        self._metrics = path / "metrics.jsonl"
+
+    @contextlib.contextmanager
+    def claimed(self, resume: bool) -> Iterator[RunFolder]:
+        with self._writing():
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = open(self.path / ".lock", "w")  # noqa: SIM115
+        with lock:
+            try:
+                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                if error.errno in (errno.EACCES, errno.EAGAIN):
+                    raise SettingsError(
+                        f"Another launch is writing to {self.path}. Stop it, or choose another "
+                        "--run-dir."
+                    ) from None
+                log.warning(f"{self.path} cannot be locked, so launch only one run into it.")
+            self.require_vacant(resume)
+            for leftover in [*self.path.glob(".*.partial"), *self.last.parent.glob(".*.partial")]:
+                leftover.unlink()
+            yield self
+
+    def require_vacant(self, resume: bool) -> None:
+        if not resume and holds_a_run(self.path):
+            raise SettingsError(
+                f"{self.path} already holds a run. Add --resume to carry it on, or choose another "
+                "--run-dir."
+            )
+
+    def latest_checkpoint(self) -> dict[str, Any] | None:
+        files = [file for file in (self.last, *reversed(self._earlier())) if file.exists()]
+        for file in files:
+            with contextlib.suppress(DamagedCheckpoint):
+                content = read_checkpoint(file)
+                if file != self.last:
+                    state = "damaged" if self.last.exists() else "missing"
+                    log.warning(f"{self.last} is {state}, so the run falls back to {file.name}.")
+                return content
+        if files or (self.path / "summary.json").exists():
+            raise HeadraceError(
+                f"{self.last} is damaged or missing, and there is no sound checkpoint before it. "
+                f"Start a new run in another --run-dir, with --weights {self.best} if that opens."
+            )
+        return None
+
+    def best_score(self) -> dict[str, Any] | None:
+        """Read from best.pt itself, which may be newer than the checkpoint being resumed."""
+        try:
+            content = read_checkpoint(self.best)
+        except HeadraceError:
+            return None
+        return content["validation"] and {**content["validation"], "step": content["step"]}
+
+    def save_last(self, content: Mapping[str, Any], previous_step: int | None, keep: int) -> None:
+        """The old last.pt is kept under its step, unless that checkpoint has a file already, as
+        it does after a fall-back."""
+        with self._writing(), replacing(self._prepared(self.last)) as file:
+            file.write(_serialised(content))
+            if keep > 1 and previous_step is not None and self.last.exists():
+                self._set_aside(self.last.with_name(f"step-{previous_step:09d}.pt"))
+        earlier = self._earlier()
+        for file_to_drop in earlier[: max(len(earlier) - keep + 1, 0)]:
+            file_to_drop.unlink()
+
+    def save_best(self, content: Mapping[str, Any]) -> None:
+        with self._writing(), replacing(self._prepared(self.best)) as file:
+            file.write(_serialised(content))
+
+    def write(self, name: str, text: str) -> None:
+        with self._writing():
+            write_text(self.path / name, text)
+
+    def log(self, line: Mapping[str, Any]) -> None:
+        with self._writing(), open(self._metrics, "a") as file:
+            file.write(json.dumps(line) + "\n")
+
+    def sync_metrics(self) -> None:
+        """So that no checkpoint is ever ahead of the lines on the disk."""
+        with self._writing(), open(self._metrics, "a") as file:
+            os.fsync(file.fileno())
+
+    def metrics(self) -> list[dict[str, Any]]:
+        lines = []
+        for text in self._metrics.read_bytes().splitlines() if self._metrics.exists() else []:
+            with contextlib.suppress(ValueError):  # a kill can cut the last line
+                lines.append(json.loads(text))
+        return lines
+
+    def rewind_metrics(self, step: int) -> None:
+        """Drop the lines of updates that are about to be taken again."""
+        kept = (line for line in self.metrics() if line["step"] <= step)
+        self.write(self._metrics.name, "".join(json.dumps(line) + "\n" for line in kept))
+
+    def _earlier(self) -> list[Path]:
+        return sorted(self.last.parent.glob("step-*.pt"))
+
+    def _prepared(self, file: Path) -> Path:
+        file.parent.mkdir(exist_ok=True)
+        return file
+
+    def _set_aside(self, name: Path) -> None:
+        if not name.exists():
+            try:
+                os.link(self.last, name)  # so that there is never a moment without a last.pt
+            except OSError:
+                os.replace(self.last, name)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            cure = "Choose a writable --run-dir."
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                cure = "Any earlier checkpoint is intact. Free some space, then add --resume."
+            raise HeadraceError(
+                f"Cannot write to {self.path}: {first_line(error)}. {cure}"
+            ) from None
+
+
+def _serialised(content: Mapping[str, Any]) -> memoryview:
+    """Through memory, because torch reports a full disk as a puzzling error of its own."""
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
+    return buffer.getbuffer()

@@ -1,0 +1,83 @@
+"""The learning rate and the loss scale, as functions of the step. There is no state to restore."""
+
+from __future__ import annotations
+
+import logging
+import math
+from dataclasses import dataclass
+
+from headrace.config.phases import Phase, phases_of
+from headrace.config.settings import Config
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """One phase's place in the run. Steps and epochs count from 0, through the whole run."""
+
+    phase: Phase
+    first_step: int
+    first_epoch: int
+    steps_per_epoch: int
+    steps: int
+    warmup: int
+
+    @property
+    def end(self) -> int:
+        return self.first_step + self.steps
+
+    @property
+    def epochs(self) -> int:
+        return -(-self.steps // self.steps_per_epoch)
+
+    def place(self, step: int) -> tuple[int, int]:
+        """The epoch of an update, and the position of its first sample."""
+        epoch, update = divmod(step - self.first_step, self.steps_per_epoch)
+        return self.first_epoch + epoch, update * self.phase.config.global_batch_size
+
+    def ends_epoch(self, steps_done: int) -> bool:
+        return steps_done >= self.end or (steps_done - self.first_step) % self.steps_per_epoch == 0
+
+    def rate(self, step: int) -> float:
+        done = step - self.first_step
+        ramp = min((done + 1) / self.warmup, 1) if self.warmup else 1
+        return self.phase.config.lr * ramp * self._decay(done)
+
+    def loss_scale(self, step: int) -> float:
+        c = self.phase.config
+        start = c.initial_loss_scaling or c.loss_scaling
+        stages = math.ceil(math.log2(c.loss_scaling / start)) + 1
+        return min(start * 2 ** ((step - self.first_step) * stages // self.steps), c.loss_scaling)
+
+    def _decay(self, done: int) -> float:
+        c = self.phase.config
+        per_epoch = c.lr_scheduler_freq or self.steps_per_epoch
+        changes = math.floor(done * per_epoch / self.steps_per_epoch + 1e-9)
+        epochs = changes / per_epoch
+        if c.lr_schedule == "exponential":
+            return c.lr_decay**changes
+        if c.lr_schedule == "step":
+            return c.lr_decay ** sum(epochs >= milestone for milestone in c.lr_epoch_decay)
+        if c.lr_schedule == "cosine":
+            start = self.warmup if c.decay_after_warmup else 0
+            along = max(epochs * self.steps_per_epoch - start, 0) / max(self.steps - start, 1)
+            return (1 + math.cos(math.pi * along)) / 2
+        return 1.0
+
+
+def schedules_of(config: Config, samples: int, updates_per_call: int = 1) -> list[Schedule]:
+    schedules: list[Schedule] = []
+    step = epoch = 0
+    for phase in phases_of(config):
+        c = phase.config
+        per_epoch = samples // (c.global_batch_size * updates_per_call) * updates_per_call
+        steps = (
+            -(-(c.training_steps or c.epochs * per_epoch) // updates_per_call) * updates_per_call
+        )
+        warmup = round(c.warmup_epochs * per_epoch) if c.warmup_steps is None else c.warmup_steps
+        if warmup > steps:
+            log.info(f"The warm-up of {warmup:,} updates is clipped to the run's {steps:,}.")
+        schedules.append(Schedule(phase, step, epoch, per_epoch, steps, min(warmup, steps)))
+        step, epoch = step + steps, epoch + schedules[-1].epochs
+    return schedules

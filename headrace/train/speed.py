@@ -1,0 +1,57 @@
+"""How fast a recipe's input pipeline and its model are, each without the other."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+
+from headrace.backends import open_backend
+from headrace.backends.torch_device import TorchDevice
+from headrace.config.settings import Config
+from headrace.datasets import factory
+from headrace.datasets.sources.base import Source
+from headrace.models.factory import create_model
+from headrace.models.objective import Objective
+
+HEADROOM = 1.2
+MOST_MICRO_BATCHES = 2
+
+
+def input_speed(config: Config, source: Source, seconds: float) -> float:
+    """Images per second, with nothing consuming them."""
+    stream = factory.make_stream(config, source, train=True)
+    with factory.make_loader(config, stream, 0, 1, drop_last=False) as loader:
+        batches = itertools.chain.from_iterable(map(loader.micro_batches, itertools.count()))
+        return _rate((len(batch.labels) for batch in batches), seconds)
+
+
+def model_speed(config: Config, seconds: float) -> tuple[float, str]:
+    """Images per second on one device that never waits for data, and that device's name."""
+    config = replace(config, data="synthetic", data_path=None, replicas=1, iterations=1)
+    with open_backend(config) as (device, _):
+        if isinstance(device, TorchDevice):  # a whole update can take a CPU many minutes
+            fewer = min(config.gradient_accumulation, MOST_MICRO_BATCHES)
+            config = replace(config, gradient_accumulation=fewer)
+        stream = factory.make_stream(config, factory.open_split(config, "train"), train=True)
+        classes = len(stream.source.classes)
+        objective = Objective(create_model(config, classes), config, classes)
+        device.start_phase(objective, config, stream, None)
+        device.start_epoch(0, 0)
+        calls = (device.train(0.0, 1.0).cpu() for _ in itertools.count())
+        return _rate((len(c) * config.global_batch_size for c in calls), seconds), device.name
+
+
+def workers_needed(input_rate: float, busy_workers: int, model_rate: float) -> int:
+    return max(math.ceil(HEADROOM * model_rate / (input_rate / max(busy_workers, 1))), 1)
+
+
+def _rate(counts: Iterator[int], seconds: float) -> float:
+    """After a warm-up of a fifth of the time."""
+    for duration in (seconds / 5, seconds):
+        began, total = time.perf_counter(), next(counts)
+        while time.perf_counter() - began < duration:
+            total += next(counts)
+    return total / (time.perf_counter() - began)

@@ -1,0 +1,58 @@
+import contextlib
+import io
+import json
+import os
+from dataclasses import dataclass
+
+import hypothesis
+import pytest
+from datasets_for_tests import write_folder
+
+from headrace.cli import main
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["HEADRACE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """Class folders with 48 training and 21 validation images. Do not change them."""
+    return write_folder(tmp_path_factory.mktemp("photos"), train=48, validation=21)
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+def run_command(*arguments, status=0):
+    """Run `headrace ...` in this process, and check its exit status."""
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        try:
+            found = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            found = stop.code
+    assert found == status, err.getvalue()
+    return Outcome(found, out.getvalue(), err.getvalue())
+
+
+@pytest.fixture(scope="session")
+def cli():
+    return run_command
