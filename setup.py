@@ -2,44 +2,80 @@
 
 import os
 import shutil
+import subprocess
 import sys
 from glob import glob
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 
 
-def jpeg_prefixes():
-    """Where libjpeg-turbo may be, besides the compiler's own search path."""
+def jpeg_prefixes() -> "list[str]":
+    """Where libjpeg-turbo is, if that is outside the compiler's own search path."""
     places = [os.environ.get("HEADRACE_JPEG_PREFIX"), sys.base_prefix]
     if sys.platform == "darwin":
         places += ["/opt/homebrew/opt/jpeg-turbo", "/usr/local/opt/jpeg-turbo"]
-    return [place for place in places if place and Path(place, "include/jpeglib.h").exists()][:1]
+    found = [place for place in places if place and Path(place, "include/jpeglib.h").exists()]
+    return [place for place in found if place != "/usr"][:1]
+
+
+class BuildKernel(build_ext):
+    def build_extension(self, extension: Extension) -> None:
+        library = self.shared_libjpeg(extension) if sys.platform == "linux" else None
+        if library:
+            # torchvision 0.15 loads an ancient libjpeg under the system's name, and the dynamic
+            # linker would give us that one. Linking to an empty library that is named with the
+            # real one's path makes the kernel ask for that file instead.
+            source = Path(self.build_temp, "stand_in.c")
+            source.parent.mkdir(parents=True, exist_ok=True)
+            source.write_text("int headrace_stand_in;\n")
+            stand_in = str(source.with_suffix(".so"))
+            objects = self.compiler.compile([str(source)], self.build_temp)
+            naming = [f"-Wl,-soname,{library}"]
+            self.compiler.link_shared_object(objects, stand_in, extra_postargs=naming)
+            extension.libraries = ["m"]
+            extension.extra_link_args = ["-Wl,--no-as-needed", stand_in]
+        super().build_extension(extension)
+
+    def shared_libjpeg(self, extension: Extension) -> "Path | None":
+        """The library's path under its major version, which outlasts updates."""
+        if extension.library_dirs:
+            link = Path(extension.library_dirs[0], "libjpeg.so")
+        else:
+            question = [self.compiler.compiler_so[0], "-print-file-name=libjpeg.so"]
+            try:
+                link = Path(subprocess.check_output(question, text=True).strip())
+            except (OSError, subprocess.CalledProcessError):
+                return None
+        real = link.resolve()
+        major = real.with_name(".".join(real.name.split(".")[:3]))
+        return major if link.is_absolute() and major.exists() else None
 
 
 class BuildWithRecipes(build_py):
-    def run(self):
+    def run(self) -> None:
         super().run()
         target = Path(self.build_lib, "headrace", "config", "shipped")
         shutil.rmtree(target, ignore_errors=True)
         shutil.copytree("configs", target)
 
 
-libraries = [f"{prefix}/lib" for prefix in jpeg_prefixes()]
-kernel = Extension(
+# Fused multiply-adds round differently, and batches must not depend on the processor.
+FLAGS = ["-O3", "-ffp-contract=off", "-fno-trapping-math"]
+if sys.version_info >= (3, 9):
+    FLAGS.append("-fvisibility=hidden")
+
+KERNEL = Extension(
     "headrace.datasets._kernel",
     sources=sorted(glob("headrace/datasets/kernel/*.c")),
     depends=glob("headrace/datasets/kernel/*.h"),
     include_dirs=[f"{prefix}/include" for prefix in jpeg_prefixes()],
-    library_dirs=libraries,
-    runtime_library_dirs=libraries,
+    library_dirs=[f"{prefix}/lib" for prefix in jpeg_prefixes()],
     libraries=["jpeg", "m"],
-    # Fused multiply-adds round differently, and batches must not depend on the processor.
-    extra_compile_args=["-O3", "-ffp-contract=off", "-fno-trapping-math", "-fvisibility=hidden"],
+    extra_compile_args=FLAGS,
     optional=not os.environ.get("HEADRACE_REQUIRE_KERNEL"),
 )
-if sys.version_info < (3, 9):  # whose headers do not mark the module's entry point as visible
-    kernel.extra_compile_args.remove("-fvisibility=hidden")
 
-setup(ext_modules=[kernel], cmdclass={"build_py": BuildWithRecipes})
+setup(ext_modules=[KERNEL], cmdclass={"build_ext": BuildKernel, "build_py": BuildWithRecipes})
