@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from headrace.datasets.sources import open_dataset
     from headrace.datasets.steps import IgnoreBboxIfPresent
     from headrace.errors import HeadraceError
+    from headrace.export.optimize import optimize_model
+    from headrace.export.optimized import load_optimized
 
 __all__ = [
     "HeadraceError",
@@ -28,8 +30,10 @@ __all__ = [
     "get_multicrop_pipeline",
     "get_preprocessing_pipeline",
     "load_config",
+    "load_optimized",
     "match_preprocess",
     "open_dataset",
+    "optimize_model",
 ]
 
 # Imported on first use, so that the command line answers without waiting for torch.
@@ -41,8 +45,10 @@ _HOMES = {
     "get_multicrop_pipeline": "datasets.pipeline",
     "get_preprocessing_pipeline": "datasets.pipeline",
     "load_config": "config.recipes",
+    "load_optimized": "export.optimized",
     "match_preprocess": "datasets.pipeline",
     "open_dataset": "datasets.sources",
+    "optimize_model": "export.optimize",
 }
 
 

@@ -10,7 +10,7 @@ import time
 from collections.abc import Sequence
 
 import headrace
-from headrace.cli import bench, check, pack, predict, recipes, train, validate
+from headrace.cli import bench, check, export, pack, predict, recipes, train, validate
 from headrace.cli.console import logging_to_stderr
 from headrace.cli.flags import Parser
 from headrace.config.launch import detect_launch
@@ -20,6 +20,7 @@ COMMANDS = {
     "train": train,
     "validate": validate,
     "predict": predict,
+    "export": export,
     "recipes": recipes,
     "check": check,
     "pack": pack,

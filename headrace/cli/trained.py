@@ -1,4 +1,4 @@
-"""The model that `validate` and `predict` are pointed at."""
+"""The model that `validate`, `predict` and `export` are pointed at."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from headrace.config.recipes import load_config, with_settings
-from headrace.config.settings import FIELDS
+from headrace.config.settings import FIELDS, flag
 from headrace.errors import SettingsError
+from headrace.export.folder import is_export
 
 if TYPE_CHECKING:
     from headrace.models.checkpoint import Trained
@@ -41,8 +42,10 @@ TRAINING_ONLY = (
 """A checkpoint's values for these suited its own run and machine, and are not carried over."""
 
 
-def add_checkpoint(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--checkpoint", metavar="PATH", help="a checkpoint, or a run's folder")
+def add_checkpoint(
+    parser: argparse.ArgumentParser, text: str = "a checkpoint, a run's folder, or an export"
+) -> None:
+    parser.add_argument("--checkpoint", metavar="PATH", help=text)
 
 
 def open_trained(checkpoint: str | None, stated: Mapping[str, Any]) -> Trained:
@@ -57,6 +60,24 @@ def open_trained(checkpoint: str | None, stated: Mapping[str, Any]) -> Trained:
 
     if not checkpoint:
         return load_pretrained(load_config(**stated))
-    trained = load_trained(checkpoint)
     defaults: dict[str, Any] = {name: FIELDS[name].default for name in TRAINING_ONLY}
+    if is_export(checkpoint):
+        trained = _open_export(checkpoint, stated)
+        stated = {**stated, "device": "cpu", "precision": "32.32"}
+    else:
+        trained = load_trained(checkpoint)
     return replace(trained, config=with_settings(replace(trained.config, **defaults), stated))
+
+
+def _open_export(folder: str, stated: Mapping[str, Any]) -> Trained:
+    from headrace.export.classifier import load_classifier
+
+    trained = load_classifier(folder)
+    fixed = {"device": ("auto", "cpu"), "precision": (), "image_size": (trained.config.image_size,)}
+    for name, allowed in fixed.items():
+        if name in stated and stated[name] not in allowed:
+            raise SettingsError(
+                f"{folder} is an export, whose {name} is fixed. Leave out {flag(name)}, or give "
+                "the checkpoint that it came from."
+            )
+    return trained

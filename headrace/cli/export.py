@@ -1,0 +1,158 @@
+"""Write model.onnx, and keep the fastest runtime that gives the same answers."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from headrace.cli import flags
+from headrace.cli.console import print_table
+from headrace.cli.trained import MODEL_FLAGS, add_checkpoint, open_trained
+from headrace.cli.tuning import tune_process
+from headrace.cli.validate import open_for
+from headrace.config.launch import detect_launch
+from headrace.config.phases import with_preprocessing
+from headrace.config.settings import MADE_UP_DATA
+from headrace.errors import SettingsError
+from headrace.export import folder as folders
+from headrace.export.options import Options, require_extra
+from headrace.export.runtimes import CANDIDATES
+
+if TYPE_CHECKING:
+    from headrace.export.samples import Data
+    from headrace.models.checkpoint import Trained
+
+log = logging.getLogger(__name__)
+
+IMAGE_FLAGS = ("image_size", "crop_ratio", "interpolation", "exif_rotation", "workers")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s (--checkpoint PATH | --model NAME --pretrained) --output DIR ..."
+    add_checkpoint(parser, "a checkpoint, or a run's folder")
+    parser.add_argument(
+        "--output", required=True, metavar="DIR", help="a new folder, or an earlier export"
+    )
+
+    def add(name: str, metavar: str, text: str, **options: Any) -> None:
+        default = getattr(Options, name.replace("-", "_"))
+        shown = " ".join(map(str, default)) if isinstance(default, tuple) else default
+        text += "" if default is None else f" (default {shown})"
+        parser.add_argument(f"--{name}", metavar=metavar, default=default, help=text, **options)
+
+    slow = " and ".join(name for name, candidate in CANDIDATES.items() if candidate.slow)
+    names = f"all, or some of {', '.join(CANDIDATES)} (default all but {slow}, which are slow)"
+    add("candidates", "NAME", names, nargs="+")
+    add("batch-sizes", "N", "each is timed; the first decides", nargs="+", type=flags.positive)
+    add(
+        "metric-drop",
+        "X",
+        "top-1 accuracy that int8 or float16 may lose, as a fraction",
+        type=float,
+    )
+    add("tolerance", "X", "relative and absolute, for full-precision logits", type=float)
+    add("samples", "N", "most images to verify on", type=flags.positive)
+    add("time-limit", "SECONDS", "for each candidate", type=float)
+    add("measure-time", "SECONDS", "most for timing one batch size", type=float)
+    add("threads", "N", "for each candidate (default all cores)", type=flags.positive)
+    flags.add_settings(parser, ("data", "data_path", *MODEL_FLAGS, *IMAGE_FLAGS))
+
+
+def run(arguments: argparse.Namespace) -> dict[str, Any]:
+    options = Options(**{field.name: getattr(arguments, field.name) for field in fields(Options)})
+    stated, target = flags.stated_settings(arguments), Path(arguments.output).expanduser()
+    require_extra()
+    if detect_launch().size > 1:
+        raise SettingsError("Processes would spoil each other's timings. Export with no launcher.")
+    if arguments.checkpoint and folders.is_export(arguments.checkpoint):
+        raise SettingsError(
+            f"{arguments.checkpoint} is already an export. Give the checkpoint that it came from."
+        )
+    folders.require_room(target)
+    trained = open_trained(arguments.checkpoint, stated)
+    trained = replace(trained, config=with_preprocessing(trained.config))
+
+    from headrace.export.classifier import export_classifier
+
+    tune_process()
+    report = export_classifier(trained, _read(trained, stated, options.samples), options, target)
+    if not arguments.json:
+        _print_report(report, target)
+    return {"output": str(target), **report}
+
+
+def _read(trained: Trained, stated: Mapping[str, Any], most: int) -> Data:
+    from headrace.datasets import factory
+    from headrace.datasets.sources import find_splits
+    from headrace.datasets.sources.folders import FileList
+    from headrace.export.images import read_images
+    from headrace.train.evaluation import under_classes
+
+    config, path = trained.config, stated.get("data_path")
+    if path and _holds_loose_images(path):
+        loose = FileList([path])
+        loose.exif_rotation = config.exif_rotation
+        return read_images(config, loose, None, most, labelled=False)
+    splits = find_splits(path) if path else ["train"]
+    first = open_for(trained, stated, "train" if "train" in splits else "validation")
+    if not path:
+        has_second = factory.has_validation(config)
+    elif len(splits) == 1 and config.holdout and trained.dataset:  # perhaps the run's own, moved
+        has_second = first.fingerprint().items() <= trained.dataset.items()
+    else:
+        has_second = len(splits) > 1
+    scored = open_for(trained, stated, "validation") if has_second else first
+    labelled = config.data not in MADE_UP_DATA
+    if labelled:
+        scored = under_classes(scored, trained.classes)
+    else:
+        log.warning("These images are made up. To verify on real ones, give --data-path.")
+    if has_second:
+        return read_images(config, first, scored, most, labelled)
+    return read_images(config, scored, None, most, labelled)
+
+
+def _holds_loose_images(path: str) -> bool:
+    from headrace.datasets.decoding import EXTENSIONS
+
+    folder = Path(path).expanduser()
+    names = (
+        [n for n in os.listdir(folder) if not n.startswith(".")] if os.path.isdir(folder) else []
+    )
+    return bool(names) and all(name.rpartition(".")[2].lower() in EXTENSIONS for name in names)
+
+
+def _print_report(report: Mapping[str, Any], target: Path) -> None:
+    labelled = report["original_top1"] is not None
+    header = "Candidate", "Result", "MB", "Top-1" if labelled else "Agreement"
+    table = [(*header, "Batch", "Latency, ms", "99% interval", "Images/s", "Speed-up")]
+    for row in report["candidates"]:
+        score = row["top1" if labelled else "agreement"]
+        size = "" if row["bytes"] is None else f"{row['bytes'] / 1e6:.1f}"
+        start = row["name"], row["status"], size, "" if score is None else f"{score:.1%}"
+        for line, cells in enumerate([*map(_timing_cells, row["timings"])] or [("",) * 5]):
+            table.append((*(("",) * 4 if line else start), *cells))
+    print_table(table, right=range(2, 9))
+    print()
+    for row in report["candidates"]:
+        if row["reason"]:
+            print(f"{row['name']}: {row['reason']}.")
+    original = f", on which the original scores {report['original_top1']:.1%}" if labelled else ""
+    print(f"Verified on {report['verification_samples']:,} images{original}.")
+    print(f"Chose {report['chosen']}. The export is in {target}")
+
+
+def _timing_cells(timing: Mapping[str, Any]) -> tuple[str, ...]:
+    interval, speedup = timing["interval_ms"], timing["speedup"]
+    return (
+        str(timing["batch_size"]),
+        f"{timing['latency_ms']:.2f}",
+        f"{interval[0]:.2f} to {interval[1]:.2f}" if interval else "too few calls",
+        f"{timing['images_per_second']:,.0f}",
+        f"{speedup:.2f}×" if speedup else "",
+    )

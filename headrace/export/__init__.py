@@ -1,0 +1,1 @@
+"""Trying runtimes on a model, proving each against the original, and keeping the fastest."""

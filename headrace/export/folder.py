@@ -1,0 +1,169 @@
+"""The export format, which docs/export.md describes, and replacing one export with another."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import headrace
+from headrace.errors import HeadraceError, first_line
+from headrace.export.machine import processor_features
+from headrace.export.runtimes import CANDIDATES, ONNX_FILES
+from headrace.files import sync
+
+EXPORT_VERSION = 1
+MANIFEST, REPORT = "export.json", "report.json"
+STAGING_PREFIX = ".headrace-partial-"
+
+
+def is_export(path: str | Path) -> bool:
+    return os.path.isfile(os.path.join(os.path.expanduser(path), MANIFEST))
+
+
+def present(folder: Path, names: Iterable[str]) -> list[str]:
+    return [name for name in names if (folder / name).is_file()]
+
+
+def finish(
+    folder: Path,
+    report: dict[str, Any],
+    inputs: Sequence[dict[str, Any]],
+    layout: Any,
+    classifier: dict[str, Any] | None,
+) -> None:
+    """Remove the losers' files, and describe the rest."""
+    chosen = CANDIDATES[report["chosen"]]
+    is_wrong = report["model_onnx"]["status"] == "rejected"
+    kept = present(folder, dict.fromkeys([*(() if is_wrong else ONNX_FILES), *chosen.files]))
+    for file in folder.iterdir():
+        if file.name not in kept and file.is_file():
+            file.unlink()
+    _write_json(folder / REPORT, report)
+    manifest = {
+        "format_version": EXPORT_VERSION,
+        "headrace_version": headrace.__version__,
+        "chosen": chosen.name,
+        "files": {name: _digest(folder / name) for name in (*kept, REPORT)},
+        "processor_features": processor_features() if chosen.native else "",
+        "inputs": inputs,
+        "outputs": layout,
+        **(classifier or {}),
+    }
+    _write_json(folder / MANIFEST, manifest)
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    if not is_export(folder):
+        problem = f"has no {MANIFEST}" if os.path.exists(folder) else "does not exist"
+        raise HeadraceError(
+            f"{folder} {problem}. Give a folder that `headrace export` or `save` wrote."
+        )
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        if manifest["format_version"] > EXPORT_VERSION:
+            raise HeadraceError(
+                f"{folder} has export format {manifest['format_version']}, and this Headrace "
+                f"reads up to {EXPORT_VERSION}. Upgrade Headrace."
+            )
+        is_complete = {"chosen", "processor_features", "inputs", "outputs"} <= manifest.keys()
+        # Replacing an export deletes these files, so they must lie within it.
+        is_sound = is_complete and all(Path(name).name == name for name in {**manifest["files"]})
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        is_sound = False
+    if not is_sound:
+        raise HeadraceError(
+            f"{folder / MANIFEST} is damaged, or is not Headrace's. Export to a new folder."
+        )
+    return manifest
+
+
+def require_intact(folder: Path, manifest: dict[str, Any], names: Iterable[str]) -> None:
+    """Flipped weights still load, and give wrong answers."""
+    for name in set(names) & set(manifest["files"]):
+        if not (folder / name).is_file() or _digest(folder / name) != manifest["files"][name]:
+            raise HeadraceError(
+                f"{folder / name} is missing, or is not the file that was exported. "
+                "Copy the whole folder again, or export again."
+            )
+
+
+def require_room(target: Path) -> list[str]:
+    """Refuse a place that cannot take an export. Returns the files of the one that is there."""
+    with _writing(target):
+        nearest = next(path for path in (target, *target.absolute().parents) if path.exists())
+        if not nearest.is_dir():
+            raise HeadraceError(f"{nearest} is a file. Give a folder for the export.")
+        tempfile.TemporaryFile(dir=nearest).close()
+        if is_export(target):
+            return [*read_manifest(target)["files"], MANIFEST]
+        if nearest == target and any(not n.startswith(STAGING_PREFIX) for n in os.listdir(target)):
+            raise HeadraceError(
+                f"{target} holds files, and is not an export. Give a new or empty folder."
+            )
+    return []
+
+
+def install(source: Path, manifest: dict[str, Any], target: Path) -> None:
+    """Copy an export over any that is at `target`. Other files there are left alone.
+
+    The files are swapped and the folder is not, because it may be a mount or the current one.
+    """
+    old, new = require_room(target), [*manifest["files"], MANIFEST]
+    require_intact(source, manifest, new)
+    with _writing(target):
+        target.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=target) as name:
+            staging, retired = Path(name), Path(name, "previous")
+            retired.mkdir()
+            for file in manifest["files"]:
+                shutil.copyfile(source / file, staging / file)
+            _write_json(staging / MANIFEST, manifest)
+            for file in new:
+                sync(staging / file)
+            leaving = present(target, dict.fromkeys([MANIFEST, *old, *new]))
+            moves = [(target / file, retired / file) for file in leaving]
+            _move_all([*moves, *((staging / file, target / file) for file in new)])
+
+
+def _move_all(moves: Sequence[tuple[Path, Path]]) -> None:
+    """All of them, or none."""
+    begun = []
+    try:
+        for source, target in moves:
+            begun.append((source, target))
+            os.replace(source, target)
+    except BaseException:
+        for source, target in reversed(begun):
+            if not source.exists():
+                os.replace(target, source)
+        raise
+
+
+@contextlib.contextmanager
+def _writing(target: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise HeadraceError(
+            f"Cannot write to {target}: {first_line(error)}. Check its permissions and free "
+            "space, or give another folder."
+        ) from None
+
+
+def _write_json(file: Path, content: Any) -> None:
+    file.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def _digest(file: Path) -> str:
+    digest = hashlib.sha256()
+    with open(file, "rb") as stream:
+        for block in iter(lambda: stream.read(1 << 20), b""):
+            digest.update(block)
+    return digest.hexdigest()

@@ -1,0 +1,76 @@
+"""Running a candidate in a process of its own, which may crash or hang at no cost to the rest."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from headrace.export.latency import Latency
+from headrace.export.runtimes import Candidate
+
+
+class Job(NamedTuple):
+    candidate: Candidate
+    folder: Path
+    calibration_files: Sequence[Path]
+    verification_files: Sequence[Path]
+    batches: Sequence[np.ndarray]
+    """The verification samples' rows in each batch."""
+    timed_sizes: Sequence[int]
+    measure_time: float
+    threads: int
+
+
+class Result(NamedTuple):
+    status: str
+    reason: str | None
+    answers: list[list[np.ndarray]] | None = None
+    latencies: Sequence[Latency] = ()
+
+
+def run_isolated(job: Job, time_limit: float) -> Result:
+    with tempfile.TemporaryDirectory(prefix="headrace-") as scratch:
+        job_file, result_file, log_file = (Path(scratch, name) for name in ("job", "result", "log"))
+        job_file.write_bytes(pickle.dumps(job))
+        command = [sys.executable, "-m", "headrace.export.worker", str(job_file), str(result_file)]
+        with open(log_file, "wb") as log, subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            cwd=scratch,
+            env=_environment(job.threads, scratch),
+            start_new_session=True,  # a group of its own, so that its compilers end with it
+        ) as process:
+            try:
+                status = process.wait(time_limit)
+            except subprocess.TimeoutExpired:
+                return Result("failed", f"it passed the time limit of {time_limit:g} s")
+            finally:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(process.pid, signal.SIGKILL)
+        if status == 0 and result_file.exists():
+            return pickle.loads(result_file.read_bytes())
+        cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        last_words = log_file.read_text(errors="replace").strip().splitlines()[-1:]
+        return Result("failed", ": ".join([f"it crashed ({cause})", *last_words])[:300])
+
+
+def _environment(threads: int, scratch: str) -> dict[str, str]:
+    return {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
+        "TMPDIR": scratch,  # so that a killed compiler leaves nothing behind
+        "ORT_DISABLE_TELEMETRY": "1",
+        **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "TVM_NUM_THREADS"), str(threads)),
+    }

@@ -1,0 +1,23 @@
+"""PyTorch's ahead-of-time compiler. Building needs a C++ compiler."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import torch
+from torch._inductor import aoti_compile_and_package, aoti_load_package
+
+from headrace.export.runtimes import PROGRAM_FILE, Runner, Workshop
+from headrace.export.runtimes.eager import on_arrays
+
+FILE = "aotinductor.pt2"
+
+
+def build(workshop: Workshop) -> None:
+    program = torch.export.load(workshop.folder / PROGRAM_FILE)
+    with torch.no_grad():
+        aoti_compile_and_package(program, package_path=str(workshop.folder / FILE))
+
+
+def load(folder: Path, threads: int) -> Runner:
+    return on_arrays(aoti_load_package(str(folder / FILE)))

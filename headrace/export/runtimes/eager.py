@@ -1,0 +1,26 @@
+"""PyTorch, one operator at a time. The traced program needs none of the model's own classes."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from headrace.export.runtimes import PROGRAM_FILE, Runner, Workshop
+
+
+def build(workshop: Workshop) -> None:
+    """Tracing has already written the program."""
+
+
+def load(folder: Path, threads: int) -> Runner:
+    return on_arrays(torch.export.load(folder / PROGRAM_FILE).module())
+
+
+def on_arrays(module: Any) -> Runner:
+    def run(inputs: list[Any]) -> list[Any]:
+        with torch.inference_mode():
+            return [output.detach().numpy() for output in module(*map(torch.from_numpy, inputs))]
+
+    return run

@@ -1,0 +1,56 @@
+"""ONNX Runtime with 8-bit weights and activations, whose ranges come from calibration samples."""
+
+from __future__ import annotations
+
+import platform
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from headrace.export.machine import processor_features
+from headrace.export.runtimes import ONNX_FILE, Runner, Unavailable, Workshop
+from headrace.export.runtimes.onnxruntime import import_quietly, open_session
+
+FILE = "int8.onnx"
+
+
+class _Reader:
+    """One sample at a time, because calibration holds every activation of a batch at once."""
+
+    def __init__(self, names: list[str], arrays: list[Any]) -> None:
+        self._feeds = (
+            {name: array[i : i + 1].copy() for name, array in zip(names, arrays)}
+            for i in range(len(arrays[0]))
+        )
+
+    def get_next(self) -> dict[str, Any] | None:
+        return next(self._feeds, None)
+
+
+def build(workshop: Workshop) -> None:
+    if not len(workshop.calibration[0]):
+        raise Unavailable("there is no sample to spare for calibration: give more data")
+    import_quietly()
+    import onnx
+    from onnxruntime import quantization
+
+    # Without VNNI, x86 sums pairs of products in 16 bits, which full-range weights can overflow.
+    saturates = platform.machine() == "x86_64" and "vnni" not in processor_features()
+    with tempfile.TemporaryDirectory() as scratch:
+        fused = Path(scratch, "fused.onnx")
+        quantization.quant_pre_process(workshop.folder / ONNX_FILE, fused, skip_symbolic_shape=True)
+        names = [each.name for each in onnx.load(fused).graph.input]
+        quantization.quantize_static(
+            fused,
+            workshop.folder / FILE,
+            _Reader(names, workshop.calibration),
+            quant_format=quantization.QuantFormat.QDQ,
+            per_channel=True,
+            reduce_range=saturates,
+            activation_type=quantization.QuantType.QUInt8,
+            weight_type=quantization.QuantType.QInt8,
+        )
+
+
+def load(folder: Path, threads: int) -> Runner:
+    return open_session(folder / FILE, threads)

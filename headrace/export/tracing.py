@@ -1,0 +1,123 @@
+"""From a module to a traced program and an ONNX file, both with a dynamic batch.
+
+This happens in the caller's process, the only one sure to know the module's classes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import logging
+import re
+import traceback
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from headrace.errors import HeadraceError, first_line
+from headrace.export.nesting import flatten
+from headrace.export.original import VARYING_OUTPUTS
+from headrace.export.runtimes import ONNX_FILE, PROGRAM_FILE
+from headrace.export.runtimes.onnxruntime import import_quietly
+
+TRACED_BATCH = 2
+"""Tracing takes a size of 1 for a constant."""
+OPSET = 18
+
+
+class _Flat(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(flatten(self.model(*inputs))[0].values())
+
+
+def trace(
+    model: nn.Module,
+    example: Sequence[np.ndarray],
+    folder: Path,
+    input_names: Sequence[str],
+    output_names: Sequence[str],
+) -> None:
+    import_quietly()  # before the ONNX exporter has a chance to import it
+    with _hushed():
+        program = _export(model, tuple(map(torch.from_numpy, example)))
+        torch.export.save(program, folder / PROGRAM_FILE)
+        converted = _to_onnx(program, input_names, output_names)
+    graph = converted.model.graph
+    converted.rename_axes({graph.inputs[0].shape[0].value: "batch"})
+    for node in graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with this machine's paths in them
+    converted.save(folder / ONNX_FILE)
+
+
+def _export(model: nn.Module, example: tuple[torch.Tensor, ...]) -> Any:
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    shapes = (tuple({0: torch.export.Dim.DYNAMIC} for _ in example),)
+    try:
+        program = torch.export.export(_Flat(model), example, dynamic_shapes=shapes, strict=False)
+    except Exception as error:
+        frames = [f for e in _causes(error) for f in traceback.extract_tb(e.__traceback__)]
+        raise HeadraceError(
+            f"The model cannot be traced{_place(frames)}: {first_line(error)}. Rewrite that with "
+            "tensor operations alone, such as torch.where in place of an `if` on values."
+        ) from error
+    outputs = list(program.graph.nodes)[-1].all_input_nodes
+    if any(free_unbacked_symbols(node.meta.get("val")) for node in outputs):
+        raise HeadraceError(VARYING_OUTPUTS)
+    return program
+
+
+def _to_onnx(program: Any, input_names: Sequence[str], output_names: Sequence[str]) -> Any:
+    try:
+        return torch.onnx.export(
+            program,
+            input_names=input_names,
+            output_names=output_names,
+            opset_version=OPSET,
+            dynamo=True,
+            verbose=False,
+        )
+    except Exception as error:
+        causes = _causes(error)
+        operator = re.search(r"target=torch\.ops\.([\w.]+)", " ".join(map(str, causes)))
+        what = f"The operator {operator[1]}" if operator else "The model"
+        raise HeadraceError(
+            f"{what} cannot be converted to ONNX: {first_line(causes[-1])}. "
+            "Replace it with operators that ONNX has."
+        ) from error
+
+
+def _causes(error: BaseException) -> list[BaseException]:
+    return [error, *(_causes(error.__cause__) if error.__cause__ else [])]
+
+
+def _place(frames: Sequence[traceback.FrameSummary]) -> str:
+    """The innermost line that is neither PyTorch's nor ours."""
+    others = str(Path(torch.__file__).parent) + "/", str(Path(__file__).parent) + "/"
+    own = [frame for frame in frames if not frame.filename.startswith(others)]
+    if not own:
+        return ""
+    code = f" (`{own[-1].line}`)" if own[-1].line else ""
+    return f" at {own[-1].filename}, line {own[-1].lineno}{code}"
+
+
+@contextlib.contextmanager
+def _hushed() -> Iterator[None]:
+    """The exporters print whole graphs when they fail, and notes for their authors when not."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)

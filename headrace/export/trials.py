@@ -1,0 +1,127 @@
+"""The whole contest: trace the model, try each candidate, and choose the fastest that is right."""
+
+from __future__ import annotations
+
+import logging
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from headrace.errors import HeadraceError
+from headrace.export import folder as folders
+from headrace.export import report
+from headrace.export.isolation import Job, Result, run_isolated
+from headrace.export.machine import default_threads
+from headrace.export.options import Options, for_each_output
+from headrace.export.original import run_original
+from headrace.export.runtimes import CANDIDATES, PORTABLE, select
+from headrace.export.samples import Data, Samples, probes, sweep
+from headrace.export.tracing import TRACED_BATCH, trace
+from headrace.export.verification import Judge
+
+log = logging.getLogger(__name__)
+
+
+def run_trials(
+    model: nn.Module,
+    data: Data,
+    options: Options,
+    folder: Path,
+    classifier: dict[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Turn the empty `folder` into an export, and return its report.
+
+    `classifier` is what `predict` and `validate` need to know, for a model of images to logits.
+    """
+    samples, sizes = data.verification, list(dict.fromkeys(options.batch_sizes))
+    swept, probed = sweep(samples.size), probes(samples.size, sizes)
+    expected, names, layout = run_original(model, samples, swept + probed)
+    input_names = [f"input_{index}" for index in range(len(samples.inputs))]
+    output_names = [f"output_{index}" for index in range(len(names))]
+    if classifier:
+        input_names, names, output_names = ["images"], ["logits"], ["logits"]
+    tolerances = for_each_output("tolerance", options.tolerance, names)
+    drops = for_each_output("metric_drop", options.metric_drop, names)
+    judge = Judge(expected, swept, probed, samples.labels, names, tolerances, drops)
+    log.info("Tracing the model.")
+    trace(model, samples.batch(TRACED_BATCH), folder, input_names, output_names)
+
+    threads, wanted = options.threads or default_threads(), select(options.candidates)
+    with tempfile.TemporaryDirectory(prefix="headrace-") as scratch:
+        stored = [_store(part, Path(scratch, name)) for name, part in data._asdict().items()]
+        job = Job(
+            wanted[0],
+            folder,
+            stored[0],
+            stored[1],
+            swept + probed,
+            sizes,
+            options.measure_time,
+            threads,
+        )
+        rows = [_try(job._replace(candidate=each), judge, options.time_limit) for each in wanted]
+        portable = next((row for row in rows if row["name"] == PORTABLE), None)
+        if portable is None:  # model.onnx is handed out whichever candidates were asked for
+            untimed = job._replace(candidate=CANDIDATES[PORTABLE], timed_sizes=())
+            portable = _try(untimed, judge, options.time_limit)
+    chosen = _choose(rows)
+    if options.candidates is None:
+        unasked = Result("skipped", "it is slow, and runs only when named among the candidates")
+        rows += [report.row(each.name, unasked) for each in CANDIDATES.values() if each.slow]
+    report.add_speedups(rows)
+    result = {
+        "chosen": chosen,
+        "candidates": rows,
+        "model_onnx": {key: portable[key] for key in ("verified", "status", "reason")},
+        "original_top1": judge.top1,
+        "calibration_samples": data.calibration.size,
+        "verification_samples": samples.size,
+        "verified_batch_sizes": sorted({len(batch) for batch in swept + probed}),
+        "tolerance": dict(zip(names, map(float, tolerances))),
+        "metric_drop": dict(zip(names, map(float, drops))),
+        "machine": report.machine(threads),
+    }
+    if CANDIDATES[chosen].reduced and 0 < samples.size * min(drops) < 1:
+        log.warning(
+            f"{chosen} was verified on {samples.size} samples, too few to show a drop as small as "
+            f"{min(drops):g}. Give more data."
+        )
+    inputs = [{"shape": array.shape[1:], "dtype": array.dtype.name} for array in samples.inputs]
+    folders.finish(folder, result, inputs, layout, classifier)
+    return result
+
+
+def _store(samples: Samples, stem: Path) -> list[Path]:
+    files = [stem.with_suffix(f".{index}.npy") for index in range(len(samples.inputs))]
+    for file, array in zip(files, samples.inputs):
+        np.save(file, array)
+    return files
+
+
+def _try(job: Job, judge: Judge, time_limit: float) -> dict[str, Any]:
+    candidate, missing = job.candidate, job.candidate.missing()
+    if missing:
+        return report.row(candidate.name, Result("unavailable", missing))
+    log.info(f"Trying {candidate.name}.")
+    result = run_isolated(job, time_limit)
+    if result.answers is None:
+        return report.row(candidate.name, result)
+    verdict = judge.verdict(result.answers, candidate.reduced)
+    files = folders.present(job.folder, candidate.files)
+    size = sum((job.folder / name).stat().st_size for name in files)
+    return report.row(candidate.name, result, verdict, job.timed_sizes, size)
+
+
+def _choose(rows: Sequence[dict[str, Any]]) -> str:
+    verified = [row for row in rows if row["verified"]]
+    if not verified:
+        reasons = "; ".join(f"{row['name']}: {row['reason']}" for row in rows)
+        raise HeadraceError(
+            f"No candidate reproduced the model ({reasons}). Raise the time limit if it was "
+            "passed; otherwise check that the model gives the same answer every time."
+        )
+    return min(verified, key=lambda row: row["timings"][0]["latency_ms"])["name"]
