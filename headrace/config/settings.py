@@ -118,6 +118,9 @@ class Config:
         "batch", "what stands where the model has batch norm", choices=("batch", "group", "none")
     )
     norm_num_groups: int = setting(32, "groups of a group norm", least=1)
+    enable_fast_groupnorm: bool = setting(
+        False, "group its channels by stride, which is faster on an IPU and needs other weights"
+    )
     norm_eps: float | None = setting(None, "the norms' epsilon; unset, the model's own", above=0)
     batchnorm_momentum: float = setting(0.1, "weight of the newest statistics", above=0, most=1)
     efficientnet_group_dim: int = setting(1, "channels per convolution group", least=1)
@@ -227,7 +230,6 @@ class Config:
         None, "what exchanges are tuned for", choices=("cycles", "balanced", "memory"), free=True
     )
     disable_stable_batchnorm: bool = setting(False, "use the faster variance", free=True)
-    enable_fast_groupnorm: bool = setting(False, "group channels by stride", free=True)
     model_cache_path: str | None = setting(None, "folder for compiled programs", free=True)
     compile_only: bool = setting(False, "compile, with no hardware, and stop", free=True)
 
@@ -261,6 +263,7 @@ ARCHITECTURE_SETTINGS = (
     "model",
     "norm_type",
     "norm_num_groups",
+    "enable_fast_groupnorm",
     "norm_eps",
     "efficientnet_group_dim",
     "efficientnet_expand_ratio",

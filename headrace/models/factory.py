@@ -32,7 +32,12 @@ def create_model(config: Config, num_classes: int, from_hub: bool = False) -> nn
         if config.small_stem:
             _shrink_stem(model, config.model)
     replace_norms(
-        model, config.norm_type, config.norm_num_groups, config.norm_eps, config.batchnorm_momentum
+        model,
+        config.norm_type,
+        config.norm_num_groups,
+        config.norm_eps,
+        config.batchnorm_momentum,
+        config.enable_fast_groupnorm,
     )
     return model
 

@@ -12,18 +12,33 @@ log = logging.getLogger(__name__)
 
 
 class GroupNorm(nn.GroupNorm):
-    """timm folds the activation into its norm layers, so the replacement has to carry it on."""
+    """timm folds the activation into its norm layers, so the replacement has to carry it on.
 
-    def __init__(self, groups: int, channels: int, eps: float, then: nn.Module) -> None:
+    With `strided`, channel c is in group c % groups, as in an IPU's faster group norm.
+    """
+
+    def __init__(
+        self, groups: int, channels: int, eps: float, then: nn.Module, strided: bool = False
+    ) -> None:
         super().__init__(max(n for n in range(1, groups + 1) if channels % n == 0), channels, eps)
-        self.then = then
+        self.then, self.strided = then, strided
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return self.then(super().forward(input))
+        if not self.strided:
+            return self.then(super().forward(input))
+        grouped = input.unflatten(1, (-1, self.num_groups)).transpose(1, 2).flatten(1, 2)
+        weight, bias = (p.view(-1, self.num_groups).t().flatten() for p in (self.weight, self.bias))
+        output = nn.functional.group_norm(grouped, self.num_groups, weight, bias, self.eps)
+        return self.then(output.unflatten(1, (self.num_groups, -1)).transpose(1, 2).flatten(1, 2))
 
 
 def replace_norms(
-    model: nn.Module, kind: str, groups: int, eps: float | None, momentum: float
+    model: nn.Module,
+    kind: str,
+    groups: int,
+    eps: float | None,
+    momentum: float,
+    strided: bool = False,
 ) -> None:
     """Where `groups` does not divide a layer's channels, the largest count below it that does."""
     found: list[tuple[nn.Module, str, Any]] = [
@@ -38,7 +53,7 @@ def replace_norms(
         norm.eps, norm.momentum = eps or norm.eps, momentum
         replacement: nn.Module = nn.Sequential(*norm.children())
         if kind == "group":
-            replacement = GroupNorm(groups, norm.num_features, norm.eps, replacement)
+            replacement = GroupNorm(groups, norm.num_features, norm.eps, replacement, strided)
             if norm.affine:
                 replacement.weight = norm.weight  # a residual branch's last scale starts at zero
         if kind != "batch":
