@@ -10,26 +10,35 @@ import torch
 
 from headrace.backends.cluster import Cluster
 from headrace.backends.device import Device
+from headrace.backends.ipu import sdk
+from headrace.backends.ipu.device import IpuDevice
 from headrace.backends.torch_device import CpuDevice, CudaDevice
 from headrace.config.launch import Launch, detect_launch
 from headrace.config.settings import Config
 
-DEVICES: dict[str, type[Device]] = {"cuda": CudaDevice, "cpu": CpuDevice}
+DEVICES: dict[str, type[Device]] = {"ipu": IpuDevice, "cuda": CudaDevice, "cpu": CpuDevice}
 """In order of preference."""
 
 
 @contextlib.contextmanager
 def open_backend(config: Config) -> Iterator[tuple[Device, Cluster]]:
-    available = (name for name, kind in DEVICES.items() if kind.is_available())
-    name = next(available) if config.device == "auto" else config.device
+    name = _preferred(config) if config.device == "auto" else config.device
     launch = detect_launch()
     DEVICES[name].claim(launch)
     with _join(config, launch, name) as cluster:
         device = DEVICES[name](config, cluster)
         try:
             yield device, cluster
-        finally:
-            device.finish_phase()
+        except BaseException:
+            device.abandon()
+            raise
+        device.finish_phase()
+
+
+def _preferred(config: Config) -> str:
+    if config.compile_only and sdk.is_installed():  # compiling needs no hardware
+        return "ipu"
+    return next(name for name, kind in DEVICES.items() if kind.is_available())
 
 
 def _join(config: Config, launch: Launch, device: str) -> Cluster:

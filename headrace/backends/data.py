@@ -6,10 +6,13 @@ import sys
 from dataclasses import replace
 from typing import Any
 
+from headrace.backends.ipu import sdk
+from headrace.backends.ipu.loader import IpuLoader, replicas_of
 from headrace.config.launch import detect_launch
 from headrace.config.phases import fine_tuning_phase, main_phase
 from headrace.config.settings import Config
 from headrace.datasets import factory
+from headrace.errors import SettingsError
 from headrace.models.weights import with_weights_preprocessing
 
 
@@ -25,17 +28,35 @@ def get_data(
 
     A short last batch is dropped unless `return_remaining` is set. `fine_tuning` gives the
     training set with validation's crops. With `opts`, a `poptorch.Options`, the batches come
-    through PopTorch's loader.
+    through PopTorch's loader, and each is this instance's share of a host call as `opts` shape it.
     """
+    if opts is not None:
+        config = _shaped_by(opts, config)
     rank, size = _place_in_cluster()
     config = with_weights_preprocessing(replace(config, replicas=config.replicas or size))
     source = factory.open_split(config, "train" if train else "validation")
     if train:
         config = (fine_tuning_phase if fine_tuning else main_phase)(config).config
     stream = factory.make_stream(config, source, train, fine_tuning)
+    if opts is not None:
+        return IpuLoader(stream, config, opts, not return_remaining, async_dataloader)
     if not async_dataloader:
         config = replace(config, workers=0)
     return factory.make_loader(config, stream, rank, size, drop_last=not return_remaining)
+
+
+def _shaped_by(opts: Any, config: Config) -> Config:
+    """Made-up data is measured in host calls, so its length depends on these."""
+    if not isinstance(opts, sdk.load().Options):
+        raise SettingsError(
+            f"opts must be a poptorch.Options, not {type(opts).__name__}. Leave it out off the IPU."
+        )
+    return replace(
+        config,
+        replicas=replicas_of(opts),
+        gradient_accumulation=opts.Training.gradient_accumulation,
+        device_iterations=opts.device_iterations,
+    )
 
 
 def _place_in_cluster() -> tuple[int, int]:

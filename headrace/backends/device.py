@@ -33,6 +33,8 @@ class Device(abc.ABC):
     updates_per_call = 1
     data_wait = 0.0
     """Seconds that `train` has spent waiting for images, in all."""
+    only_compiles = False
+    """If so, `start_phase` and `classify` compile their programs, and nothing can be run."""
 
     def __init__(self, config: Config, cluster: Cluster) -> None:
         self.cluster = cluster
@@ -64,6 +66,9 @@ class Device(abc.ABC):
         """Take the next `updates_per_call` updates. Returns a value for each, which summed over
         the ranks is its mean loss, and need not have been computed yet."""
 
+    def collect(self) -> None:  # noqa: B027
+        """Every rank calls this before one of them alone asks for the weights and the state."""
+
     @abc.abstractmethod
     def weights(self) -> dict[str, torch.Tensor]:
         """A copy on the host of the plain model's state dict, in float32."""
@@ -78,6 +83,10 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def finish_phase(self) -> None:
         """Leave the trained weights in the model, and free the rest. Safe to call at any time."""
+
+    def abandon(self) -> None:
+        """`finish_phase` after an error, when the other ranks cannot be counted on."""
+        self.finish_phase()
 
     @abc.abstractmethod
     def classify(self, classifier: nn.Module, config: Config, stream: Stream) -> Iterator[Logits]:

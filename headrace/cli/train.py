@@ -46,7 +46,9 @@ def _train(config: Config, name: str, arguments: argparse.Namespace) -> dict[str
         if detect_launch().rank == 0:
             print(stop, file=sys.stderr)
         raise SystemExit(stop.exit_status) from None
-    if summary:
+    if summary and "compiled" in summary:
+        print(f"Compiled the programs for: {', '.join(summary['compiled'])}.")
+    elif summary:
         score, best = summary["validation"], summary["best"]
         ending = f": validation {describe_score(score)}" if score else ""
         print(f"Finished {summary['steps']:,} updates{ending}.")

@@ -66,6 +66,7 @@ class Trainer:
             if ends_epoch or stopping or self._passed(config.checkpoint_every, before):
                 self._meter.settle(self.step)
                 with self._meter.paused():
+                    device.collect()
                     self.record.save(lambda: self._snapshot(schedule), judge=ends_epoch)
             if stopping:
                 return False

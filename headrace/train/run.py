@@ -26,6 +26,7 @@ from headrace.models.places import find_places
 from headrace.models.recompute import kept_places
 from headrace.models.weights import starting_model, with_weights_preprocessing
 from headrace.train import resuming
+from headrace.train.compiling import compile_run
 from headrace.train.evaluation import under_classes
 from headrace.train.loop import Trainer
 from headrace.train.meter import Diverged
@@ -61,6 +62,8 @@ def train(config: Config, name: str = "run", resume: bool = False) -> dict[str, 
         if checkpoint:
             resuming.require_same_dataset(fingerprint, checkpoint, training_set.path)
         model = _build_model(config, training_set.classes, checkpoint)
+        if device.only_compiles:
+            return compile_run(device, model, config, training_set, validation_set)
         if folder and not claimed:
             stack.enter_context(folder.claimed(resume=False))
 

@@ -1,0 +1,1 @@
+"""Graphcore IPUs, through PopTorch and PopDist. Importing this package needs neither."""

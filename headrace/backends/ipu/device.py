@@ -1,0 +1,159 @@
+"""The IPU device. Training and validation are separate programs, which take turns on the IPUs."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import logging
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from headrace.backends.cluster import Cluster
+from headrace.backends.device import Device, Logits
+from headrace.backends.ipu import sdk
+from headrace.backends.ipu.checks import check_hardware, check_training
+from headrace.backends.ipu.inference import Inference
+from headrace.backends.ipu.instances import find_instances, join, under_poprun
+from headrace.backends.ipu.stages import stage_count
+from headrace.backends.ipu.training import Training
+from headrace.config.launch import Launch
+from headrace.config.settings import Config
+from headrace.datasets.stream import Stream
+from headrace.errors import HeadraceError, first_line
+from headrace.models.objective import Classifier, Objective
+
+log = logging.getLogger(__name__)
+
+
+class IpuDevice(Device):
+    name = "ipu"
+
+    def __init__(self, config: Config, cluster: Cluster) -> None:
+        super().__init__(config, cluster)
+        self.updates_per_call, self.only_compiles = config.device_iterations, config.compile_only
+        self._instances = find_instances()
+        # A checkpoint's own count suited the machine that trained it. Only `settle` raises this.
+        self._replicas = self._instances.replicas if self._instances else 1
+        self._training: Training | None = None
+        self._inference: Inference | None = None
+
+    @classmethod
+    def is_available(cls) -> bool:
+        return sdk.is_installed() and (under_poprun() or sdk.has_ipus(1))
+
+    @classmethod
+    def claim(cls, launch: Launch) -> None:
+        sdk.load()
+        join(launch)
+
+    def settle(self, config: Config) -> Config:
+        self._replicas = config.replicas or self._replicas
+        config = replace(config, replicas=self._replicas)
+        check_training(config, self._instances)
+        self.name = f"ipu ({self._replicas} replicas × {stage_count(config)} stages)"
+        if config.compile:
+            log.info("compile is not used on an IPU, where PopTorch compiles every model.")
+        if config.compile_only and not config.model_cache_path:
+            log.info("There is no model_cache_path, so the compiled programs are not kept.")
+        return config
+
+    def start_phase(
+        self, objective: Objective, config: Config, stream: Stream, state: Mapping[str, Any] | None
+    ) -> None:
+        self.finish_phase()
+        check_training(config, self._instances)
+        self.cluster.broadcast_tensors(list(objective.classifier.model.state_dict().values()))
+        with _explaining("compile the training program"):
+            self._training = Training(objective, config, stream)
+        if state is not None:
+            self._training.restore(state)
+
+    def start_epoch(self, epoch: int, position: int) -> None:
+        self._inputs = self._phase.inputs(epoch, position)
+
+    def train(self, rate: float, loss_scale: float) -> torch.Tensor:
+        began = time.perf_counter()
+        inputs = next(self._inputs)
+        self.data_wait += time.perf_counter() - began
+        with _explaining("run the training program"):
+            if self._inference:
+                self._inference.release()
+            return self._phase.run(inputs, rate, loss_scale) / self.cluster.size
+
+    def collect(self) -> None:
+        self._phase.collect()
+
+    def weights(self) -> dict[str, torch.Tensor]:
+        self.collect()
+        return {name: tensor.clone() for name, tensor in self._phase.model.state_dict().items()}
+
+    def set_weights(self, weights: Mapping[str, torch.Tensor]) -> None:
+        self._phase.set_weights(weights)
+
+    def training_state(self) -> dict[str, Any]:
+        return self._phase.state()
+
+    def finish_phase(self) -> None:
+        if self._training:
+            self._training.collect()
+        for program in (self._training, self._inference):
+            if program:
+                _discard(program)
+        self._training = self._inference = None
+
+    def abandon(self) -> None:
+        """Destroying an executor reads the IPUs, which would wait for the other instances."""
+        for loader in [each.loader for each in (self._training, self._inference) if each]:
+            loader.close()
+        self._training = self._inference = None
+        vars(self).pop("_inputs", None)
+        gc.collect()  # an executor and its optimizer refer to each other
+
+    def classify(self, classifier: nn.Module, config: Config, stream: Stream) -> Iterator[Logits]:
+        assert isinstance(classifier, Classifier)
+        config = replace(config, replicas=self._replicas)
+        if config.precision == "bfloat16":
+            log.info("An IPU has no bfloat16, so it computes in float32.")
+            config = replace(config, precision="32.32")
+        if self._training:
+            self._training.release()
+        self.cluster.broadcast_tensors(list(classifier.buffers()))
+        if self._inference and not self._inference.serves(classifier, config, stream):
+            _discard(self._inference)
+            self._inference = None
+        if not self._inference:
+            check_hardware(config, self._instances)
+            with _explaining("compile the classifier"):
+                self._inference = Inference(classifier, config, stream)
+        if not self.only_compiles:
+            with _explaining("run the classifier"):
+                yield from self._inference.classify(classifier)
+
+    @property
+    def _phase(self) -> Training:
+        assert self._training, "no phase is under way"
+        return self._training
+
+
+def _discard(program: Training | Inference) -> None:
+    program.loader.close()
+    program.executor.destroy()
+
+
+@contextlib.contextmanager
+def _explaining(task: str) -> Iterator[None]:
+    try:
+        yield
+    except sdk.load().Error as error:
+        cure = "POPTORCH_LOG_LEVEL=DEBUG shows more, and `gc-monitor` shows who holds the IPUs."
+        if "memory" in str(error).lower():
+            cure = (
+                "Halve micro_batch_size and double gradient_accumulation, set recompute_mode to "
+                "auto, lower available_memory_proportion, or add pipeline_splits."
+            )
+        raise HeadraceError(f"PopTorch could not {task}: {first_line(error)}. {cure}") from None

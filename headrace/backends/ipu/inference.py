@@ -1,0 +1,44 @@
+"""A compiled classifier, and the loader that feeds it. Both serve every validation of a phase."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from headrace.backends.device import Logits
+from headrace.backends.ipu import sdk
+from headrace.backends.ipu.loader import IpuLoader
+from headrace.backends.ipu.modules import for_inference
+from headrace.backends.ipu.options import inference_options
+from headrace.backends.ipu.rows import blank_chunk
+from headrace.config.settings import Config
+from headrace.datasets.stream import Stream
+from headrace.models.objective import Classifier
+
+
+class Inference:
+    def __init__(self, classifier: Classifier, config: Config, stream: Stream) -> None:
+        self._purpose = classifier.model, config, stream.source
+        options = inference_options(config)
+        self.loader = IpuLoader(stream, config, options, False, asynchronous=config.workers != 0)
+        images = blank_chunk(stream, self.loader.layout.rows).images
+        module = for_inference(classifier, config, images.shape[-1])
+        self.executor = sdk.load().inferenceModel(module, options)
+        self.executor.compile(images)
+
+    def serves(self, classifier: Classifier, config: Config, stream: Stream) -> bool:
+        return self._purpose == (classifier.model, config, stream.source)
+
+    def classify(self, classifier: Classifier) -> Iterator[Logits]:
+        """Each instance makes each call, even one of only padding, or the others would hang."""
+        self.executor.load_state_dict(classifier.state_dict())
+        layout = self.loader.layout
+        for position, images, labels in self.loader.calls(0):
+            parts = labels.split(layout.share), self.executor(images).float().split(layout.share)
+            for span, own_labels, values in zip(layout.spans(position), *parts):
+                if span:
+                    count = len(span)
+                    yield Logits(span.start, own_labels[:count].clone(), values[:count].clone())
+
+    def release(self) -> None:
+        if self.executor.isAttachedToDevice():
+            self.executor.detachFromDevice()

@@ -1,0 +1,70 @@
+"""The modules that PopTorch compiles.
+
+They are copies. PopTorch changes the classes of what it trains, and the hooks and types that it
+needs must not reach a checkpoint or another device.
+"""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+
+from headrace.backends.ipu import sdk
+from headrace.backends.ipu.precision import set_precision
+from headrace.backends.ipu.stages import split_into_stages
+from headrace.config.settings import Config
+from headrace.errors import SettingsError
+from headrace.models.norms import GroupNorm
+from headrace.models.objective import Classifier, Objective
+from headrace.models.recompute import kept_places
+
+
+class MarkedLoss(nn.Module):
+    def __init__(self, objective: Objective) -> None:
+        super().__init__()
+        self.objective = objective
+
+    def forward(self, images: torch.Tensor, labels: torch.Tensor, drawn: torch.Tensor) -> Any:
+        return sdk.load().identity_loss(self.objective(images, labels, drawn), "none")
+
+
+def for_training(objective: Objective, config: Config, image_size: int) -> MarkedLoss:
+    objective = copy.deepcopy(objective)
+    _adapt(objective.classifier, config, image_size)
+    model = objective.classifier.model
+    for path in set(kept_places(model, config.recompute_mode, config.recompute_checkpoints)):
+        model.get_submodule(path).register_forward_hook(_keep_output)
+    return MarkedLoss(objective).train()
+
+
+def for_inference(classifier: Classifier, config: Config, image_size: int) -> Classifier:
+    classifier = copy.deepcopy(classifier)
+    _adapt(classifier, config, image_size)
+    return classifier.eval()
+
+
+def strides_groups(config: Config) -> bool:
+    return config.enable_fast_groupnorm and config.norm_type == "group"
+
+
+def _adapt(classifier: Classifier, config: Config, image_size: int) -> None:
+    # Stages come first, so that a stage has begun by the time that its weights are cast.
+    split_into_stages(classifier.model, config.pipeline_splits, image_size)
+    set_precision(classifier, config.precision)
+    for path, module in classifier.model.named_modules():
+        if getattr(module, "fused_attn", False):  # PopTorch has no fused attention
+            vars(module)["fused_attn"] = False
+        if isinstance(module, GroupNorm):
+            module.strided = False  # the session's option does the striding
+        elif isinstance(module, nn.GroupNorm) and module.num_groups > 1 and strides_groups(config):
+            raise SettingsError(
+                f"On an IPU, enable_fast_groupnorm would also regroup the model's own {path}, and "
+                "its weights would then work nowhere else. Turn that setting off."
+            )
+
+
+def _keep_output(module: nn.Module, inputs: object, output: Any) -> Any:
+    return sdk.load().recomputationCheckpoint(output)

@@ -1,0 +1,141 @@
+"""The dataset that PopTorch's loader reads: one instance's samples, epoch after epoch.
+
+It has no end. PopTorch starts on the next epoch early, in a process that `set_epoch` cannot reach,
+so the epoch has to follow from the row's number.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from headrace.datasets.order import Dealing
+from headrace.datasets.stream import SKIPPED, Damage, Stream
+
+ENDLESS = 1 << 60
+PADDING = -1
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where the samples of a host call lie: its iterations in turn, each in `share` rows."""
+
+    dealing: Dealing
+    """Of one iteration."""
+    iterations: int
+    length: int
+
+    @property
+    def share(self) -> int:
+        return self.dealing.step_size // self.dealing.world_size
+
+    @property
+    def rows(self) -> int:
+        return self.share * self.iterations
+
+    @property
+    def call_size(self) -> int:
+        """Samples of all the instances."""
+        return self.dealing.step_size * self.iterations
+
+    def calls(self, start: int) -> range:
+        """The position at which each call begins, for the rest of an epoch."""
+        last = self.length - (self.call_size if self.dealing.drop_last else 1)
+        return range(start, last + 1, self.call_size)
+
+    def spans(self, call: int) -> list[range]:
+        """This instance's positions in each iteration. Where they run out, rows are padding."""
+        steps = self.dealing.steps(call, self.length)
+        return [next(steps, (range(0), 0))[0] for _ in range(self.iterations)]
+
+    def positions(self, call: int) -> np.ndarray:
+        positions = np.full((self.iterations, self.share), PADDING)
+        for row, span in zip(positions, self.spans(call)):
+            row[: len(span)] = np.arange(span.start, span.stop)
+        return positions.reshape(-1)
+
+
+class Chunk(NamedTuple):
+    """Nothing but tensors with a row per sample can pass through PopTorch's buffers."""
+
+    images: torch.Tensor
+    labels: torch.Tensor
+    troubled: torch.Tensor
+    """Rows that met damage or an error. Filling them again tells the trainer's process which."""
+
+
+class Rows(Dataset):
+    def __init__(self, stream: Stream, layout: Layout, epoch: int, start: int) -> None:
+        self._stream, self._layout, self._epoch, self._start = stream, layout, epoch, start
+        self._owner = os.getpid()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if os.getpid() != self._owner:
+            # A request to stop is for the trainer, which needs this process until it has saved.
+            os.setpgid(0, 0)
+            signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+
+    def __len__(self) -> int:
+        return ENDLESS
+
+    def __getitem__(self, row: int) -> Chunk:
+        return Chunk(*(tensor[0] for tensor in self.__getitems__([row])))
+
+    def __getitems__(self, rows: Sequence[int]) -> Chunk:
+        chunk = blank_chunk(self._stream, len(rows))
+        numbers, offsets = np.divmod(np.asarray(rows), self._layout.rows)
+        for number in np.unique(numbers).tolist():
+            epoch, call = self._place(number)
+            own = np.flatnonzero(numbers == number)
+            positions = self._layout.positions(call)[offsets[own]]
+            own, positions = own[positions != PADDING], positions[positions != PADDING]
+            try:
+                damaged = [each.sample for each in fill(self._stream, epoch, positions, chunk, own)]
+            except Exception:  # PopTorch would report it as an AssertionError with no cause
+                chunk.troubled.numpy()[own] = True
+                continue
+            if damaged:
+                indices = self._stream.indices(epoch, positions)
+                chunk.troubled.numpy()[own] = np.isin(indices, damaged)
+        return chunk
+
+    def _place(self, number: int) -> tuple[int, int]:
+        """The epoch and the position of a host call."""
+        first, whole = self._layout.calls(self._start), self._layout.calls(0)
+        if number < len(first):
+            return self._epoch, first[number]
+        epochs, index = divmod(number - len(first), len(whole))
+        return self._epoch + 1 + epochs, whole[index]
+
+
+def blank_chunk(stream: Stream, count: int) -> Chunk:
+    ((_, height, width, channels), dtype), *_ = stream.shapes(count)
+    images = torch.from_numpy(np.zeros((count, channels, height, width), dtype))
+    return Chunk(images, torch.full((count,), SKIPPED), torch.zeros(count, dtype=torch.bool))
+
+
+def fill(
+    stream: Stream, epoch: int, positions: np.ndarray, chunk: Chunk, rows: np.ndarray
+) -> list[Damage]:
+    """PopTorch takes only dense NCHW, and would otherwise convert in the trainer's process."""
+    if not len(positions):
+        return []
+    indices = stream.indices(epoch, positions)
+    outputs = [np.empty(shape, dtype) for shape, dtype in stream.shapes(len(positions))]
+    labels = np.empty(len(positions), np.int64)
+    damages = stream.fill(epoch, positions, indices, stream.source.read(indices), outputs, labels)
+    chunk.images.numpy()[rows] = outputs[0].transpose(0, 3, 1, 2)
+    chunk.labels.numpy()[rows] = labels
+    return damages
+
+
+def already_batched(chunk: Chunk) -> tuple[torch.Tensor, ...]:
+    return tuple(chunk)

@@ -1,0 +1,123 @@
+"""One phase's compiled training program, and the loader that feeds it."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from headrace.backends.ipu import sdk
+from headrace.backends.ipu.loader import IpuLoader
+from headrace.backends.ipu.modules import for_training
+from headrace.backends.ipu.optimizers import create_optimizer
+from headrace.backends.ipu.options import training_options
+from headrace.backends.ipu.rows import blank_chunk
+from headrace.config.settings import Config
+from headrace.datasets.order import derive
+from headrace.datasets.stream import Stream
+from headrace.errors import SettingsError
+from headrace.models.objective import Objective
+
+log = logging.getLogger(__name__)
+
+
+class Training:
+    def __init__(self, objective: Objective, config: Config, stream: Stream) -> None:
+        self._objective, self._config = objective, config
+        self.model = objective.classifier.model
+        """The host's plain float32 model. `collect` brings it up to date."""
+        options = training_options(config)
+        self.loader = IpuLoader(stream, config, options, True, asynchronous=config.workers != 0)
+        images, labels, _ = blank_chunk(stream, self.loader.layout.rows)
+        self._unmixed = self._draw(0, 0, images)
+
+        module = for_training(objective, config, images.shape[-1])
+        self._compiled_model = module.objective.classifier.model
+        self._optimizer = create_optimizer(self._compiled_model, config)
+        self.executor = sdk.load().trainingModel(module, options, self._optimizer)
+        self.executor.compile(images, labels.zero_(), self._unmixed)
+        self._collected = True
+        self._seed: int | None = None
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        if "ipu_optimizer" not in state:
+            log.warning("An IPU cannot use another device's optimizer state, so that restarts.")
+            return
+        # The fresh state's other half holds this program's rate and loss scale. The saved run's
+        # would silently replace them.
+        fresh, saved = self._optimizer.state_dict(), state["ipu_optimizer"]
+        if _forms(fresh["ipu_state"]) != _forms(saved):  # PopTorch copies the bytes unchecked
+            log.warning(
+                "The optimizer state is for another IPU program, so the optimizer restarts."
+            )
+            return
+        self._optimizer.load_state_dict({**fresh, "ipu_state": dict(saved)})
+        self.executor.setOptimizer(self._optimizer)
+
+    def state(self) -> dict[str, Any]:
+        tensors = self._optimizer.state_dict()["ipu_state"]
+        return {"ipu_optimizer": {name: tensor.clone() for name, tensor in tensors.items()}}
+
+    def inputs(self, epoch: int, start: int) -> Iterator[tuple[torch.Tensor, ...]]:
+        c = self._config
+        if start % self.loader.layout.call_size:
+            raise SettingsError(
+                f"The checkpoint is {start // c.global_batch_size:,} updates into its epoch, which "
+                f"device_iterations {c.device_iterations} does not divide. Resume with the "
+                "device_iterations of the run that saved it, or with 1."
+            )
+        self._seed = derive("ipu", c.seed, epoch, start) >> 1
+        mixes = c.mixup_alpha or c.uses_cutmix
+        for position, images, labels in self.loader.calls(epoch, start):
+            drawn = self._draw(epoch, position, images) if mixes else self._unmixed
+            if c.data == "synthetic":
+                batch = images.clone(), labels.clone(), drawn
+                self.loader.close()
+                yield from itertools.repeat(batch)
+            yield images, labels, drawn
+
+    def run(self, inputs: tuple[torch.Tensor, ...], rate: float, loss_scale: float) -> torch.Tensor:
+        """Each update's mean loss on this instance."""
+        # Attaching writes back the rate from before the detach, so the new one has to come after.
+        if not self.executor.isAttachedToDevice():
+            self.executor.attachToDevice()
+        if self._seed is not None:
+            self.executor.rng_state, self._seed = [self._seed], None
+        for group in self._optimizer.param_groups:
+            group["lr"] = rate * group["lr_factor"]
+        self._optimizer.loss_scaling = loss_scale
+        self.executor.setOptimizer(self._optimizer)  # PopTorch sends only a change
+        self._collected = False
+        return self.executor(*inputs).float().reshape(self._config.device_iterations, -1).mean(1)
+
+    def collect(self) -> None:
+        """Read the IPUs. Under poprun, every instance has to do so together."""
+        if not self._collected:
+            self.executor.copyWeightsToHost()
+            self._optimizer.state_dict()
+            self.model.load_state_dict(self._compiled_model.state_dict())
+            self._collected = True
+
+    def set_weights(self, weights: Mapping[str, torch.Tensor]) -> None:
+        self.collect()
+        self.model.load_state_dict(weights)
+        self._compiled_model.load_state_dict(weights)
+        if self.executor.isAttachedToDevice():  # attaching copies them anyway
+            self.executor.copyWeightsToDevice()
+
+    def release(self) -> None:
+        self.collect()
+        if self.executor.isAttachedToDevice():
+            self.executor.detachFromDevice()
+
+    def _draw(self, epoch: int, position: int, images: torch.Tensor) -> torch.Tensor:
+        size = self._config.micro_batch_size
+        starts = [start for span in self.loader.layout.spans(position) for start in span[::size]]
+        return torch.cat([self._objective.draw(epoch, start, images[:size]) for start in starts])
+
+
+def _forms(tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+    return {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
