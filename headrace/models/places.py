@@ -40,6 +40,7 @@ def find_places(model: nn.Module, name: str, setting: str) -> list[str]:
     blocks = blocks_of(model)
     residual = [path for path in blocks if getattr(modules[path], "has_skip", True)]
     spellings = [(path.replace(".", "/"), path) for path in modules]
+    spellings += [("avgpool", "global_pool")] if "global_pool" in modules else []
     for i, path in enumerate(residual):
         spellings += [(f"add_{i}", path), (f"add/{i}", path)] if i else [("add", path)]
 

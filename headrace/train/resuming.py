@@ -38,7 +38,8 @@ def require_same_dataset(now: Mapping[str, Any], checkpoint: Mapping[str, Any], 
     then = checkpoint["dataset"]
     for what in then:
         if then[what] != now[what]:
-            figures = f" ({then[what]:,} then, {now[what]:,} now)" * isinstance(now[what], int)
+            counted = isinstance(now[what], int)
+            figures = f" ({then[what]:,} then, {now[what]:,} now)" if counted else ""
             raise SettingsError(
                 f"Cannot resume on {path}: the dataset differs from the run's in its {what}"
                 f"{figures}. Give the original as --data-path, or start a new run."

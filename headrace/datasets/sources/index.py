@@ -35,6 +35,8 @@ COLUMNS = {
     "box_ends": "<u4",
     "boxes": "<f4",
 }
+OUTDATED_SECONDS = 30 * 24 * 3600
+"""Old columns stay this long, as a run that is under way may still start workers on them."""
 SETTLING_SECONDS = 2
 """A folder changed this lately may change again without its timestamp moving."""
 
@@ -167,7 +169,8 @@ def _build(home: Path, inputs: Any, scan: Callable[[Build], Iterable[Rows]]) -> 
         home / "index.json", json.dumps({**record, "facts": build.facts, "stamps": build.stamps})
     )
     for other in set(home.glob("columns-*")) - {folder}:
-        shutil.rmtree(other, ignore_errors=True)
+        if time.time() - other.stat().st_mtime > OUTDATED_SECONDS:
+            shutil.rmtree(other, ignore_errors=True)
     return Index(folder, build.facts)
 
 
