@@ -52,3 +52,59 @@ def write_folder(root, **counts):
         for key, label, jpeg in samples(split, count):
             write(root / split / CLASSES[label] / f"{key}.jpg", jpeg)
     return root
+
+
+def write_webdataset(path, records):
+    import webdataset
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with open(path, "wb") as file, webdataset.TarWriter(file, mtime=0) as writer:
+        for record in records:
+            writer.write(record)
+    return path
+
+
+def write_tfrecord(path, records):
+    from tfrecord import TFRecordWriter
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    writer = TFRecordWriter(str(path))
+    for record in records:
+        writer.write(record)
+    writer.close()
+    return path
+
+
+def webdataset_record(key, label, jpeg):
+    return {"__key__": key, "jpg": jpeg, "cls": label}
+
+
+def imagenet_record(key, label, jpeg):
+    return {
+        "image/encoded": (jpeg, "byte"),
+        "image/filename": (f"{key}.jpg".encode(), "byte"),
+        "image/class/label": (label + 1, "int"),
+        "image/class/synset": (CLASSES[label].encode(), "byte"),
+    }
+
+
+def write_shards(root, format, sizes=(6, 6), split="train"):
+    """The images of `write_folder`, class by class, in shards of these sizes."""
+    queue = list(samples(split, sum(sizes)))
+    for i, size in enumerate(sizes):
+        part, queue = queue[:size], queue[size:]
+        if format == "webdataset":
+            write_webdataset(root / f"{split}-{i:06d}.tar", (webdataset_record(*s) for s in part))
+        else:
+            name = f"{split}-{i:05d}-of-{len(sizes):05d}"
+            write_tfrecord(root / name, (imagenet_record(*s) for s in part))
+    return root
+
+
+def contents(source):
+    """Each sample's label and stored bytes."""
+    return list(zip(source.labels.tolist(), map(bytes, source.read(np.arange(len(source))))))
+
+
+def expected_contents(split="train", count=12):
+    return [(label, jpeg) for _, label, jpeg in samples(split, count)]

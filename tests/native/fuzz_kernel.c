@@ -1,0 +1,42 @@
+/* A libFuzzer target for the kernel. The input's last 16 bytes choose the crop, and the rest is
+ * the JPEG. Besides memory errors, it fails if the vector and portable forms disagree. */
+#include "kernel.h"
+
+enum { KNOBS = 16, MOST_PIXELS = 1 << 20 };
+
+int LLVMFuzzerTestOneInput(const uint8_t *input, size_t length) {
+    if (length <= KNOBS) return 0;
+    size_t size = length - KNOBS;
+    const uint8_t *knob = input + size;
+    uint8_t *jpeg = memcpy(malloc(size), input, size); /* so that an overread leaves the block */
+    Header header;
+    if (read_header(jpeg, size, &header) && (size_t)header.width * header.height <= MOST_PIXELS) {
+        bool turned = header.orientation >= 5;
+        int width = turned ? header.height : header.width;
+        int height = turned ? header.width : header.height;
+        int x = knob[0] * width / 256, y = knob[1] * height / 256;
+        Placement placement = {x, y, 1 + knob[2] * (width - x) / 256,
+                               1 + knob[3] * (height - y) / 256, 1 + knob[4] % 90, 1 + knob[5] % 90,
+                               knob[6] % 24 - 8, knob[7] % 24 - 8, knob[8] & 1};
+        int across = 1 + knob[9] % 70, down = 1 + knob[10] % 70;
+        float change[] = {knob[12] % 8, knob[13] / 128.0f};
+        uint8_t *pixels[2];
+        bool drawn[2];
+        for (int form = 0; form < 2; form++) {
+            bool simd = form && simd_name();
+            Workspace *workspace = workspace_create();
+            View view = {placement, across, down, knob[11] & 1, pixels[form] = malloc(3 * across * down)};
+            drawn[form] = render_jpeg(workspace, jpeg, size, &view, 1, (Options){true, knob[11] & 2, simd});
+            if (drawn[form]) adjust_colours(workspace, view.pixels, across, down, change, 1, simd);
+            workspace_destroy(workspace);
+        }
+        if (drawn[0] != drawn[1] || (drawn[0] && memcmp(pixels[0], pixels[1], 3 * across * down)))
+            abort();
+        free(pixels[0]);
+        free(pixels[1]);
+        size_t tiled;
+        if (knob[14] % 8 == 0) free(tile_jpeg(jpeg, size, 32, &tiled));
+    }
+    free(jpeg);
+    return 0;
+}

@@ -1,0 +1,88 @@
+"""Flags for runs that take a moment, and readers for what they leave."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+MODELS = Path(__file__).with_name("small_models.py")
+HEADRACE = [sys.executable, "-m", "headrace"]
+
+
+def tiny(data, run_dir="run", model="plain"):
+    """On the `photos` fixture: two epochs of six updates."""
+    flags = ["--data-path", data, "--model", f"{MODELS}:{model}", "--image-size", 16, "--epochs", 2]
+    flags += [
+        "--micro-batch-size",
+        8,
+        "--device",
+        "cpu",
+        *(["--run-dir", run_dir] if run_dir else []),
+    ]
+    return [str(flag) for flag in flags]
+
+
+def eventful(data, run_dir="run"):
+    """Dropout, mixing, momentum, averaging and two phases: all that a resume must restore."""
+    flags = "--micro-batch-size 4 --replicas 3 --mixup-alpha 0.4 --cutmix-lambda-high 1 --epochs 3"
+    flags += (
+        " --momentum 0.9 --lr 0.05 --weight-avg-strategy mean --fine-tune-epoch 1 --log-every 3"
+    )
+    return [*tiny(data, run_dir, "with_dropout"), *flags.split(), "--fine-tune-lr", "0.02"]
+
+
+def read(run, name="last"):
+    return torch.load(Path(run, "checkpoints", f"{name}.pt"), weights_only=True)
+
+
+def metrics_of(run):
+    return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+
+
+def history(run):
+    """The metrics without their timings."""
+    timings = ("images_per_second", "data_wait")
+    return [{k: v for k, v in line.items() if k not in timings} for line in metrics_of(run)]
+
+
+def assert_same_run(found, expected):
+    for name in ("last", "best"):
+        torch.testing.assert_close(
+            read(found, name)["model"], read(expected, name)["model"], atol=0, rtol=0
+        )
+    assert history(found) == history(expected)
+    assert Path(found, "summary.json").read_text() == Path(expected, "summary.json").read_text()
+
+
+def launch(command, **variables):
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", **variables}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(list(map(str, command)), env=environment, text=True, **pipes)
+
+
+def finish(process, status=0):
+    try:
+        out, err = process.communicate(timeout=240)
+    finally:
+        process.kill()
+    assert process.returncode == status, err
+    return out, err
+
+
+def wait_until(condition, process):
+    deadline = time.monotonic() + 240
+    while not condition():
+        assert process.poll() is None and time.monotonic() < deadline, (
+            process.kill() or process.communicate()
+        )
+        time.sleep(0.0005)
+
+
+def has_reached(run, step):
+    file = Path(run, "metrics.jsonl")
+    lines = file.read_text().split("\n")[:-1] if file.exists() else []
+    return bool(lines) and json.loads(lines[-1])["step"] >= step

@@ -1,0 +1,111 @@
+"""What only a GPU can show. run_scripts/gpu_check.sh runs these."""
+
+import signal
+import sys
+
+import pytest
+import torch
+from runs_for_tests import assert_same_run, eventful, finish, launch, metrics_of, read, tiny
+
+from headrace.backends.torch_device import CudaDevice
+from headrace.backends.transfer import PinnedTransfer
+from headrace.train import record
+
+pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+GPU = ["--device", "cuda"]
+
+
+@pytest.fixture(autouse=True)
+def exact_float32(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+def test_reused_pinned_buffers_deliver_every_batch_while_the_gpu_is_busy():
+    transfer, busy = PinnedTransfer(torch.device("cuda")), torch.randn(4096, 4096, device="cuda")
+    batches = [
+        torch.full((32, 99, 99, 3), i, dtype=torch.uint8).permute(0, 3, 1, 2) for i in range(50)
+    ]
+    means = []
+    for batch in batches:
+        (sent,) = transfer(batch)
+        busy = (busy @ busy).tanh()
+        means.append(sent.float().mean())
+    assert torch.stack(means).tolist() == pytest.approx(list(range(50)))
+    assert sent.is_contiguous(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize(
+    ("flags", "tolerance"),
+    [
+        ("--momentum 0.9", 1e-3),
+        ("--optimizer adamw --optimizer-eps 1e-3", 1e-3),
+        ("--compile", 1e-3),
+        ("--precision bfloat16", 3e-2),
+        ("--precision 16.32 --loss-scaling 128", 1e-2),
+    ],
+)
+def test_the_gpu_takes_the_cpus_updates(cli, photos, flags, tolerance):
+    shared = ["--mixup-alpha", 0.3, "--gradient-accumulation", 2, *flags.split()]
+    cli("train", *tiny(photos, "cpu"), *shared, "--no-compile")
+    summary = cli("train", *tiny(photos), *shared, *GPU, "--json").json
+    torch.testing.assert_close(
+        read("run")["model"], read("cpu")["model"], atol=tolerance, rtol=tolerance
+    )
+    last = cli("validate", "--checkpoint", "run/checkpoints/last.pt", *GPU, "--json").json
+    assert last == pytest.approx(summary["validation"], abs=1e-3)
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "16.32"])
+def test_updates_do_not_wait_for_the_gpu(cli, photos, monkeypatch, precision):
+    train, calls = CudaDevice.train, []
+
+    def strictly(*arguments):
+        torch.cuda.set_sync_debug_mode("error" if calls else "default")
+        try:
+            calls.append(train(*arguments))
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        return calls[-1]
+
+    monkeypatch.setattr(CudaDevice, "train", strictly)
+    cli("train", *tiny(photos), *GPU, "--precision", precision, "--optimizer", "adamw")
+    assert len(calls) == 12 == metrics_of("run")[-1]["step"]
+
+
+@pytest.mark.parametrize("second_device", ["cuda", "cpu"])
+def test_resuming(cli, photos, monkeypatch, second_device):
+    flags = [*GPU, "--precision", "16.32", "--deterministic", "--resume"]
+    cli("train", *eventful(photos, "whole"), *flags)
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            record.Record, "advance", lambda _, s, e: s == 6 and signal.raise_signal(signal.SIGTERM)
+        )
+        cli("train", *eventful(photos), *flags, status=143)
+    assert (
+        cli("train", *eventful(photos), *flags, "--device", second_device, "--json").json["steps"]
+        == 16
+    )
+    if second_device == "cuda":
+        assert_same_run("run", "whole")
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_two_gpus_take_one_gpus_updates(cli, photos):
+    flags = [*GPU, "--norm-type", "group", "--norm-num-groups", 2]
+    cli("train", *eventful(photos, "alone"), *flags)
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--nproc-per-node",
+        2,
+    ]
+    assert (
+        "nccl"
+        in finish(launch([*torchrun, "-m", "headrace", "train", *eventful(photos), *flags]))[1]
+    )
+    torch.testing.assert_close(read("run")["model"], read("alone")["model"], atol=1e-3, rtol=0)

@@ -1,0 +1,34 @@
+"""The NEON form, cross-compiled and run under emulation."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+KERNEL = Path(__file__).parents[1] / "headrace/datasets/kernel"
+TOOLS = ["aarch64-linux-gnu-gcc", "qemu-aarch64"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not all(map(shutil.which, TOOLS)), reason=f"needs {TOOLS}")
+def test_neon_gives_the_bytes_of_the_portable_form_and_of_this_processor(tmp_path):
+    # No libjpeg function is reached from here, so this machine's headers will do for both.
+    for pattern in ("jpeglib.h", "jmorecfg.h", "jconfig.h", "*/jconfig.h"):
+        for header in Path("/usr/include").glob(pattern):
+            shutil.copy(header, tmp_path)
+    sources = [
+        KERNEL / f"{n}.c" for n in ("render", "resample", "resample_simd", "colour", "entropy")
+    ]
+    flags = "-O3 -ffp-contract=off -fno-trapping-math -static -ffunction-sections -Wl,--gc-sections"
+    build = [
+        *flags.split(),
+        f"-I{KERNEL}",
+        f"-I{tmp_path}",
+        Path(__file__).with_name("native") / "digest.c",
+    ]
+    outputs = []
+    for compiler, runner in (("gcc", []), (TOOLS[0], TOOLS[1:])):
+        subprocess.run([compiler, *build, *sources, "-lm", "-o", "digest"], check=True)
+        outputs.append(subprocess.check_output([*runner, "./digest"], text=True).split())
+    assert outputs[1][0] == "neon" and len({*outputs[0][1:], *outputs[1][1:]}) == 1
