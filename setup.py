@@ -23,7 +23,9 @@ def jpeg_prefixes() -> "list[str]":
 
 class BuildKernel(build_ext):
     def build_extension(self, extension: Extension) -> None:
-        library = self.shared_libjpeg(extension) if sys.platform == "linux" else None
+        # A bundled copy gets a name of its own, and needs none of this.
+        by_path = sys.platform == "linux" and not os.environ.get("HEADRACE_BUNDLING")
+        library = self.shared_libjpeg(extension) if by_path else None
         if library:
             # torchvision 0.15 loads an ancient libjpeg under the system's name, and the dynamic
             # linker would give us that one. Linking to an empty library that is named with the

@@ -1,0 +1,78 @@
+"""Taking turns, and reporting ratios."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass
+class Row:
+    job: str
+    rival: str
+    ours: Sequence[float]
+    theirs: Sequence[float]
+    target: float | None = None
+
+    HEADING = (
+        "| Job | Against | Images/s | Theirs | Ratio (range) | Target |\n|---|---|--:|--:|--:|--:|"
+    )
+
+    @property
+    def ratios(self) -> list[float]:
+        """Within each round, so that a noisy minute affects both sides."""
+        return [a / b for a, b in zip(self.ours, self.theirs)]
+
+    def __str__(self) -> str:
+        ours, theirs, ratio = map(statistics.median, (self.ours, self.theirs, self.ratios))
+        target = f"{self.target:g}{' (missed)' * (ratio < self.target)}" if self.target else ""
+        spread = f"{min(self.ratios):.2f} to {max(self.ratios):.2f}"
+        cells = (
+            self.job,
+            self.rival,
+            f"{ours:,.0f}",
+            f"{theirs:,.0f}",
+            f"**{ratio:.2f}** ({spread})",
+        )
+        return f"| {' | '.join(cells)} | {target} |"
+
+
+def in_turn(rates: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+    found: dict[str, list[float]] = {name: [] for name in rates}
+    for number in range(rounds):
+        for name in list(rates)[:: -1 if number % 2 else 1]:
+            found[name].append(rates[name]())
+    return found
+
+
+def link_photos(photos: Sequence[Path], folder: Path, count: int) -> Path:
+    """Ten class folders of links to the photos, repeated as often as it takes."""
+    for i in range(count):
+        (folder / str(i % 10)).mkdir(parents=True, exist_ok=True)
+        (folder / str(i % 10) / f"{i}.jpg").symlink_to(photos[i % len(photos)].resolve())
+    return folder
+
+
+def draw_chart(rows: Sequence[Row], path: Path) -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    rows = [row for row in rows if row.rival not in ("one worker", "no delay")]
+    figure = Figure((8.5, 0.38 * len(rows) + 0.8), layout="constrained")
+    axes = figure.add_subplot()
+    for place, row in enumerate(rows):
+        ratio = statistics.median(row.ratios)
+        axes.barh(place, ratio, 0.65, color="#1769aa")
+        axes.plot([min(row.ratios), max(row.ratios)], [place, place], color="#1d2733", linewidth=1)
+        axes.annotate(
+            f"{ratio:.1f}×", (max(row.ratios), place), (4, -3), textcoords="offset points"
+        )
+    axes.axvline(1, color="#d9730d", linestyle="--", linewidth=1)
+    axes.set_yticks(range(len(rows)), [f"{row.job}, against {row.rival}" for row in rows])
+    axes.set(xlabel="Headrace's speed over theirs: median and range", ylim=(len(rows) - 0.5, -0.5))
+    axes.margins(x=0.1)
+    axes.spines[["top", "right"]].set_visible(False)
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(path)

@@ -1,0 +1,157 @@
+"""Headrace's loader beside torchvision's and DALI's: median ratios over rounds taken in turn.
+
+pip install nvidia-dali-cuda120
+python benchmarks/loaders.py FOLDER_OF_JPEGS [--chart docs/speed.svg]
+"""
+
+from __future__ import annotations
+
+import argparse
+import ctypes
+import importlib.util
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from unittest import mock
+
+import contenders
+import training
+from comparison import Row, draw_chart, in_turn, link_photos
+from PIL import Image
+
+HAS_DALI = bool(importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali"))
+
+
+def measure(epochs: dict[str, Callable[[], int]], rounds: int) -> dict[str, list[float]]:
+    def rate(epoch: Callable[[], int]) -> float:
+        time.sleep(0.3)  # lets the contender before finish what it was prefetching
+        began = time.perf_counter()
+        return epoch() / (time.perf_counter() - began)
+
+    for epoch in epochs.values():
+        epoch()  # starts its workers, and fills the page cache
+    return in_turn({name: lambda e=epoch: rate(e) for name, epoch in epochs.items()}, rounds)
+
+
+def crops(photos: list[Path], work: Path, workers: int, rounds: int) -> Iterator[Row]:
+    files, packed = link_photos(photos, work / "crops", 3000), work / "packed"
+    pack = [sys.executable, "-m", "headrace", "pack", str(files), str(packed)]
+    subprocess.run(pack, check=True, capture_output=True)
+    epochs = {
+        "Pillow": contenders.torchvision_pillow(files, "train", workers),
+        "best": contenders.torchvision_best(files, workers),
+        "one": contenders.ours(files, "train", 1),
+        "ours": contenders.ours(files, "train", workers),
+        **({"DALI": contenders.dali(files, "train", workers)} if HAS_DALI else {}),
+        "packed": contenders.ours(packed, "train", workers),
+    }
+    r = measure(epochs, rounds)
+    yield Row("Training crops", "torchvision with Pillow", r["ours"], r["Pillow"], 2.5)
+    yield Row("Training crops", "torchvision at its best", r["ours"], r["best"], 1.5)
+    if HAS_DALI:
+        yield Row("Training crops", "DALI", r["ours"], r["DALI"], 1.6)
+        yield Row("Training crops after pack", "DALI", r["packed"], r["DALI"], 2)
+    yield Row(f"{workers} workers", "one worker", r["ours"], r["one"], 0.9 * workers)
+
+
+def validation(photos: list[Path], work: Path, workers: int, rounds: int) -> Iterator[Row]:
+    if HAS_DALI:
+        job = link_photos(photos, work / "validation", 2000), "validation", workers
+        r = measure({"ours": contenders.ours(*job), "DALI": contenders.dali(*job)}, rounds)
+        yield Row("Validation crops", "DALI", r["ours"], r["DALI"], 1.6)
+
+
+def large(photos: list[Path], work: Path, workers: int, rounds: int) -> Iterator[Row]:
+    """Mosaics of the photos, which have a real picture's detail at every pixel."""
+    mosaics = [work / f"mosaic{i}.jpg" for i in range(4)]
+    for i, path in enumerate(mosaics):
+        mosaic = Image.new("RGB", (4000, 3000))
+        for cell in range(64):
+            photo = Image.open(photos[(64 * i + cell) % len(photos)]).convert("RGB")
+            mosaic.paste(photo.resize((500, 375)), (cell % 8 * 500, cell // 8 * 375))
+        mosaic.save(path, quality=92, subsampling="4:2:0")
+    files = link_photos(mosaics, work / "large", 100)
+    epochs = {
+        "best": contenders.torchvision_best(files, workers),
+        "exact": contenders.ours(files, "train", workers),
+        "reduced": contenders.ours(files, "train", workers, reduced_decode=True),
+    }
+    r = measure(epochs, rounds)
+    yield Row("12-megapixel photos", "torchvision at its best", r["exact"], r["best"], 2)
+    yield Row("The same, reduced_decode", "torchvision at its best", r["reduced"], r["best"], 2)
+
+
+def multicrop(photos: list[Path], work: Path, workers: int, rounds: int) -> Iterator[Row]:
+    job = link_photos(photos, work / "multicrop", 600), "multicrop", workers
+    epochs = {"Pillow": contenders.torchvision_pillow(*job), "ours": contenders.ours(*job)}
+    r = measure({**epochs, **({"DALI": contenders.dali(*job)} if HAS_DALI else {})}, rounds)
+    yield Row("Multi-crop", "torchvision with Pillow", r["ours"], r["Pillow"], 3)
+    if HAS_DALI:
+        yield Row("Multi-crop", "DALI", r["ours"], r["DALI"], 1)
+
+
+def slow(photos: list[Path], work: Path, workers: int, rounds: int) -> Iterator[Row]:
+    """In a process whose C library has been made to sleep in each read."""
+    library, source = str(work / "slow_reads.so"), Path(__file__).with_name("slow_reads.c")
+    subprocess.run(["cc", "-shared", "-fPIC", str(source), "-ldl", "-o", library], check=True)
+    files, spawn = link_photos(photos, work / "slow", 10000), multiprocessing.get_context("spawn")
+    with mock.patch.dict(os.environ, LD_PRELOAD=library), ProcessPoolExecutor(1, spawn) as pool:
+        r = pool.submit(_with_and_without_delay, files, library, workers, rounds).result()
+    yield Row("5 ms of delay on every read", "no delay", r["slow"], r["quick"], 0.8)
+
+
+def _with_and_without_delay(
+    files: Path, library: str, workers: int, rounds: int
+) -> dict[str, list[float]]:
+    shim, epoch = ctypes.CDLL(library), contenders.ours(files, "train", workers)
+    delay, delayed = (ctypes.c_int.in_dll(shim, name) for name in ("read_delay", "delayed_reads"))
+
+    def run(microseconds: int) -> int:
+        delay.value, delayed.value = microseconds, 0
+        count = epoch()
+        assert delayed.value >= (count if microseconds else 0), "the delay did not reach the reads"
+        return count
+
+    return measure({"quick": lambda: run(0), "slow": lambda: run(5000)}, rounds)
+
+
+def train(photos: list[Path], work: Path, workers: int, rounds: int) -> Iterator[Row]:
+    yield from training.compare(photos, work, "cpu", "resnet18", 50, 8, workers, rounds)
+
+
+JOBS = {job.__name__: job for job in (crops, validation, large, multicrop, slow, train)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("photos", type=Path)
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--chart", type=Path)
+    arguments = parser.parse_args()
+    photos = sorted(p for p in arguments.photos.rglob("*") if p.suffix.lower() in (".jpg", ".jpeg"))
+    if not photos:
+        parser.error(f"{arguments.photos} holds no JPEG files")
+    if not HAS_DALI:
+        print("DALI is not installed, so its rows are left out.\n")
+    rows = []
+    print(Row.HEADING)
+    with tempfile.TemporaryDirectory() as work:
+        os.environ["HEADRACE_CACHE"] = f"{work}/cache"
+        for name in arguments.jobs:
+            for row in JOBS[name](photos, Path(work), arguments.workers, arguments.rounds):
+                print(row, flush=True)
+                rows.append(row)
+    if arguments.chart:
+        draw_chart(rows, arguments.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,8 @@
+#!/usr/bin/env bash
+# Sets everything up, and runs the tests. Any flags go to pytest: `-m slow` runs the long ones.
+set -euo pipefail
+source "$(dirname "$0")/setup.sh"
+system_packages gcc libjpeg-dev libjpeg-turbo-progs
+HEADRACE_REQUIRE_KERNEL=1 set_up test,export,openvino,tensorboard,wandb
+cd "$ROOT"
+python -m pytest -q "$@"
