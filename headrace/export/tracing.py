@@ -6,13 +6,16 @@ This happens in the caller's process, the only one sure to know the module's cla
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import logging
 import re
+import sys
 import traceback
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -62,9 +65,18 @@ def _export(model: nn.Module, example: tuple[torch.Tensor, ...]) -> Any:
     from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
     shapes = (tuple({0: torch.export.Dim.DYNAMIC} for _ in example),)
+    export = functools.partial(
+        torch.export.export, _Flat(model), example, dynamic_shapes=shapes, strict=False
+    )
     try:
-        program = torch.export.export(_Flat(model), example, dynamic_shapes=shapes, strict=False)
+        program = export()
     except Exception as error:
+        if "specialized it to be a constant" in str(error):
+            raise HeadraceError(
+                f"The model cannot be traced, because it freezes the batch size"
+                f"{_place(_freezing_frames(export))}. Use x.shape[0] as it is, with no len(), "
+                "int() or loop over the batch."
+            ) from error
         frames = [f for e in _causes(error) for f in traceback.extract_tb(e.__traceback__)]
         raise HeadraceError(
             f"The model cannot be traced{_place(frames)}: {first_line(error)}. Rewrite that with "
@@ -74,6 +86,25 @@ def _export(model: nn.Module, example: tuple[torch.Tensor, ...]) -> Any:
     if any(free_unbacked_symbols(node.meta.get("val")) for node in outputs):
         raise HeadraceError(VARYING_OUTPUTS)
     return program
+
+
+def _freezing_frames(export: Callable[[], Any]) -> list[traceback.FrameSummary]:
+    """torch complains only once the trace is over, so watch a second one for the moment itself."""
+    stacks = []
+
+    def watch(frame: FrameType, event: str, argument: Any) -> None:
+        is_solved = event == "call" and frame.f_code.co_name == "_set_replacement"
+        if is_solved and frame.f_locals.get("tgt") == TRACED_BATCH:
+            stacks.append(traceback.extract_stack(frame))
+
+    depth, before = len(traceback.extract_stack()), sys.getprofile()
+    sys.setprofile(watch)
+    try:
+        with contextlib.suppress(Exception):
+            export()
+    finally:
+        sys.setprofile(before)
+    return stacks[0][depth:] if stacks else []
 
 
 def _to_onnx(program: Any, input_names: Sequence[str], output_names: Sequence[str]) -> Any:
@@ -102,7 +133,7 @@ def _causes(error: BaseException) -> list[BaseException]:
 
 def _place(frames: Sequence[traceback.FrameSummary]) -> str:
     """The innermost line that is neither PyTorch's nor ours."""
-    others = str(Path(torch.__file__).parent) + "/", str(Path(__file__).parent) + "/"
+    others = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent}/", contextlib.__file__)
     own = [frame for frame in frames if not frame.filename.startswith(others)]
     if not own:
         return ""
