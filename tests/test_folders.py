@@ -254,6 +254,7 @@ def test_a_200_megapixel_photo_is_within_the_limits(tmp_path):
     [
         "train0001.JPEG,0.1,0.2,0.5,0.9\ntrain0001.JPEG,0,0,1,0.25\n",
         "\ufeffFile,X1,Y1,X2,Y2\r\nTRAIN0001.jpg,0.1,0.2,0.5,0.9\r\n\r\ntrain0001,0,0,1,0.25,,",
+        ",train0001.jpg,,0.1,0.2,0.5,0.9\n,train0001.jpg,,0,0,1,0.25\n",
         "Boxes of 2012\n;;;;\ntrain0001.jpg;0,1;0,2;0,5;0,9\ntrain0001.jpg;0;0;1;0,25\n",
         "train0001.jpg\t0.1\t0.2\t0.5\t0.9\ntrain0001.jpg\t0\t0\t1\t0.25".encode("utf-16"),
         'id,xmin,xmax,ymin,ymax,path\n0,0.1,0.5,0.2,0.9,"ant\\train0001.jpg"\n1,1.01,0,0,0.25,ant/train0001',

@@ -163,6 +163,7 @@ def test_a_flag_displaces_what_the_recipe_said_instead():
         (),
     )
     assert load_config("quickstart", data_path="x").data == "auto"
+    assert load_config(efficientnet_group_dim=16).model == "efficientnet-b0"
 
 
 @pytest.mark.parametrize(

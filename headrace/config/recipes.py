@@ -50,6 +50,8 @@ def _combine(stated: dict[str, Any], layers: Sequence[Mapping[str, Any]]) -> Con
     for layer in layers:
         stated.update(_implied_by(layer, stated), **layer)
     stated.setdefault("exif_rotation", stated.get("data") not in IMAGENET_DATA)
+    if any(name.startswith("efficientnet_") for name in stated):
+        stated.setdefault("model", "efficientnet-b0")
     config = Config(**stated)
     check_settings(config)
     return config

@@ -58,6 +58,7 @@ def read_boxes(path: Path) -> dict[str, list[list[float]]]:
         if named:
             columns = named
             continue
+        cells = cells if columns else [cell for cell in cells if cell]  # without blank columns
         chosen = [cells[i] for i in columns or range(5) if i < len(cells)]
         numbers = [_number(cell) for cell in chosen[1:]]
         if len(numbers) == 4 and None not in numbers and (columns or len(cells) == 5):
@@ -83,7 +84,7 @@ def read_solution(path: Path) -> dict[str, str]:
         named = _columns(cells, [FILE_NAMES, ("predictionstring", "label", "class")])
         if named:
             classes, columns = {}, named  # what stood above the header was a title
-        elif len(cells) > max(columns) and cells[columns[1]]:
+        elif len(cells) > max(columns) and all(cells[column] for column in columns):
             key, name = file_key(cells[columns[0]]), cells[columns[1]].split()[0]
             if classes.setdefault(key, name) != name:
                 raise DatasetError(f"{path}, line {line}, gives {key} a second class. Keep one.")
