@@ -99,8 +99,6 @@ class IpuDevice(Device):
         return self._phase.state()
 
     def finish_phase(self) -> None:
-        if self._training:
-            self._training.collect()
         for program in (self._training, self._inference):
             if program:
                 _discard(program)
@@ -142,6 +140,7 @@ class IpuDevice(Device):
 
 def _discard(program: Training | Inference) -> None:
     program.loader.close()
+    program.release()
     program.executor.destroy()
 
 
