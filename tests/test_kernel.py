@@ -175,6 +175,16 @@ def test_batches_are_the_same_without_the_kernel_or_its_vector_code(photos, form
     np.testing.assert_array_equal(load_all(photos, pipeline), expected)
 
 
+@pytest.mark.parametrize("form", ["on", "off"])
+def test_a_sliver_of_an_image_takes_no_gigabytes(tmp_path, form, monkeypatch):
+    monkeypatch.setenv("HEADRACE_KERNEL", form)
+    sliver = Image.new("L", (65000, 1))
+    sliver.paste(200, (32400, 0, 32600, 1))
+    write(tmp_path / "a/1.png", encode(sliver, "PNG"))
+    images = load_all(tmp_path, headrace.get_preprocessing_pipeline(False, eightbit=True))
+    assert images.shape == (1, 3, 224, 224) and np.unique(images).tolist() == [200]
+
+
 @needs_shared
 def test_real_photos_in_every_subsampling_and_orientation(tmp_path):
     originals = sorted(SHARED.glob("data/imagenet-photos/*/*/*"))

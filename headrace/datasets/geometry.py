@@ -19,6 +19,7 @@ RESIZED = slice(RESIZED_WIDTH, RESIZED_HEIGHT + 1)
 CORNER = slice(LEFT, TOP + 1)
 
 FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
+MOST_RESIZED_PIXELS = 80_000_000
 SHAPE_TRIES = 10
 BOX_TRIES = 10
 BOX_COVERAGE = 0.1
@@ -73,6 +74,12 @@ def draw(
     """The plain form of the kernel's crop, resize and flip, with the same result."""
     x, y, width, height, new_width, new_height, left, top, flip = placement.tolist()
     image = Image.fromarray(pixels[y : y + height, x : x + width])
+    if new_width * new_height > MOST_RESIZED_PIXELS:
+        # A sliver of an image would swell to gigabytes, so resize only the part that is kept.
+        scale = np.array([width / new_width, height / new_height] * 2)
+        kept = np.clip([left, top, left + size[0], top + size[1]] * scale, 0, [width, height] * 2)
+        image = image.resize(size, FILTERS[interpolation], tuple(kept.tolist()))
+        (width, height), (new_width, new_height), left, top = size, size, 0, 0
     # Pillow before 13 always resizes across first. Fix the order, so that no batch depends on it.
     down_first = height - new_height > max(0, 2 * (width - new_width))
     halfway = (width, new_height) if down_first else (new_width, height)
