@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 IMAGE_FLAGS = ("image_size", "crop_ratio", "interpolation", "exif_rotation", "workers")
+TIMING_HEADER = ("Batch", "Latency, ms", "99% interval", "Images/s", "Speed-up")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -130,7 +131,7 @@ def _holds_loose_images(path: str) -> bool:
 def _print_report(report: Mapping[str, Any], target: Path) -> None:
     labelled = report["original_top1"] is not None
     header = "Candidate", "Result", "MB", "Top-1" if labelled else "Agreement"
-    table = [(*header, "Batch", "Latency, ms", "99% interval", "Images/s", "Speed-up")]
+    table: list[tuple[str, ...]] = [(*header, *TIMING_HEADER)]
     for row in report["candidates"]:
         score = row["top1" if labelled else "agreement"]
         size = "" if row["bytes"] is None else f"{row['bytes'] / 1e6:.1f}"
@@ -153,6 +154,6 @@ def _timing_cells(timing: Mapping[str, Any]) -> tuple[str, ...]:
         str(timing["batch_size"]),
         f"{timing['latency_ms']:.2f}",
         f"{interval[0]:.2f} to {interval[1]:.2f}" if interval else "too few calls",
-        f"{timing['images_per_second']:,.0f}",
+        f"{timing['images_per_second']:,.1f}",
         f"{speedup:.2f}×" if speedup else "",
     )

@@ -55,7 +55,8 @@ def run_isolated(job: Job, time_limit: float) -> Result:
             try:
                 status = process.wait(time_limit)
             except subprocess.TimeoutExpired:
-                return Result("failed", f"it passed the time limit of {time_limit:g} s")
+                cure = "raise that, or verify on fewer samples"
+                return Result("failed", f"it passed the time limit of {time_limit:g} s: {cure}")
             finally:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(process.pid, signal.SIGKILL)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import logging
+import math
 from collections.abc import Sequence
 from importlib import metadata
 from typing import Any
@@ -10,9 +12,13 @@ from typing import Any
 from headrace.export.isolation import Result
 from headrace.export.latency import Latency
 from headrace.export.machine import processor_name
-from headrace.export.runtimes import BASELINE
+from headrace.export.runtimes import BASELINE, CANDIDATES
 from headrace.export.verification import Verdict
 
+log = logging.getLogger(__name__)
+
+UNSTEADY = 0.25
+"""The width of an interval, over its median, that deserves a warning."""
 PACKAGES = ("torch", "onnxruntime", "openvino", "apache-tvm", "tensorrt")
 
 
@@ -42,6 +48,28 @@ def add_speedups(rows: Sequence[dict[str, Any]]) -> None:
         for timing, eager in zip(each["timings"], baseline):
             timing["speedup"] = eager["latency_ms"] / timing["latency_ms"]
         each["speedup"] = each["timings"][0]["speedup"] if each["timings"] else None
+
+
+def warn_of_weak_evidence(report: dict[str, Any]) -> None:
+    chosen, count = report["chosen"], report["verification_samples"]
+    drop = min(report["metric_drop"].values())
+    if CANDIDATES[chosen].reduced and 0 < count * drop < 1:
+        log.warning(
+            f"{chosen} was verified on {count} samples, too few to show a drop as small as "
+            f"{drop:g}. Give more data."
+        )
+    compared = [each for each in report["candidates"] if each["name"] in (BASELINE, chosen)]
+    unsteady = [each["name"] for each in compared if not all(map(_is_steady, each["timings"][:1]))]
+    if unsteady:
+        log.warning(
+            f"The latency of {' and '.join(unsteady)} did not settle, so the speed-up is rough. "
+            "Export on a quieter machine, or raise the measure time."
+        )
+
+
+def _is_steady(timing: dict[str, Any]) -> bool:
+    low, high = timing["interval_ms"] or (0, math.inf)
+    return high - low <= UNSTEADY * timing["latency_ms"]
 
 
 def machine(threads: int) -> dict[str, Any]:

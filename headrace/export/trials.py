@@ -85,11 +85,7 @@ def run_trials(
         "metric_drop": dict(zip(names, map(float, drops))),
         "machine": report.machine(threads),
     }
-    if CANDIDATES[chosen].reduced and 0 < samples.size * min(drops) < 1:
-        log.warning(
-            f"{chosen} was verified on {samples.size} samples, too few to show a drop as small as "
-            f"{min(drops):g}. Give more data."
-        )
+    report.warn_of_weak_evidence(result)
     inputs = [{"shape": array.shape[1:], "dtype": array.dtype.name} for array in samples.inputs]
     folders.finish(folder, result, inputs, layout, classifier)
     return result
