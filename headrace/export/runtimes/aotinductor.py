@@ -5,7 +5,6 @@ from __future__ import annotations
 from pathlib import Path
 
 import torch
-from torch._inductor import aoti_compile_and_package, aoti_load_package
 
 from headrace.export.runtimes import PROGRAM_FILE, Runner, Workshop
 from headrace.export.runtimes.eager import on_arrays
@@ -14,10 +13,14 @@ FILE = "aotinductor.pt2"
 
 
 def build(workshop: Workshop) -> None:
+    from torch._inductor import aoti_compile_and_package
+
     program = torch.export.load(workshop.folder / PROGRAM_FILE)
     with torch.no_grad():
         aoti_compile_and_package(program, package_path=str(workshop.folder / FILE))
 
 
 def load(folder: Path, threads: int) -> Runner:
+    from torch._inductor import aoti_load_package
+
     return on_arrays(aoti_load_package(str(folder / FILE)))
