@@ -229,10 +229,9 @@ def test_a_scaled_down_recipe_trains_validates_saves_and_resumes(cli, photos, re
         cli(*command, "--run-dir", "resumed", "--resume").json["validation"] == whole["validation"]
     )
     assert weight_gap("whole", "resumed") == 0
-    on_cpu = cli(
-        "validate", "--checkpoint", "whole/checkpoints/last.pt", "--device", "cpu", "--json"
-    )
-    assert on_cpu.json["loss"] == pytest.approx(whole["validation"]["loss"], rel=0.01)
+    in_float32 = "validate", "--checkpoint", "whole", "--precision", "32.32", "--json"
+    cpu, ipu = (cli(*in_float32, "--workers", 0, "--device", each).json for each in ("cpu", "ipu"))
+    assert ipu == pytest.approx(cpu, rel=1e-4)
 
 
 @pytest.mark.slow

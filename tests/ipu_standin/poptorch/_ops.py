@@ -73,7 +73,14 @@ def _types(values):
 
 
 def _cast(values, old, new):
-    return tree_map(lambda v: v.to(new) if getattr(v, "dtype", None) == old else v, values)
+    """Some operators also take a type as an argument."""
+
+    def cast(value):
+        if getattr(value, "dtype", None) == old:
+            return value.to(new)
+        return new if value is old else value
+
+    return tree_map(cast, values)
 
 
 class Semantics(TorchFunctionMode):
@@ -108,15 +115,18 @@ def _strided_group_norm(input, num_groups, weight=None, bias=None, eps=1e-5):
 class Halves(TorchDispatchMode):
     """Where torch's CPU kernels lack float16, compute in float32 and round the result."""
 
+    _lacking = set()  # noqa: RUF012
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         is_slow = "convolution" in func.__name__ or "batch_norm" in func.__name__
-        if not (is_slow and torch.float16 in _types(args)):
+        if not ((is_slow or func in self._lacking) and torch.float16 in _types(args)):
             try:
                 return func(*args, **kwargs)
             except RuntimeError as error:
                 if "Half" not in str(error):
                     raise
+                self._lacking.add(func)
         wide = _cast(args, torch.float16, torch.float32)
         result = func(*wide, **_cast(kwargs, torch.float16, torch.float32))
         if func.__name__.startswith("native_batch_norm."):
