@@ -1,6 +1,7 @@
 """`headrace export`, and the folder that it writes."""
 
 import importlib.util
+import itertools
 import json
 import os
 import re
@@ -222,19 +223,20 @@ def test_replacing_an_export_keeps_other_files_and_drops_its_own(exported):
     assert contents("out") == {**contents(exported[0]), "serve.py": b"mine"}
 
 
-@pytest.mark.parametrize("step", range(8))
-def test_a_replacement_that_fails_at_any_step_leaves_the_old_export(exported, monkeypatch, step):
+def test_a_replacement_that_fails_at_any_step_leaves_the_old_export(exported, monkeypatch):
     def fail_once(source, target):
         if next(steps) == step:
             raise OSError(28, "No space left on device")
         os.rename(source, target)
 
-    steps, new = iter(range(100)), headrace.load_optimized(exported[0])
+    new = headrace.load_optimized(exported[0])
     shutil.copytree(SAVED, "out")
     monkeypatch.setattr(folder.os, "replace", fail_once)
-    with pytest.raises(headrace.HeadraceError, match="No space left"):
-        new.save("out")
-    assert contents("out") == contents(SAVED)
+    for step in range(len(contents(SAVED)) + len(contents(exported[0]))):
+        steps = itertools.count()
+        with pytest.raises(headrace.HeadraceError, match="No space left"):
+            new.save("out")
+        assert contents("out") == contents(SAVED), step
 
 
 def test_an_export_of_the_first_format_still_opens(cli, photos):
