@@ -116,6 +116,7 @@ def test_a_damaged_image_is_named_once_and_counted(poptorch, train, damaged):
     assert weight_gap("cpu", "ipu") < 1e-4
 
 
+@pytest.mark.slow
 def test_a_fatal_image_is_named_and_the_workers_end(poptorch, train, damaged):
     error = train("ipu", data_path=damaged, workers=1, max_damaged=0, status=1).err
     assert "error: Cannot use" in error and "train0001.jpg" in error
@@ -131,6 +132,7 @@ def test_a_workers_error_arrives_in_its_own_words(poptorch, tmp_path):
         list(loader)
 
 
+@pytest.mark.slow
 def test_the_loading_process_leaves_a_stop_to_the_trainer_and_its_death_is_explained(
     poptorch, config
 ):

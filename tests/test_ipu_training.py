@@ -141,6 +141,7 @@ def test_a_checkpoint_crosses_devices_without_its_optimizer(train, cli, first, s
     assert weight_gap(first, "tuned") == 0
 
 
+@pytest.mark.slow
 def test_optimizer_state_of_another_shape_is_not_written_to_the_device(train):
     train("ipu")
     rewind("ipu", 4)
@@ -196,6 +197,7 @@ def test_bench_repeats_one_batch(cli, poptorch):
     assert len(poptorch._loader.created) == 1
 
 
+@pytest.mark.slow
 def test_predict_on_an_ipu_takes_a_gpus_checkpoint(train, cli, photos, monkeypatch):
     monkeypatch.setenv("STANDIN_IPUS", "1")
     train("cpu", precision="bfloat16", epochs=1)
