@@ -195,7 +195,7 @@ def test_mistakes_are_named_and_touch_nothing(cli, run, arguments, words):
 def test_without_the_extra_it_says_how_to_install_it(cli, run, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     error = cli("export", "--checkpoint", run, "--output", "out", status=1).err
-    assert "pip install 'headrace[export]'" in error
+    assert "pip install '.[export]'" in error
 
 
 def test_a_wrong_model_onnx_does_not_replace_an_export(cli, run, monkeypatch):
@@ -267,7 +267,7 @@ def test_a_newer_or_damaged_export_is_refused(cli, photos, changes, words):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"chosen": "openvino"}, "pip install 'headrace[openvino]'"),
+        ({"chosen": "openvino"}, "pip install '.[openvino]'"),
         ({"chosen": "aotinductor", "processor_features": "abacus"}, "another processor"),
     ],
 )

@@ -112,7 +112,7 @@ def test_a_candidate_that_crashes_or_hangs_does_not_stop_the_others(contest):
     assert "it crashed (Killed" in rows["crashes"]["reason"]
     assert "time limit of 1 s" in rows["hangs"]["reason"]
     assert rows["raises"]["reason"] == "ValueError: no kernel for that"
-    assert "pip install 'headrace[more]'" in rows["absent"]["reason"]
+    assert "pip install '.[more]'" in rows["absent"]["reason"]
     assert [name for name, row in rows.items() if row["verified"]] == ["eager", "sound"]
 
 

@@ -154,6 +154,19 @@ def test_a_contradiction_names_both_settings(settings):
     assert all(name in str(raised.value) for name in settings)
 
 
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ("[a, b/1]", ("a", "b/1")),
+        ("a b", ("a", "b")),
+        (["b/[12]"], ("b/[12]",)),
+        ("b{1,2},c", ("b{1,2}", "c")),
+    ],
+)
+def test_a_list_as_one_word(given, expected):
+    assert load_config(recompute_checkpoints=given).recompute_checkpoints == expected
+
+
 def test_a_flag_displaces_what_the_recipe_said_instead():
     c = load_config("vit_b16_cifar10", epochs=1, warmup_epochs=0, weights="x", model="resnet18")
     assert (c.training_steps, c.warmup_steps, c.pretrained, c.pipeline_splits) == (

@@ -14,7 +14,10 @@ from headrace.errors import HeadraceError, first_line
 
 T = TypeVar("T")
 
-_LOST_PEER = re.compile(r"(?i)gloo|nccl|horovod|connection (closed|reset)|DistNetwork|DistStore")
+# gloo raises plain RuntimeErrors, also from inside a backward pass, so only their words tell.
+_LOST_PEER = re.compile(
+    r"(?i)gloo|nccl|horovod|connection (closed|reset)|time(d )?out|pair closure|Dist\w+Error"
+)
 
 
 class Exchange:

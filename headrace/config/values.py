@@ -51,7 +51,8 @@ def parse_value(name: str, given: Any) -> Any:
         return _parse_scalar(name, declared.split(" ")[0], given)
     items = [] if unset else given if isinstance(given, (list, tuple)) else [given]
     if len(items) == 1 and isinstance(items[0], str):
-        items = re.findall(r"[^\s,\[\]]+", items[0])
+        text = re.sub(r"^\[(.*)\]$", r"\1", items[0].strip())
+        items = re.findall(r"(?:\[[^]]*\]|\{[^}]*\}|[^\s,])+", text)  # a pattern stays whole
     kind = declared[len("tuple[") : declared.index(",")]
     return tuple(_parse_scalar(name, kind, item) for item in items)
 

@@ -69,7 +69,8 @@ def require_extra() -> None:
     if missing:
         where = " under Python 3.10 or later" if sys.version_info < (3, 10) else ""
         raise HeadraceError(
-            f"Exporting needs {', '.join(missing)}. Run pip install 'headrace[export]'{where}."
+            f"Exporting needs {', '.join(missing)}. "
+            f"In Headrace's clone, run pip install '.[export]'{where}."
         )
 
 

@@ -56,7 +56,7 @@ class Candidate:
     def missing(self) -> str | None:
         if importlib.util.find_spec(self.package):
             return None
-        return f"{self.package} is not installed: pip install 'headrace[{self.extra}]'"
+        return f"{self.package} is not installed: pip install '.[{self.extra}]' in Headrace's clone"
 
     def runtime(self) -> Any:
         return importlib.import_module(self.module, __name__)
