@@ -4,12 +4,13 @@ pretrained: true
 holdout: 0.15
 reduced_decode: true
 min_crop_area: 0.35
+auto_augment: trivial
 micro_batch_size: 16
 epochs: 12
 # A new head has everything to learn, and a pretrained body has much to lose.
 optimizer: adamw
-lr: 3.0e-4
-head_lr_factor: 30
+lr: 5.0e-4
+head_lr_factor: 20
 weight_decay: 0.01
 warmup_epochs: 1
 decay_after_warmup: true
