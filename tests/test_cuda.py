@@ -75,6 +75,16 @@ def test_updates_do_not_wait_for_the_gpu(cli, photos, monkeypatch, precision):
     assert len(calls) == 12 == metrics_of("run")[-1]["step"]
 
 
+def test_overflows_in_the_first_updates_leave_momentum_sound(cli, photos):
+    flags = "--precision 16.32 --loss-scaling 1e8 --momentum 0.9 --epochs 5"
+    cli("train", *tiny(photos), *GPU, *flags.split())
+    state = read("run")["training"]["device"]
+    assert state["scaler"]["scale"] < 1e8
+    assert (
+        0 < max(each["momentum_buffer"].abs().max() for each in state["optimizer"].values()) < 100
+    )
+
+
 @pytest.mark.parametrize("second_device", ["cuda", "cpu"])
 def test_resuming(cli, photos, monkeypatch, second_device):
     flags = [*GPU, "--precision", "16.32", "--deterministic", "--resume"]

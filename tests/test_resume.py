@@ -60,6 +60,23 @@ def test_a_resumed_run_is_the_run_that_would_have_happened(cli, photos, unbroken
     assert_same_run("run", unbroken)
 
 
+@pytest.mark.parametrize("optimizer", ["adam", "adamw", "rmsprop", "rmsprop_tf", "lamb"])
+def test_every_optimizer_resumes_exactly(cli, photos, stop_at, optimizer):
+    flags = ["--optimizer", optimizer, "--momentum", 0.5, "--epochs", 1]
+    cli("train", *tiny(photos, "whole"), *flags)
+    stop_at(3, *tiny(photos), *flags)
+    cli("train", *tiny(photos), *flags, "--resume")
+    assert_same_run("run", "whole")
+
+
+def test_a_copied_run_resumes_where_it_now_lies(cli, photos, unbroken, stop_at):
+    stop_at(6, *eventful(photos))
+    shutil.copytree("run", "copy")
+    cli("train", "--config", "copy/config.yaml", "--resume")
+    assert_same_run("copy", unbroken)
+    assert read("run")["step"] == 6
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
 def test_each_signal_saves_and_prints_a_command_that_works(cli, photos, unbroken, stop_at, number):
     printed = stop_at(6, *eventful(photos, "my run"), number=number).err.splitlines()[-1]

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import timm.optim
+import torch
 from torch import nn, optim
 
 from headrace.config.settings import Config
@@ -47,12 +48,30 @@ def parameter_groups(model: nn.Module, config: Config) -> list[dict[str, Any]]:
 def create_optimizer(model: nn.Module, config: Config, fused: bool) -> optim.Optimizer:
     kind, options = OPTIMIZERS[config.optimizer]
     speed = {"fused": True} if fused and "fused" in inspect.signature(kind).parameters else {}
-    return kind(parameter_groups(model, config), lr=config.lr, **options(config), **speed)
+    optimizer = kind(parameter_groups(model, config), lr=config.lr, **options(config), **speed)
+    if speed and kind is optim.SGD and config.momentum:
+        # Fused SGD leaves these uninitialised if the loss scaler skips its first update.
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return optimizer
 
 
-def load_optimizer_state(optimizer: optim.Optimizer, state: dict[int, dict[str, Any]]) -> None:
-    """Only the per-parameter state is stored. The groups say how this device runs the update."""
-    optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
+def optimizer_state(optimizer: optim.Optimizer) -> dict[str, Any]:
+    """Of the groups, only LAMB's step count is state. The rest says how this device updates."""
+    on_host = {
+        index: {k: v.cpu() if torch.is_tensor(v) else v for k, v in values.items()}
+        for index, values in optimizer.state_dict()["state"].items()
+    }
+    steps = [int(group.get("step", 0)) for group in optimizer.param_groups]
+    return {"optimizer": on_host, "group_steps": steps}
+
+
+def load_optimizer_state(optimizer: optim.Optimizer, stored: Mapping[str, Any]) -> None:
+    fresh = optimizer.state_dict()
+    for group, step in zip(fresh["param_groups"], stored.get("group_steps", ())):
+        group.update({"step": step} if step else {})
+    optimizer.load_state_dict({**fresh, "state": {**fresh["state"], **stored["optimizer"]}})
     for parameter, values in optimizer.state.items():
         for name, value in values.items():
             if getattr(value, "shape", None) == parameter.shape and parameter.ndim:

@@ -16,7 +16,7 @@ from torch import nn
 
 from headrace.backends.cluster import Cluster
 from headrace.backends.device import Device, Logits
-from headrace.backends.optimizers import create_optimizer, load_optimizer_state
+from headrace.backends.optimizers import create_optimizer, load_optimizer_state, optimizer_state
 from headrace.backends.transfer import PinnedTransfer
 from headrace.config.launch import Launch
 from headrace.config.phases import phases_of
@@ -80,7 +80,7 @@ class TorchDevice(Device):
         self._optimizer = create_optimizer(self._model, config, self._device.type == "cuda")
         self._scaler = self._create_scaler(config) if self._compute == torch.float16 else None
         if state is not None and "optimizer" in state:
-            load_optimizer_state(self._optimizer, state["optimizer"])
+            load_optimizer_state(self._optimizer, state)
             if self._scaler and state.get("scaler"):
                 self._scaler.load_state_dict(state["scaler"])
         elif state is not None:
@@ -147,12 +147,8 @@ class TorchDevice(Device):
         self._model.load_state_dict(weights)
 
     def training_state(self) -> dict[str, Any]:
-        state = self._optimizer.state_dict()["state"]
-        on_host = {
-            index: {k: v.cpu() if torch.is_tensor(v) else v for k, v in values.items()}
-            for index, values in state.items()
-        }
-        return {"optimizer": on_host, "scaler": self._scaler and self._scaler.state_dict()}
+        scaler = self._scaler and self._scaler.state_dict()
+        return {**optimizer_state(self._optimizer), "scaler": scaler}
 
     def finish_phase(self) -> None:
         self._epoch.close()
@@ -238,9 +234,9 @@ class CudaDevice(TorchDevice):
                 "and that torch is a CUDA build, or use --device cpu."
             )
         count = torch.cuda.device_count()
-        bound = (
-            count == 1 and launch.launcher != "torchrun"
-        )  # Slurm may show each task only its own
+        # Slurm, or a wrapper under mpirun, may show each process only a GPU of its own.
+        masked = launch.launcher == "slurm" or "CUDA_VISIBLE_DEVICES" in os.environ
+        bound = count == 1 and masked and launch.launcher != "torchrun"
         if launch.local_size > count and not bound:
             raise SettingsError(
                 f"This machine runs {launch.local_size} processes but has {count} GPUs. "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +23,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any] | None:
-    own_settings = Path(flags.stated_settings(arguments).get("run_dir") or "", "config.yaml")
-    no_recipe = not (arguments.config or arguments.config_file)
-    if arguments.resume and no_recipe and own_settings.is_file():
+    run_dir = flags.stated_settings(arguments).get("run_dir")
+    own_settings = Path(arguments.config or Path(run_dir or "", "config.yaml"))
+    is_a_runs = (
+        own_settings.name == "config.yaml" and own_settings.with_name("metrics.jsonl").exists()
+    )
+    if arguments.resume and is_a_runs and not arguments.config_file:
+        # The run may have been moved or copied since it wrote its own folder's name.
         arguments.config = str(own_settings)
-    config = flags.config_from(arguments)
+        config = replace(flags.config_from(arguments), run_dir=run_dir or str(own_settings.parent))
+    else:
+        config = flags.config_from(arguments)
     if arguments.dry_run:
         from headrace.cli.dry_run import dry_run
 
