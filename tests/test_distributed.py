@@ -166,7 +166,7 @@ def children_of(process):
 @pytest.mark.slow
 def test_two_torchrun_nodes_carry_on_after_a_killed_worker(photos, alone):
     meeting = ["--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{free_port()}"]
-    node = [*TORCHRUN, "--nnodes", 2, "--max-restarts", 3, "--local-addr", "127.0.0.1", *meeting]
+    node = [*TORCHRUN, "--nnodes", 2, "--max-restarts", 1, "--local-addr", "127.0.0.1", *meeting]
     flags = ["-m", "headrace", "train", *eventful(photos), *GROUP_NORM, *LONG, "--resume"]
     nodes = [launch([*node, *flags], GLOO_SOCKET_IFNAME="lo") for _ in range(2)]
     try:

@@ -10,7 +10,7 @@ from typing import Any, ContextManager, TypeVar
 import torch
 from torch import nn
 
-from headrace.errors import HeadraceError, first_line
+from headrace.errors import HeadraceError
 
 T = TypeVar("T")
 
@@ -71,6 +71,6 @@ class Cluster:
             self.leave()
         elif self.size > 1 and isinstance(error, RuntimeError) and _LOST_PEER.search(repr(error)):
             raise HeadraceError(
-                f"Process {self.rank} lost touch with another ({first_line(error)}). See that "
-                "one's output for the cause, then launch again with --resume."
+                f"Process {self.rank} lost touch with another. Look for the cause below and in "
+                f"that one's output, then launch again with --resume.\n{str(error)[:1000]}"
             ) from None

@@ -6,6 +6,8 @@ import datetime
 import inspect
 import os
 import re
+import time
+import uuid
 from collections.abc import Sequence
 from typing import Any, ContextManager, TypeVar
 
@@ -36,13 +38,15 @@ class DdpCluster(Cluster):
         os.environ.update(MASTER_ADDR=address, MASTER_PORT=port)
         patience = datetime.timedelta(seconds=timeout)
         try:
-            distributed.init_process_group(backend, None, patience, self.size, self.rank)
+            store = _fresh_store(launch, patience)
+            distributed.init_process_group(backend, None, patience, self.size, self.rank, store)
             # A group of its own keeps small host messages from waiting for the GPU.
             self._host: Any = None if gpu is None else distributed.new_group(None, patience, "gloo")
         except (RuntimeError, TimeoutError) as error:
             raise HeadraceError(
                 f"Process {self.rank} of {self.size} could not meet the others at {address}:{port} "
-                f"({first_line(error)}). Check that all have started and can reach that port."
+                f"({first_line(error)}). Check that all have started and can reach that port. "
+                "Across machines, GLOO_SOCKET_IFNAME may have to name the network interface."
             ) from None
 
     def sum(self, values: torch.Tensor) -> torch.Tensor:
@@ -54,6 +58,11 @@ class DdpCluster(Cluster):
         values = [value] * self.size
         distributed.all_gather_object(values, value, group=self._host)
         return values
+
+    def broadcast(self, value: T) -> T:
+        box = [value]
+        distributed.broadcast_object_list(box, 0, group=self._host)
+        return box[0]
 
     def broadcast_tensors(self, tensors: Sequence[torch.Tensor]) -> None:
         for tensor in tensors:
@@ -76,6 +85,30 @@ class DdpCluster(Cluster):
     def leave(self) -> None:
         distributed.barrier(self._host)
         distributed.destroy_process_group()
+
+
+def _fresh_store(launch: Launch, patience: datetime.timedelta) -> distributed.Store:
+    """A part of the shared store that no earlier attempt has used.
+
+    torchrun's store outlives its restarts, and still holds the addresses of dead processes. Its
+    count of restarts can differ between machines, so the ranks agree on a random name instead:
+    each asks under a token of its own, and rank 0 answers until all have confirmed.
+    """
+    store = next(distributed.rendezvous("env://", launch.rank, launch.size, timeout=patience))[0]
+    store.set_timeout(patience)
+    token = uuid.uuid4().hex
+    if launch.rank:
+        store.set(f"headrace/asks/{launch.rank}", token)
+        token = store.get(f"headrace/answers/{token}").decode()
+        store.add(f"headrace/joined/{token}", 1)
+    deadline = time.monotonic() + patience.total_seconds()
+    while launch.rank == 0 and store.add(f"headrace/joined/{token}", 0) < launch.size - 1:
+        if time.monotonic() > deadline:
+            raise TimeoutError("timed out waiting for them")
+        for rank in range(1, launch.size):
+            store.set(f"headrace/answers/{store.get(f'headrace/asks/{rank}').decode()}", token)
+        time.sleep(0.02)
+    return distributed.PrefixStore(token, store)
 
 
 def meeting_place(launch: Launch) -> tuple[str, str]:
