@@ -120,8 +120,10 @@ def get_multicrop_pipeline(
     for name, (low, high) in {"global_scale": global_scale, "local_scale": local_scale}.items():
         if not 0 < low <= high <= 1:
             raise SettingsError(f"{name} must be two rising shares of the area, such as (0.4, 1).")
-    if min(jitter) < 0 or jitter[3] > 0.5 or not 0 < blur_sigma[0] <= blur_sigma[1]:
-        raise SettingsError("jitter and blur_sigma must be positive, with a hue of at most 0.5.")
+    if not all(0 <= amount <= 100 for amount in jitter) or jitter[3] > 0.5:
+        raise SettingsError("jitter must be four amounts from 0 to 100, with a hue of at most 0.5.")
+    if not 0 < blur_sigma[0] <= blur_sigma[1] <= 100:
+        raise SettingsError("blur_sigma must be two rising deviations above 0, up to 100 pixels.")
 
     def view(size: int, scale: Sequence[float], blur: float, solarize: float) -> Pipeline:
         return Pipeline(

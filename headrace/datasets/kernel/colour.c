@@ -12,9 +12,15 @@ enum { MAX_RADIUS = 64 };
 #define PLANES float *restrict r, float *restrict g, float *restrict b, size_t n
 
 ALWAYS_INLINE float whole(float x) { return (float)(int)x; }
-ALWAYS_INLINE float least(float a, float b) { return a < b ? a : b; }
-ALWAYS_INLINE float most(float a, float b) { return a > b ? a : b; }
-ALWAYS_INLINE float level(float x) { return whole(least(most(x, 0), 255)); }
+
+/* Comparisons of floats become branches, which keep GCC from vectorising a loop. */
+ALWAYS_INLINE float least(float a, float b) { return 0.5f * (a + b - fabsf(a - b)); }
+ALWAYS_INLINE float most(float a, float b) { return 0.5f * (a + b + fabsf(a - b)); }
+
+ALWAYS_INLINE float level(float x) {
+    int value = (int)x, positive = GREATER(value, 0);
+    return LESSER(positive, 255);
+}
 
 ALWAYS_INLINE float luma(float r, float g, float b) {
     return whole(0.2989f * r + 0.587f * g + 0.114f * b);
@@ -50,8 +56,11 @@ ALWAYS_INLINE void turn_hue(PLANES, float turns) {
     for (size_t i = 0; i < n; i++) {
         float red = r[i], green = g[i], blue = b[i];
         float value = most(red, most(green, blue)), chroma = value - least(red, least(green, blue));
-        float rise = value == green ? blue - red + 2 * chroma : red - green + 4 * chroma;
-        float hue = (value == red ? green - blue : rise) / most(chroma, 1) + 6 * turns + 6;
+        float not_red = least(value - red, 1), not_green = least(value - green, 1); /* 0 or 1 */
+        float rise = not_green * (red - green + 4 * chroma) +
+                     (1 - not_green) * (blue - red + 2 * chroma);
+        rise = not_red * rise + (1 - not_red) * (green - blue);
+        float hue = rise / most(chroma, 1) + 6 * turns + 6;
         r[i] = from_hue(hue + 5, value, chroma);
         g[i] = from_hue(hue + 3, value, chroma);
         b[i] = from_hue(hue + 1, value, chroma);
