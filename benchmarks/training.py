@@ -63,7 +63,7 @@ def with_headrace(
     with tempfile.TemporaryDirectory() as run:
         command = [sys.executable, "-m", "headrace", "train", *data, *flags.split()]
         done = subprocess.run([*command, "--run-dir", run], capture_output=True, text=True)
-        if done.returncode:
+        if done.returncode or "(native kernel" not in done.stderr:
             sys.exit(done.stderr)
         lines = Path(run, "metrics.jsonl").read_text().splitlines()[1:]
     return len(lines) / sum(1 / json.loads(line)["images_per_second"] for line in lines)

@@ -224,9 +224,11 @@ def test_predict_as_a_table_csv_and_json(cli, tmp_path):
         "file"
     ] == "'+b.jpg"
     write(tmp_path / "new/bad.jpg", b"")
+    write(tmp_path / "new/phone.heic", b"")
     table = cli(*command, "--top-k", 1, status=1)
     assert (
         f"{max(odds):.1%}" in table.out
         and len(table.out.splitlines()) == 3
         and "bad.jpg" in table.err
     )
+    assert "phone.heic" in table.err

@@ -176,6 +176,15 @@ def test_a_flag_displaces_what_the_recipe_said_instead():
         (),
     )
     assert load_config("quickstart", data_path="x").data == "auto"
+    assert [load_config("cifar10", model=m).small_stem for m in ("resnet34", "vit")] == [
+        True,
+        False,
+    ]
+    same = load_config("efficientnet_b0_g16_gn_pod16", model="efficientnet_b0")
+    larger = load_config("efficientnet_b0_g16_gn_pod16", model="efficientnet-b2")
+    assert (
+        same.pipeline_splits and not larger.pipeline_splits and larger.efficientnet_group_dim == 16
+    )
     assert load_config(efficientnet_group_dim=16).model == "efficientnet-b0"
 
 

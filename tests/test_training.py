@@ -292,6 +292,29 @@ def test_a_batch_larger_than_the_set_gets_the_numbers(cli, photos):
     assert "56 images" in error and "only 48" in error and not Path("run").exists()
 
 
+def test_a_hold_out_that_has_shifted_is_not_scored(cli, tmp_path):
+    write_folder(tmp_path / "set", train=48)
+    cli("train", *tiny("set"), "--holdout", 0.25)
+    assert cli("validate", "--checkpoint", "run", "--json").json["samples"] == 12
+    Path("set/train/ant/train0000.jpg").unlink()
+    assert "has changed since the run" in cli("validate", "--checkpoint", "run", status=1).err
+
+
+def test_one_class_or_a_run_folder_among_the_classes_is_refused(cli, tmp_path):
+    write_folder(tmp_path, train=24)
+    assert "read as a class" in cli("train", *tiny("train", "train/runs/a"), status=1).err
+    Path("one").mkdir()
+    Path("train/ant").rename("one/images")
+    assert "only the class 'images'" in cli("train", *tiny("one"), status=1).err
+
+
+@pytest.mark.parametrize(
+    "flags", ["--model inception_v3", "--model resnet10t --micro-batch-size 1"]
+)
+def test_a_size_that_the_model_cannot_take(cli, photos, flags):
+    assert "--image-size" in cli("train", *tiny(photos), *flags.split(), status=1).err
+
+
 def test_a_flat_folder_is_held_out_and_found_again_after_moving(cli, tmp_path):
     write_folder(tmp_path / "set", train=48)
     write(tmp_path / "set/train/ant/bad.jpg", b"")

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from headrace.cli import flags
 from headrace.cli.trained import MODEL_FLAGS, RUNNING_FLAGS, add_checkpoint, open_trained
 from headrace.cli.tuning import tune_process
-from headrace.config.settings import FIELDS
+from headrace.config.settings import FIELDS, Config
 from headrace.errors import DatasetError
 
 if TYPE_CHECKING:
@@ -58,7 +58,6 @@ def open_for(trained: Trained, stated: Mapping[str, Any], split: str | None) -> 
     """The run's own split, wherever its dataset now lies; or a split of another dataset."""
     from headrace.datasets import factory
     from headrace.datasets.sources import find_splits
-    from headrace.datasets.sources.base import hold_out
 
     config = trained.config
     if "data_path" not in stated:
@@ -67,16 +66,30 @@ def open_for(trained: Trained, stated: Mapping[str, Any], split: str | None) -> 
                 f"The run's dataset is no longer at {config.data_path}. Give its new place as "
                 "--data-path."
             )
+        if trained.dataset and factory.is_held_out(config) and not _is_runs_own(trained, config):
+            raise DatasetError(
+                f"{config.data_path} has changed since the run, so its held-out images cannot be "
+                "told from those it trained on. Restore it, or give other images as --data-path."
+            )
         return factory.open_split(config, split or "validation")
     if "data" not in stated:
         config = replace(config, data="auto")
     if "validation" in find_splits(stated["data_path"]) or stated.get("holdout"):
         return factory.open_split(config, split or "validation")
-    if config.holdout and trained.dataset:
-        whole = factory.open_split(replace(config, holdout=0.0), "train")
-        with contextlib.suppress(DatasetError):  # too small to split, and so another dataset
-            if hold_out(whole, config.holdout)[0].fingerprint().items() <= trained.dataset.items():
-                return factory.open_split(config, split or "validation")
+    if config.holdout and trained.dataset and _is_runs_own(trained, config):
+        return factory.open_split(config, split or "validation")
     if split is None:
         log.info(f"{config.data_path} has no validation split, so all of it is scored.")
     return factory.open_split(replace(config, holdout=0.0), split or "train")
+
+
+def _is_runs_own(trained: Trained, config: Config) -> bool:
+    """Whether holding out from this dataset leaves the images that the run trained on."""
+    from headrace.datasets import factory
+    from headrace.datasets.sources.base import hold_out
+
+    whole = factory.open_split(replace(config, holdout=0.0), "train")
+    with contextlib.suppress(DatasetError):  # too small to split, and so another dataset
+        found = hold_out(whole, config.holdout)[0].fingerprint()
+        return found.items() <= (trained.dataset or {}).items()
+    return False

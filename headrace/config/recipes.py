@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import yaml
 
 from headrace.config.checks import check_settings
+from headrace.config.model_names import timm_name
 from headrace.config.recipe_file import RecipeFile, plain_name
 from headrace.config.settings import FORMAT_VERSION, IMAGENET_DATA, Config
 from headrace.config.values import parse_settings
@@ -121,10 +123,14 @@ def _implied_by(layer: Mapping[str, Any], below: Mapping[str, Any]) -> dict[str,
         implied["use_bbox_info"] = False
     if layer.get("recompute_checkpoints"):
         implied["recompute_mode"] = "manual"
-    if layer.get("model", below.get("model")) != below.get("model"):
-        # These name parts of the model that is being replaced.
+    model = timm_name(layer.get("model", below.get("model", "")))
+    if "model" in below and model != timm_name(below["model"]):
+        # These name parts of the model that is being replaced, or suit only its family.
         implied.update(pipeline_splits=(), recompute_checkpoints=())
-        implied.update(efficientnet_group_dim=1, efficientnet_expand_ratio=6, small_stem=False)
+        if not model.startswith("efficientnet_b"):
+            implied.update(efficientnet_group_dim=1, efficientnet_expand_ratio=6)
+        if not re.fullmatch(r"(wide_|se)?res(net|next)\d+(_\d+(x\d+d)?)?", model):
+            implied["small_stem"] = False
         if below.get("recompute_mode") == "manual" and not layer.get("recompute_checkpoints"):
             implied["recompute_mode"] = "auto"
     if len(below.get("available_memory_proportion", ())) > 1 and "pipeline_splits" in implied:

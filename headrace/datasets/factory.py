@@ -30,7 +30,7 @@ def open_split(config: Config, split: str) -> Source:
     if config.data in MADE_UP_DATA:
         return _made_up(with_preprocessing(config), split)
     path, format = _locate(config)
-    held_out = config.holdout and "validation" not in find_splits(path, format)
+    held_out = is_held_out(config)
     source = open_dataset(
         path, "train" if held_out else split, format=format, exif_rotation=config.exif_rotation
     )
@@ -43,6 +43,13 @@ def open_split(config: Config, split: str) -> Source:
             f"{len(validation):,} of {len(source):,} images, the same ones on every run."
         )
     return train if split == "train" else validation
+
+
+def is_held_out(config: Config) -> bool:
+    """Whether the validation images are taken from the training split."""
+    if config.data in MADE_UP_DATA or not config.holdout:
+        return False
+    return "validation" not in find_splits(*_locate(config))
 
 
 def has_validation(config: Config) -> bool:

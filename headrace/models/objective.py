@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 import torch
@@ -10,8 +11,13 @@ from torch import nn
 from headrace.config.phases import with_preprocessing
 from headrace.config.settings import Config
 from headrace.datasets.order import derive
-from headrace.errors import SettingsError
+from headrace.errors import SettingsError, first_line
 from headrace.models.mixing import Mixing
+
+_WRONG_SIZE = re.compile(
+    "Kernel size|too small|Input (height|width)|more than 1 value per channel|shapes cannot be"
+    "|is invalid for input|must match the size|divisible by"
+)
 
 
 class Classifier(nn.Module):
@@ -36,7 +42,18 @@ class Classifier(nn.Module):
         return images if done else (images - self.mean) / self.std
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        return self.model(self.prepare(images))
+        return self.logits(self.prepare(images))
+
+    def logits(self, prepared: torch.Tensor) -> torch.Tensor:
+        try:
+            return self.model(prepared)
+        except (AssertionError, RuntimeError, ValueError) as error:
+            if not _WRONG_SIZE.search(str(error)):
+                raise
+            raise SettingsError(
+                f"The model cannot take micro-batches of {len(prepared)} at {prepared.shape[-1]} "
+                f"pixels: {first_line(error)}. Change --image-size or --micro-batch-size."
+            ) from error
 
 
 class Objective(nn.Module):
@@ -70,7 +87,7 @@ class Objective(nn.Module):
     ) -> torch.Tensor:
         targets = (labels[:, None] == torch.arange(self._classes, device=labels.device)).float()
         images, targets = self.mixing.apply(self.classifier.prepare(images), targets, drawn)
-        logits = self.classifier.model(images)
+        logits = self.classifier.logits(images)
         if not isinstance(logits, torch.Tensor) or logits.shape != targets.shape:
             found = tuple(logits.shape) if isinstance(logits, torch.Tensor) else type(logits)
             raise SettingsError(

@@ -20,7 +20,7 @@ from headrace.config.phases import phases_of
 from headrace.config.settings import Config
 from headrace.datasets import factory, native
 from headrace.datasets.sources.base import Source
-from headrace.errors import HeadraceError, first_line
+from headrace.errors import DatasetError, HeadraceError, SettingsError, first_line
 from headrace.models.factory import create_model
 from headrace.models.places import find_places
 from headrace.models.recompute import kept_places
@@ -100,6 +100,7 @@ def _with_absolute_paths(config: Config) -> Config:
 
 def _open_data(config: Config, device: Device) -> tuple[Source, Source | None]:
     training_set = factory.open_split(config, "train")
+    _require_classes(training_set, Path(config.run_dir or ""))
     for phase in phases_of(config):
         factory.require_one_update(phase.config, training_set, device.updates_per_call)
     if config.validation_mode == "none":
@@ -112,6 +113,19 @@ def _open_data(config: Config, device: Device) -> tuple[Source, Source | None]:
         return training_set, None
     validation_set = factory.open_split(config, "validation")
     return training_set, under_classes(validation_set, training_set.classes)
+
+
+def _require_classes(source: Source, run_dir: Path) -> None:
+    if len(source.classes) < 2:
+        raise DatasetError(
+            f"{source.path} has only the class '{source.classes[0]}', so there is nothing to "
+            "learn. Put each class's images in a folder of its own."
+        )
+    if source.class_folders and source.class_folders.resolve() in run_dir.resolve().parents:
+        raise SettingsError(
+            f"The run's folder {run_dir} would be read as a class of {source.path}. "
+            "Launch from another folder, or give a --run-dir outside the dataset."
+        )
 
 
 def _build_model(

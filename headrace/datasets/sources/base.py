@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import operator
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, Dict
 
 import numpy as np
@@ -28,6 +29,8 @@ class Source:
     """Preprocessing that the stored images have already had."""
     notes: tuple[str, ...] = ()
     """What is odd about the dataset, but does not stop it from being read."""
+    class_folders: Path | None = None
+    """The folder in which any new folder would become a class."""
     exif_rotation = True
     transform: Callable[[Any], Any] | None = None
 
@@ -84,7 +87,7 @@ class Selection(Source):
         self._whole, self._indices = whole, indices
         self.format, self.path, self.classes = whole.format, whole.path, whole.classes
         self.applied_steps, self.exif_rotation = whole.applied_steps, whole.exif_rotation
-        self.labels = whole.labels[indices]
+        self.labels, self.class_folders = whole.labels[indices], whole.class_folders
 
     def name(self, index: int) -> str:
         return self._whole.name(int(self._indices[index]))

@@ -21,7 +21,7 @@ from headrace.datasets.sources import tables
 from headrace.datasets.sources.base import Source, Splits
 from headrace.datasets.sources.index import Build, Index, Rows, cached_index
 from headrace.datasets.sources.splits import SPLIT_WORDS, split_in, visible
-from headrace.errors import DamagedImage, DatasetError, some_of
+from headrace.errors import DamagedImage, DatasetError, first_line, some_of
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +29,7 @@ BOX_FILE = "imagenet_2012_bounding_boxes.csv"
 SOLUTION_FILE = "loc_val_solution.csv"
 KAGGLE_IMAGES = Path("ILSVRC/Data/CLS-LOC")
 UNREAD_EXTENSIONS = frozenset({"heic", "heif", "jxl", "dng", "cr2", "nef", "arw", "svg", "dcm"})
+UNREAD_NOTE = "Files in formats that Headrace does not read are left out; convert them"
 LISTING_THREADS = 8
 
 
@@ -46,6 +47,7 @@ class FolderSource(Source):
 
     def __init__(self, root: Path, folder: Path, index: Index) -> None:
         self.path, self._folder, self._index = str(root), os.fsencode(folder) + b"/", index
+        self.class_folders = folder
         self.classes, self.notes = index.facts["classes"], tuple(index.facts["notes"])
 
     @property
@@ -69,11 +71,18 @@ class FileList(Source):
 
     def __init__(self, paths: Sequence[str]) -> None:
         self._files: list[str] = []
+        unread: list[str] = []
         for path in paths:
             if not os.path.exists(path):
                 raise DatasetError(f"{path} does not exist. Check the path.")
-            found = _walk(path, [], Build(Path())) if os.path.isdir(path) else [path]
-            self._files += found
+            try:
+                self._files += _walk(path, unread, Build(Path())) if os.path.isdir(path) else [path]
+            except OSError as error:
+                raise DatasetError(
+                    f"Cannot open {error.filename}: {first_line(error)}. Check its permissions."
+                ) from None
+        if unread:
+            log.warning(f"{UNREAD_NOTE}: {some_of(unread, 3)}.")
         if not self._files:
             raise DatasetError(f"There are no images in {some_of(paths)}. Give files or folders.")
         self.path, self.classes = some_of(paths), [""]
@@ -174,7 +183,7 @@ def _scan(folder: Path, classes: list[str], split: str, build: Build) -> Iterato
                 yield Rows(relative, [labels[_class_name(name)]] * len(files))
     notes = {
         "Images outside any class folder are left out": left_out,
-        "Files in formats that Headrace does not read are left out; convert them": sorted(unread),
+        UNREAD_NOTE: sorted(unread),
         f"These classes of {folder} have no images": empty if split == "train" else [],
     }
     build.facts["notes"] += [
