@@ -48,6 +48,7 @@ def assert_same_run(first, second):
         {"optimizer": "lamb", "lr": 0.01, "optimizer_eps": 1e-4},
         {"enable_fast_groupnorm": True},
         {"norm_type": "batch", "replicas": 1},
+        {"frozen_batchnorm": True, "norm_type": "batch"},
         {
             "half_res_training": True,
             "fine_tune_epoch": 1,

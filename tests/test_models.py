@@ -182,6 +182,20 @@ def test_a_local_file_brings_its_models_preprocessing(file):
     assert model(torch.zeros(1, 3, 64, 64)).shape == (1, 2)
 
 
+@pytest.mark.parametrize(
+    ("settings", "size"),
+    [
+        ({"model": "resnet18.a1_in1k"}, 256),
+        ({"model": "resnet18.a1_in1k", "image_size": 128}, 128),
+        ({"model": "tf_efficientnet_b4"}, 380),
+        ({"model": "vit_base_patch16_224"}, 224),
+    ],
+)
+def test_finetune_enlarges_only_small_sizes_that_are_free(settings, size):
+    config = weights.with_weights_preprocessing(load_config("finetune", **settings))
+    assert config.image_size == size
+
+
 def test_a_hub_that_cannot_be_reached(cli, photos, monkeypatch):
     def unreachable(*arguments, **options):
         raise ConnectionError("Name or service not known")

@@ -176,6 +176,8 @@ def test_a_flag_displaces_what_the_recipe_said_instead():
         (),
     )
     assert load_config("quickstart", data_path="x").data == "auto"
+    assert load_config("finetune", weights="w.pt").frozen_batchnorm
+    assert not load_config("finetune", pretrained=False).frozen_batchnorm
     assert [load_config("cifar10", model=m).small_stem for m in ("resnet34", "vit")] == [
         True,
         False,

@@ -44,11 +44,11 @@ OPTIMIZERS = {
 }
 
 
-def by_hand(photos, optimizer_name, accumulation, epochs):
+def by_hand(photos, optimizer_name, accumulation, epochs, frozen_batchnorm=False):
     """The weights at the end of each epoch, and the loss of each update."""
     dataset = [(PLAIN(image), label) for image, label in headrace.open_dataset(photos)]
     torch.manual_seed(0)
-    model = small_models.plain(3)
+    model = small_models.plain(3).train(not frozen_batchnorm)
     groups = [
         {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": 0.05},
         {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0},
@@ -87,13 +87,14 @@ def train_as_by_hand(cli, photos, *flags):
         ("adamw", 1, "--normalization-location host"),
         ("sgd", 3, "--no-eight-bit-io --loss-scaling 100 --initial-loss-scaling 25"),
         ("sgd", 3, "--recompute-mode auto"),
+        ("sgd", 3, "--frozen-batchnorm"),
         ("sgd", 3, "--recompute-checkpoints blocks/1 blocks/2/conv"),
     ],
 )
 def test_the_loop_equals_a_hand_written_one(cli, photos, optimizer, accumulation, flags):
     settings = ["--optimizer", optimizer, "--gradient-accumulation", accumulation, *flags.split()]
     found = train_as_by_hand(cli, photos, *settings)
-    weights, losses = by_hand(photos, optimizer, accumulation, 2)
+    weights, losses = by_hand(photos, optimizer, accumulation, 2, "frozen" in flags)
     torch.testing.assert_close(found, weights[-1], atol=1e-4, rtol=1e-4)
     assert [line["loss"] for line in metrics_of("run")] == pytest.approx(losses, abs=1e-4)
 

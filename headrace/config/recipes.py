@@ -117,6 +117,8 @@ def _implied_by(layer: Mapping[str, Any], below: Mapping[str, Any]) -> dict[str,
         implied["pretrained"] = False
     if layer.get("pretrained"):
         implied["weights"] = None
+    if layer.get("pretrained") is False and not layer.get("weights", below.get("weights")):
+        implied["frozen_batchnorm"] = False  # there are no statistics to keep
     if layer.get("normalization_location") == "host":
         implied["eight_bit_io"] = False
     if layer.get("train_crop", "resized") != "resized":

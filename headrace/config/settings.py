@@ -69,6 +69,12 @@ class Config:
     image_size: int | None = setting(
         None, "side of the model's input; unset, the model's own", least=8, most=8192
     )
+    min_image_size: int | None = setting(
+        None,
+        "raise published weights' own size to this, if the model takes any size",
+        least=8,
+        most=8192,
+    )
     train_image_size: int | None = setting(
         None, "another side for the main phase's training crops", least=8, most=8192
     )
@@ -123,6 +129,9 @@ class Config:
     )
     norm_eps: float | None = setting(None, "the norms' epsilon; unset, the model's own", above=0)
     batchnorm_momentum: float = setting(0.1, "weight of the newest statistics", above=0, most=1)
+    frozen_batchnorm: bool = setting(
+        False, "normalise with the starting weights' statistics, and leave them as they are"
+    )
     efficientnet_group_dim: int = setting(1, "channels per convolution group", least=1)
     efficientnet_expand_ratio: int = setting(6, "expansion inside each block", least=1)
     small_stem: bool = setting(False, "keep a ResNet from shrinking small images at its start")

@@ -70,11 +70,18 @@ class Objective(nn.Module):
         )
         self._classes, self._smoothing, self._seed = classes, config.label_smoothing, config.seed
         self._frozen = list(frozen)
+        self._frozen_norms = [
+            module
+            for module in model.modules()
+            if config.frozen_batchnorm and isinstance(module, nn.modules.batchnorm._BatchNorm)
+        ]
 
     def train(self, mode: bool = True) -> Objective:
         super().train(mode)
         for module in self._frozen:
             module.eval()
+        for norm in self._frozen_norms:
+            norm.training = False  # not `eval`: timm's norms may hold a dropout
         return self
 
     def draw(self, epoch: int, position: int, images: torch.Tensor) -> torch.Tensor:

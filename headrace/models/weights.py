@@ -31,8 +31,9 @@ def with_weights_preprocessing(config: Config) -> Config:
     known = _settings_beside(config.weights) if config.weights else None
     if known is None and not is_user_model(config.model):
         published = published_settings(config.model)
+        least = None if published["fixed_input_size"] else config.min_image_size
         known = {
-            "image_size": published["input_size"][-1],
+            "image_size": max(published["input_size"][-1], least or 0),
             "interpolation": "bilinear" if published["interpolation"] == "bilinear" else "bicubic",
             "crop_ratio": min(published["crop_pct"] or 0.875, 1.0),
             "mean": tuple(published["mean"]),
