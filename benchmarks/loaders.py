@@ -46,7 +46,6 @@ def crops(photos: list[Path], work: Path, workers: int, rounds: int) -> Iterator
     epochs = {
         "Pillow": contenders.torchvision_pillow(files, "train", workers),
         "best": contenders.torchvision_best(files, workers),
-        "one": contenders.ours(files, "train", 1),
         "ours": contenders.ours(files, "train", workers),
         **({"DALI": contenders.dali(files, "train", workers)} if HAS_DALI else {}),
         "packed": contenders.ours(packed, "train", workers),
@@ -57,7 +56,16 @@ def crops(photos: list[Path], work: Path, workers: int, rounds: int) -> Iterator
     if HAS_DALI:
         yield Row("Training crops", "DALI", r["ours"], r["DALI"], 1.6)
         yield Row("Training crops after pack", "DALI", r["packed"], r["DALI"], 2)
-    yield Row(f"{workers} workers", "one worker", r["ours"], r["one"], 0.9 * workers)
+
+
+def scaling(photos: list[Path], work: Path, workers: int, rounds: int) -> Iterator[Row]:
+    """Three times the rounds, because the target is within a tenth of the most there can be."""
+    files = link_photos(photos, work / "scaling", 3000)
+    counts = {"one": 1, "all": workers}
+    r = measure(
+        {name: contenders.ours(files, "train", n) for name, n in counts.items()}, 3 * rounds
+    )
+    yield Row(f"{workers} workers", "one worker", r["all"], r["one"], 0.9 * workers)
 
 
 def validation(photos: list[Path], work: Path, workers: int, rounds: int) -> Iterator[Row]:
@@ -125,7 +133,7 @@ def train(photos: list[Path], work: Path, workers: int, rounds: int) -> Iterator
     yield from training.compare(photos, work, "cpu", "resnet18", 50, 8, workers, rounds)
 
 
-JOBS = {job.__name__: job for job in (crops, validation, large, multicrop, slow, train)}
+JOBS = {job.__name__: job for job in (crops, scaling, validation, large, multicrop, slow, train)}
 
 
 def main() -> None:
