@@ -138,8 +138,8 @@ def _locate(config: Config) -> tuple[str | Path, str | None]:
     if not config.data_path:
         kind = "a dataset" if config.data == "auto" else f"{config.data} data"
         raise SettingsError(
-            f"This run needs {kind}. Give its folder with --data-path PATH, or try the recipe on "
-            "random images with --data generated."
+            f"This needs {kind}. Give its folder with --data-path PATH, or try it on random "
+            "images with --data generated."
         )
     return config.data_path, config.data if config.data in FORMATS else None
 
