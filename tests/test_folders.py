@@ -22,6 +22,7 @@ from datasets_for_tests import (
     write_folder,
 )
 from PIL import Image
+from runs_for_tests import tiny
 
 from headrace import HeadraceError, Loader, get_preprocessing_pipeline, open_dataset
 from headrace.datasets.sources import folders, index
@@ -45,7 +46,13 @@ def test_order_and_labels_are_torchvisions(root):
 
 @pytest.mark.parametrize(
     ("train", "validation"),
-    [("Train", "VAL"), ("training", "valid"), ("train", "test"), ("in21k_train", "in21k_val")],
+    [
+        ("Train", "VAL"),
+        ("train", "eval"),
+        ("training", "valid"),
+        ("train", "test"),
+        ("in21k_train", "in21k_val"),
+    ],
 )
 def test_splits_under_their_usual_names(root, train, validation):
     (root / "train").rename(root / train)
@@ -156,7 +163,7 @@ def test_the_index_is_reused_until_a_folder_changes(root, monkeypatch):
     monkeypatch.setattr(index, "SETTLING_SECONDS", 0)
     before, early = sorted(root.rglob("*")), open_dataset(root)
     with monkeypatch.context() as patch:
-        patch.setattr(folders, "_walk", None)
+        patch.setattr(folders, "walk", None)
         assert contents(open_dataset(root)) == expected_contents()
     assert sorted(root.rglob("*")) == before  # so a read-only dataset works
     time.sleep(0.02)
@@ -302,3 +309,57 @@ def test_check_reports_counts_and_draws(root, cli, tmp_path):
     assert report["splits"]["train"]["label_counts"] == [6, 4, 2]
     assert all(np.asarray(Image.open(name)).std() > 20 for name in ("s.png", "c.png"))
     assert "bee      4           2" in cli("check", root).out
+
+
+def with_images(root, *paths):
+    for path in paths:
+        write(root / path, encode(picture(0)))
+    return root
+
+
+@pytest.mark.parametrize("split", ["train", "test"])
+def test_a_folder_that_could_be_a_class_or_a_split_is_not_guessed_at(tmp_path, split):
+    with_images(tmp_path / "set", "bus/1.jpg", f"{split}/day/1.jpg", f"{split}/night/1.jpg")
+    with pytest.raises(HeadraceError, match=f"{split} could be a split or a class.*bus"):
+        open_dataset("set")
+    assert open_dataset(f"set/{split}").classes == ["day", "night"]
+    (tmp_path / "moved").mkdir()
+    (tmp_path / "set").rename("moved/train")
+    assert open_dataset("moved").labels.tolist() == [0, 1, 1]
+
+
+def test_a_class_that_mentions_a_split_may_have_subfolders(tmp_path):
+    with_images(tmp_path, "bus/1.jpg", "bullet_train/day/1.jpg")
+    assert open_dataset(tmp_path).classes == ["bullet_train", "bus"]
+
+
+@pytest.mark.parametrize(
+    ("path", "named"),
+    [
+        ("train_extra/ant/1.jpg", "train_extra"),
+        ("test/1.jpg", "left out: test"),
+        ("test/ant/1.jpg", "test split"),
+        ("train/ant/photo", "ant/photo"),
+        ("train/ant/1.jpg?w=640", "1.jpg?w=640"),
+        ("train/ant/1.tga", "1.tga"),
+    ],
+)
+def test_check_and_pack_name_every_image_that_they_leave_out(root, cli, path, named):
+    assert cli("check", root, "--json").json["warnings"] == []
+    (warning,) = cli("check", with_images(root, path), "--json").json["warnings"]
+    assert named in warning and named in cli("pack", root, "packed").err
+
+
+@pytest.mark.parametrize("place", ["train/bee", "validation/bee", "validation"])
+def test_a_class_or_split_on_a_disk_that_is_not_mounted_is_an_error(root, place):
+    shutil.rmtree(root / place)
+    (root / place).symlink_to(root.parent / "unmounted")
+    with pytest.raises(HeadraceError, match=f"{place} is a link to .*unmounted"):
+        open_dataset(root, "validation")
+
+
+def test_a_path_one_folder_too_high_is_not_trained_on(tmp_path, cli):
+    write_folder(tmp_path / "set/images")
+    write(tmp_path / "set/annotations/1.xml", "")
+    error = cli("train", *tiny("set"), status=1).err
+    assert "holds splits of its own" in error and "only the class 'images'" in error

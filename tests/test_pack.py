@@ -1,7 +1,9 @@
 import io
 import json
+import os
 import shutil
 import tarfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -117,3 +119,27 @@ def test_a_damaged_image_stops_a_pack_unless_told_otherwise(boxed, cli):
     assert "bad.jpg" in cli("pack", boxed, "packed", "--skip-damaged").err
     assert len(open_dataset("packed")) == 12
     assert "Blur(3)" in cli("pack", boxed, "other", "--train-steps", "Blur(3)", status=1).err
+
+
+def test_a_folder_that_exists_is_filled_and_not_replaced(boxed, cli, tmp_path, monkeypatch):
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir("here")
+    move = os.replace
+
+    def killed_among_the_moves(source, target):
+        move(source, target)
+        if Path(target) == tmp_path / "here/train-000001.tar":
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", killed_among_the_moves)
+        cli("pack", boxed, ".", "--shard-size", 5, status=130)
+    assert "did not finish" in cli("check", ".", status=1).err
+    cli("pack", boxed, ".")
+    assert sorted(os.listdir()) == ["metadata.json", "train-000000.tar", "validation-000000.tar"]
+    assert len(open_dataset(".")) == 12
+
+
+def test_steps_for_a_split_that_is_not_there_are_an_error(boxed, cli):
+    flags = "--validation-steps", "Resize(32)"
+    assert "no validation split" in cli("pack", boxed / "train", "packed", *flags, status=1).err

@@ -266,6 +266,49 @@ def test_a_changed_shard_is_indexed_again(tmp_path, format):
     assert contents(open_dataset(write_shards(tmp_path, format, (6, 6)))) == expected_contents()
 
 
+ONE_SAMPLE = tar_of([("a.jpg", JPEG), ("a.cls", b"0")])
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "warning"),
+    [
+        ("train/part-2.tar", 3, None),
+        ("train/part-1.tar.zst", 2, None),
+        ("train/part-1.tar.idx", 2, None),
+        ("eval-0.tar", 2, None),
+        ("train/part-3.tar", 3, "skip number 2"),
+        ("train/copy-0.tar", 3, "several series of shards, in full: copy-…, part-…"),
+        ("train/more/part-2.tar", 2, "more/part-2.tar"),
+        ("train/part-2.tar.zst", 2, "part-2.tar.zst"),
+        ("train/part-2.tar.part", 2, "part-2.tar.part"),
+    ],
+)
+def test_shards_that_may_be_missing_or_doubled_are_named(tmp_path, caplog, name, count, warning):
+    for each in ("train/part-0.tar", "train/part-1.tar", name):
+        write(tmp_path / each, ONE_SAMPLE)
+    assert len(open_dataset(tmp_path)) == count
+    assert [warning in message for message in caplog.messages] == [True] * bool(warning)
+
+
+def test_a_set_that_was_written_twice_is_not_read_twice(tmp_path):
+    write_shards(write_shards(tmp_path, "tfrecord", (6, 6)), "tfrecord", (4, 4, 4))
+    with pytest.raises(HeadraceError, match="a set of 2 and a set of 3 shards"):
+        open_dataset(tmp_path)
+
+
+@pytest.mark.parametrize("other", ["validation-0", "train-1", "train-0"])
+def test_records_that_number_their_classes_differently_are_an_error(tmp_path, other):
+    shards = {"train-0": [imagenet_record(KEY, label, JPEG) for label in (0, 1)]}
+    shifted = {**imagenet_record(KEY, 1, JPEG), "image/class/label": (1, "int")}
+    shards.setdefault(other, []).append(shifted)
+    for name, made in shards.items():
+        write_tfrecord(tmp_path / f"{name}.tfrecord", made)
+    with pytest.raises(HeadraceError, match=f"'ant' in .*train-0.* and 'bee' in .*{other}"):
+        open_dataset(tmp_path)
+    write(tmp_path / "label.labels.txt", "small\nlarge\n")
+    assert open_dataset(tmp_path).classes == ["small", "large"]
+
+
 def test_more_shards_than_open_files(tmp_path):
     for i in range(300):
         write(tmp_path / f"train-{i:04d}.tar", tar_of([("a.jpg", JPEG), ("a.cls", b"%d" % i)]))

@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     from headrace.datasets import native
     from headrace.datasets.packing import PackOptions, pack
-    from headrace.datasets.sources import find_splits, open_dataset
+    from headrace.datasets.sources import find_splits, open_dataset, warn_of_unread_split
 
     if (arguments.jpeg_quality or 0) > 100:
         raise SettingsError(f"--jpeg-quality goes up to 100, not {arguments.jpeg_quality}.")
@@ -41,10 +41,15 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         split: open_dataset(arguments.source, split, exif_rotation=not arguments.no_exif_rotation)
         for split in sorted(find_splits(arguments.source))
     }
+    warn_of_unread_split(arguments.source)
+    steps = {"train": arguments.train_steps, "validation": arguments.validation_steps}
+    for split in steps.keys() - sources.keys():
+        if steps[split]:
+            raise SettingsError(f"{arguments.source} has no {split} split. Drop --{split}-steps.")
     options = PackOptions(
         format=arguments.format,
         shard_size=arguments.shard_size,
-        steps={"train": arguments.train_steps, "validation": arguments.validation_steps},
+        steps=steps,
         jpeg_quality=arguments.jpeg_quality,
         tiles=not arguments.keep_bytes,
         skip_damaged=arguments.skip_damaged,

@@ -12,7 +12,7 @@ import numpy as np
 
 from headrace.datasets.decoding import decode
 from headrace.datasets.parallel import in_order, progress
-from headrace.datasets.sources import find_splits, open_dataset
+from headrace.datasets.sources import find_splits, open_dataset, warn_of_unread_split
 from headrace.datasets.sources.base import Source
 from headrace.errors import DamagedImage, DatasetError
 
@@ -21,10 +21,12 @@ from headrace.errors import DamagedImage, DatasetError
 class Findings:
     sources: dict[str, Source] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     @property
     def warnings(self) -> list[str]:
-        return list(dict.fromkeys(note for s in self.sources.values() for note in s.notes))
+        of_splits = (note for source in self.sources.values() for note in source.notes)
+        return list(dict.fromkeys([*self.notes, *of_splits]))
 
     def label_counts(self, split: str) -> list[int]:
         source = self.sources[split]
@@ -50,11 +52,11 @@ class Findings:
 
 
 def check_dataset(path: str, workers: int) -> Findings:
-    findings = Findings()
     try:
         splits = sorted(find_splits(path))
     except DatasetError as error:
         return Findings(problems=[str(error)])
+    findings = Findings(notes=warn_of_unread_split(path))
     for split in splits:
         try:
             findings.sources[split] = open_dataset(path, split)

@@ -8,6 +8,7 @@ import io
 import json
 import logging
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -93,10 +94,12 @@ def _pipeline(texts: Sequence[str]) -> Pipeline:
 
 @contextlib.contextmanager
 def _building(target: Path) -> Iterator[Path]:
+    """A folder that exists is filled, not replaced: it may be a mount point, or a shell's own."""
     target = target.resolve()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+    exists, unfinished = target.exists(), (target / UNFINISHED_MARKER).exists()
+    partial = (target if exists else target.parent) / f".{target.name}.partial"
+    if exists and not unfinished and (not target.is_dir() or set(target.iterdir()) - {partial}):
         raise DatasetError(f"{target} already holds something. Give a new or empty folder.")
-    partial = target.with_name(f".{target.name}.partial")
     partial.mkdir(parents=True, exist_ok=True)
     with open(partial / UNFINISHED_MARKER, "w") as marker:
         try:
@@ -104,13 +107,25 @@ def _building(target: Path) -> Iterator[Path]:
         except OSError:
             raise DatasetError(f"Another pack is writing {target}. Wait for it.") from None
         try:
-            for leftover in set(partial.iterdir()) - {partial / UNFINISHED_MARKER}:
+            for leftover in [*_packed_files(partial), *(_packed_files(target) if exists else ())]:
                 leftover.unlink()
             yield partial
-            (partial / UNFINISHED_MARKER).unlink()
-            os.replace(partial, target)
+            if exists:
+                write_text(target / UNFINISHED_MARKER, "")
+                for file in _packed_files(partial):
+                    os.replace(file, target / file.name)
+                (target / UNFINISHED_MARKER).unlink()
+            else:
+                for leftover in [*partial.glob(".*"), partial / UNFINISHED_MARKER]:
+                    leftover.unlink()
+                os.replace(partial, target)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
+
+
+def _packed_files(folder: Path) -> list[Path]:
+    ours = r"metadata\.json|(train|validation)-\d+(\.tar|-of-\d+)"
+    return [file for file in folder.iterdir() if re.fullmatch(ours, file.name)]
 
 
 def _pack_split(

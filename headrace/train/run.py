@@ -17,7 +17,7 @@ from torch import nn
 from headrace.backends import open_backend
 from headrace.backends.device import Device
 from headrace.config.phases import phases_of
-from headrace.config.settings import Config
+from headrace.config.settings import MADE_UP_DATA, Config
 from headrace.datasets import factory, native
 from headrace.datasets.sources.base import Source
 from headrace.errors import DatasetError, HeadraceError, SettingsError, first_line
@@ -100,7 +100,8 @@ def _with_absolute_paths(config: Config) -> Config:
 
 def _open_data(config: Config, device: Device) -> tuple[Source, Source | None]:
     training_set = factory.open_split(config, "train")
-    _require_classes(training_set, Path(config.run_dir or ""))
+    if config.data not in MADE_UP_DATA:
+        _require_classes(training_set, Path(config.run_dir or ""))
     for phase in phases_of(config):
         factory.require_one_update(phase.config, training_set, device.updates_per_call)
     if config.validation_mode == "none":
@@ -116,10 +117,10 @@ def _open_data(config: Config, device: Device) -> tuple[Source, Source | None]:
 
 
 def _require_classes(source: Source, run_dir: Path) -> None:
-    if len(source.classes) < 2:
+    if source.labels.min() == source.labels.max():
         raise DatasetError(
-            f"{source.path} has only the class '{source.classes[0]}', so there is nothing to "
-            "learn. Put each class's images in a folder of its own."
+            f"{source.path} has only the class '{source.classes[source.labels[0]]}', so there is "
+            "nothing to learn. Give the folder that holds a folder of images for each class."
         )
     if source.class_folders and source.class_folders.resolve() in run_dir.resolve().parents:
         raise SettingsError(

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from headrace.datasets.sources import cifar, folders, tars, tfrecords
+from headrace.datasets.sources import cifar, folders, tars, tfrecords, tree
 from headrace.datasets.sources.base import Source, Splits
 from headrace.datasets.sources.splits import SPLIT_WORDS, visible
 from headrace.errors import DatasetError, first_line
@@ -62,6 +62,20 @@ def open_dataset(
 
 
 def find_splits(path: str | os.PathLike[str], format: str | None = None) -> Splits:
+    return _with_test_as_validation(*_all_splits(path, format))
+
+
+def warn_of_unread_split(path: str) -> list[str]:
+    """For commands that are taken to cover a whole dataset. Returns what it said."""
+    splits, root = _all_splits(path, None)
+    if not {"test", "validation"} <= set(splits):
+        return []
+    note = f"The test split of {root} is left out. To read it, give a folder with it alone."
+    log.warning(note)
+    return [note]
+
+
+def _all_splits(path: str | os.PathLike[str], format: str | None) -> tuple[Splits, Path]:
     if re.match(r"(?i)[a-z][a-z0-9+.-]+://|pipe:", os.fspath(path)):
         raise DatasetError(
             f"{path} is a URL, and Headrace reads files. Mount it or copy it to a local folder, "
@@ -80,7 +94,7 @@ def find_splits(path: str | os.PathLike[str], format: str | None = None) -> Spli
         for find in [FORMATS[format]] if format else FORMATS.values():
             splits = find(root)
             if splits:
-                return _with_test_as_validation(splits, root)
+                return splits, root
     except OSError as error:
         raise _unreadable(root, error) from None
     raise DatasetError(f"{root} holds no {format or 'image'} dataset. {LAYOUTS}")
@@ -92,7 +106,7 @@ def _unwrap(root: Path) -> Path:
         entries = visible(root) if root.is_dir() else []
         if len(entries) != 1 or not entries[0].is_dir() or entries[0].name.lower() in SPLIT_WORDS:
             break
-        if any(folders.is_image(entry.name) for entry in visible(Path(entries[0].path))):
+        if any(tree.is_image(entry.name) for entry in visible(Path(entries[0].path))):
             break
         root = Path(entries[0].path)
     return root

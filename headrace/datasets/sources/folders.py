@@ -15,12 +15,19 @@ from typing import Any
 import numpy as np
 
 from headrace.datasets import native
-from headrace.datasets.decoding import EXTENSIONS, MAX_RECORD_BYTES
+from headrace.datasets.decoding import MAX_RECORD_BYTES
 from headrace.datasets.parallel import progress
 from headrace.datasets.sources import tables
 from headrace.datasets.sources.base import Source, Splits
 from headrace.datasets.sources.index import Build, Index, Rows, cached_index
-from headrace.datasets.sources.splits import SPLIT_WORDS, split_in, visible
+from headrace.datasets.sources.splits import SPLIT_WORDS, visible
+from headrace.datasets.sources.tree import (
+    is_image,
+    require_live_links,
+    split_folders,
+    subfolders,
+    walk,
+)
 from headrace.errors import DamagedImage, DatasetError, first_line, some_of
 
 log = logging.getLogger(__name__)
@@ -28,13 +35,8 @@ log = logging.getLogger(__name__)
 BOX_FILE = "imagenet_2012_bounding_boxes.csv"
 SOLUTION_FILE = "loc_val_solution.csv"
 KAGGLE_IMAGES = Path("ILSVRC/Data/CLS-LOC")
-UNREAD_EXTENSIONS = frozenset({"heic", "heif", "jxl", "dng", "cr2", "nef", "arw", "svg", "dcm"})
-UNREAD_NOTE = "Files in formats that Headrace does not read are left out; convert them"
+UNREAD_NOTE = "Files of other kinds are left out; convert or rename any that are images"
 LISTING_THREADS = 8
-
-
-def is_image(name: str) -> bool:
-    return _extension(name) in EXTENSIONS
 
 
 def read_files(paths: Sequence[bytes]) -> list[Any]:
@@ -76,7 +78,7 @@ class FileList(Source):
             if not os.path.exists(path):
                 raise DatasetError(f"{path} does not exist. Check the path.")
             try:
-                self._files += _walk(path, unread, Build(Path())) if os.path.isdir(path) else [path]
+                self._files += walk(path, unread, Build(Path())) if os.path.isdir(path) else [path]
             except OSError as error:
                 raise DatasetError(
                     f"Cannot open {error.filename}: {first_line(error)}. Check its permissions."
@@ -97,40 +99,24 @@ class FileList(Source):
 
 def find(root: Path) -> Splits:
     base = root / KAGGLE_IMAGES if (root / KAGGLE_IMAGES).is_dir() else root
-    if not base.is_dir() or not _subfolders(base):
+    if not base.is_dir():
         return {}
-    folders = _split_folders(base) or {"train": base}
-    if "test" in folders and not _subfolders(folders["test"]):
-        del folders["test"]  # it has no labels
-    return {split: functools.partial(_open, root, base, folders, split) for split in folders}
-
-
-def _subfolders(folder: Path) -> list[str]:
-    return [entry.name for entry in visible(folder) if entry.is_dir()]
-
-
-def _split_folders(base: Path) -> dict[str, Path]:
-    """Nothing if `base` holds the classes themselves, even where one of them is `train`."""
-    names = _subfolders(base)
-    exact = [name for name in names if name.lower() in SPLIT_WORDS]
-    labelled = exact or [name for name in names if split_in(name)]  # as in imagenet21k_train
-    has_classes = any(_subfolders(base / name) for name in labelled)
-    if len(labelled) < len(names) and not (has_classes and (exact or len(names) < 6)):
+    require_live_links(base)
+    if not subfolders(base):
         return {}
-    found: dict[str, Path] = {}
-    for name in sorted(labelled, key=len, reverse=True):
-        chosen = found.setdefault(split_in(name) or "", base / name)
-        if not chosen.samefile(base / name):
-            raise DatasetError(
-                f"{base} has both {chosen.name}/ and {name}/, and only one can be the "
-                f"{split_in(name)} split. Rename or merge one of them."
-            )
-    return found
+    folders, others = split_folders(base)
+    return {
+        split: functools.partial(_open, root, base, folders, others, split) for split in folders
+    }
 
 
-def _open(root: Path, base: Path, folders: dict[str, Path], split: str) -> Source:
+def _open(
+    root: Path, base: Path, folders: dict[str, Path], others: list[str], split: str
+) -> Source:
     folder = folders[split]
-    classes = sorted(map(_class_name, _subfolders(folders.get("train", folder))))
+    for each in {folder, folders.get("train", folder)}:
+        require_live_links(each)
+    classes = sorted(map(_class_name, subfolders(folders.get("train", folder))))
     box_file = _find_file(BOX_FILE, [root, base])
     solution = _find_file(SOLUTION_FILE, [base, *list(base.parents)[:3]])
 
@@ -139,7 +125,7 @@ def _open(root: Path, base: Path, folders: dict[str, Path], split: str) -> Sourc
         for path in filter(None, (folder, box_file, solution)):
             build.watch(path)
         boxes = tables.read_boxes(box_file) if box_file else {}
-        flat = split != "train" and not _subfolders(folder)
+        flat = split != "train" and not subfolders(folder)
         boxed = 0
         for rows in (
             _scan_flat(folder, classes, solution) if flat else _scan(folder, classes, split, build)
@@ -157,6 +143,8 @@ def _open(root: Path, base: Path, folders: dict[str, Path], split: str) -> Sourc
             f"{folder} holds no class folders with images in them. Put each class's images in a "
             f"folder of its own, as in {folder / 'cats' / '1.jpg'}."
         )
+    if others and split == min(folders):
+        source.notes += (f"These folders of {base} are left out: {some_of(others)}.",)
     for note in source.notes:
         log.warning(note)
     return source
@@ -164,12 +152,12 @@ def _open(root: Path, base: Path, folders: dict[str, Path], split: str) -> Sourc
 
 def _scan(folder: Path, classes: list[str], split: str, build: Build) -> Iterator[Rows]:
     labels = {name: label for label, name in enumerate(classes)}
-    names = sorted(_subfolders(folder), key=_class_name)
+    names = sorted(subfolders(folder), key=_class_name)
     left_out = [e.path for e in visible(folder) if not e.is_dir() and is_image(e.name)]
     unread: list[str] = []
-    empty = []
+    empty, divided = [], []
     with ThreadPoolExecutor(LISTING_THREADS) as pool:
-        listings = pool.map(lambda name: _walk(str(folder / name), unread, build), names)
+        listings = pool.map(lambda name: walk(str(folder / name), unread, build), names)
         for name, files in zip(names, progress(listings, len(names), f"Indexing {split}", "class")):
             if not files:
                 empty.append(name)
@@ -180,15 +168,24 @@ def _scan(folder: Path, classes: list[str], split: str, build: Build) -> Iterato
                 )
             else:
                 relative = [file[len(str(folder)) + 1 :] for file in files]
+                if _has_splits(relative):
+                    divided.append(str(folder / name))
                 yield Rows(relative, [labels[_class_name(name)]] * len(files))
     notes = {
         "Images outside any class folder are left out": left_out,
         UNREAD_NOTE: sorted(unread),
         f"These classes of {folder} have no images": empty if split == "train" else [],
+        "Each of these is read as one class, though it holds splits of its own": divided,
     }
     build.facts["notes"] += [
         f"{note}: {some_of(items, 3)}." for note, items in notes.items() if items
     ]
+
+
+def _has_splits(files: Sequence[str]) -> bool:
+    """Whether one class's files lie in both a train/ and a val/ or test/."""
+    found = {SPLIT_WORDS.get(file.split("/", 2)[1].lower()) for file in files} - {None}
+    return "train" in found and len(found) > 1
 
 
 def _scan_flat(folder: Path, classes: list[str], solution: Path | None) -> Iterator[Rows]:
@@ -208,23 +205,6 @@ def _scan_flat(folder: Path, classes: list[str], solution: Path | None) -> Itera
     yield Rows(names, [labels[answer.casefold()] for answer in found.values()])
 
 
-def _walk(folder: str, unread: list[str], build: Build, above: Sequence[str] = ()) -> list[str]:
-    """Images in torchvision's order: a folder's own files, then each of its subfolders."""
-    real = os.path.realpath(folder)
-    if real in above:  # a link back to a parent
-        return []
-    build.watch(folder)
-    files, deeper = [], []
-    for entry in visible(folder):
-        if entry.is_dir():
-            deeper += _walk(entry.path, unread, build, [*above, real])
-        elif is_image(entry.name):
-            files.append(entry.path)
-        elif _extension(entry.name) in UNREAD_EXTENSIONS:
-            unread.append(entry.path)
-    return files + deeper
-
-
 def _boxes_of(relative_path: str, boxes: dict[str, list[list[float]]]) -> list[list[float]]:
     """The table may name an image by any ending of its path."""
     parts = tables.file_key(relative_path).split("/") if boxes else []
@@ -240,10 +220,6 @@ def _find_file(name: str, folders: Sequence[Path]) -> Path | None:
 
 def _class_name(folder_name: str) -> str:
     return unicodedata.normalize("NFC", folder_name)  # macOS may spell accents the other way
-
-
-def _extension(name: str) -> str:
-    return name.rpartition(".")[2].lower() if "." in name else ""
 
 
 def _unreadable(code: int) -> DamagedImage:

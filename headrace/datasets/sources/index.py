@@ -25,7 +25,7 @@ from headrace.files import sync, write_text
 
 log = logging.getLogger(__name__)
 
-INDEX_VERSION = 1
+INDEX_VERSION = 2
 COLUMNS = {
     "labels": "<i4",
     "offsets": "<i8",
@@ -50,7 +50,8 @@ class Rows:
     offsets: list[int] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)
     boxes: list[Sequence[Sequence[float]]] = field(default_factory=list)
-    class_names: dict[int, str] = field(default_factory=dict)
+    class_names: set[tuple[int, str]] = field(default_factory=set)
+    """Each (label, name) that the samples state."""
 
 
 class Index:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import os
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,16 +16,13 @@ from headrace.config.launch import cores_per_process, detect_launch
 from headrace.datasets import native
 from headrace.datasets.decoding import MAX_RECORD_BYTES
 from headrace.datasets.parallel import in_processes, progress
-from headrace.datasets.sources import unpacking
+from headrace.datasets.sources import shard_files, unpacking
 from headrace.datasets.sources.base import Source, Splits
 from headrace.datasets.sources.index import Build, Index, Rows, cached_index
 from headrace.datasets.sources.metadata import MAX_CLASSES, Metadata, read_metadata
-from headrace.datasets.sources.splits import SPLIT_WORDS, split_in, visible
 from headrace.errors import DatasetError, some_of
 
 log = logging.getLogger(__name__)
-
-COMPRESSED = r"(?:\.(?:gz|gzip|bz2|xz|zz|zlib|z))?"
 
 
 @dataclass(frozen=True)
@@ -94,7 +90,7 @@ class ShardSource(Source):
 
 
 def find_shards(kind: ShardFormat, root: Path) -> Splits:
-    by_split = _list_shards(kind, root)
+    by_split = shard_files.list_shards(kind.pattern, root)
     unnamed = by_split.pop(None, [])
     if unnamed and "train" in by_split:
         names = some_of(shard.name for shard in unnamed)
@@ -103,31 +99,6 @@ def find_shards(kind: ShardFormat, root: Path) -> Splits:
         by_split["train"] = unnamed
     splits = {str(split): shards for split, shards in by_split.items()}
     return {split: functools.partial(_open, kind, root, splits, split) for split in splits}
-
-
-def _list_shards(kind: ShardFormat, root: Path) -> dict[str | None, list[Path]]:
-    """Shards lie in `root`, or in folders named for their splits."""
-    pattern = re.compile(f"(?:{kind.pattern}){COMPRESSED}$")
-    entries = visible(root) if root.is_dir() else []
-    folders = [e for e in entries if e.is_dir()]
-    places = {root: entries}
-    places.update({Path(e.path): visible(e.path) for e in folders if e.name.lower() in SPLIT_WORDS})
-    found: dict[str | None, list[Path]] = {}
-    if root.is_file() and pattern.search(root.name.lower()):
-        found[split_in(root.name)] = [root]
-    for place, listing in places.items():
-        names = {e.name for e in listing if pattern.search(e.name.lower()) and not e.is_dir()}
-        for name in sorted(names):
-            plain = re.sub(f"(?i){COMPRESSED}$", "", name).replace(".tgz", ".tar")
-            if plain == name or plain not in names:  # else it has been unpacked beside itself
-                split = split_in(name if place == root else place.name)
-                found.setdefault(split, []).append(place / name)
-    shards = [shard for each in found.values() for shard in each]
-    # Beside image folders, tar files without numbers are the downloads that those came from.
-    numbered = any(re.search(r"[-_.]\d+\.[a-z]|-of-\d|tfrec", s.name.lower()) for s in shards)
-    has_classes = any(e.is_dir() for place in places for e in places[place] if place != root)
-    beside_classes = has_classes or (len(folders) > len(places) and not numbered)
-    return {} if beside_classes and not numbered else found
 
 
 def _open(kind: ShardFormat, root: Path, splits: dict[str, list[Path]], split: str) -> Source:
@@ -142,24 +113,50 @@ def _open(kind: ShardFormat, root: Path, splits: dict[str, list[Path]], split: s
     indexes = [index, *(_index(kind, splits[s], s) for s in others if not metadata.classes)]
     labels = [each.labels for each in indexes if len(each.labels)]
     source = ShardSource(kind, root, shards, index)
+    if root.is_dir() and not metadata.lengths:
+        source.notes = tuple(_doubts(kind, shards))
     if min(each.min() for each in labels) < 0:
         source.label_shift = 1
-        source.notes = (f"{root} has a label 0, so its labels are read as counted from 0, not 1.",)
-        log.warning(source.notes[0])
+        source.notes += (f"{root} has a label 0, so its labels are read as counted from 0, not 1.",)
+    for note in source.notes:
+        log.warning(note)
     count = int(max(each.max() for each in labels)) + source.label_shift + 1
     if metadata.classes and count > len(metadata.classes):
         raise DatasetError(
             f"{metadata.classes_file} lists {len(metadata.classes)} classes, but "
             f"{source.name(int(source.labels.argmax()))} has the label {count - 1}. Mend that list."
         )
-    names = {k: v for each in indexes for k, v in each.facts["class_names"].items()}
+    names = {} if metadata.classes else _class_names(indexes)
     found = (names.get(str(i - source.label_shift), str(i)) for i in range(count))
     source.classes, source.applied_steps = metadata.classes or list(found), metadata.applied_steps
     return source
 
 
+def _doubts(kind: ShardFormat, shards: Sequence[Path]) -> Iterator[str]:
+    yield from shard_files.doubts(shards)
+    unread = list(shard_files.left_out(kind.pattern, shards[0].parent))
+    if unread:
+        yield f"These shards are left out; unpack them beside the others: {some_of(unread, 3)}."
+
+
+def _class_names(indexes: Sequence[Index]) -> dict[str, str]:
+    """By label, as the records themselves give them."""
+    claims: dict[str, dict[str, str]] = {}
+    for index in indexes:
+        for label, names in index.facts["class_names"].items():
+            claims.setdefault(label, {}).update(names)
+    for names in claims.values():
+        if len(names) > 1:
+            both = " and ".join(f"'{name}' in {shard}" for name, shard in [*names.items()][:2])
+            raise DatasetError(
+                f"One label is called {both}. Write the shards again with one numbering. If the "
+                "labels are right, list their names in a label.labels.txt beside the shards."
+            )
+    return {label: next(iter(names)) for label, names in claims.items()}
+
+
 def _index(kind: ShardFormat, shards: list[Path], split: str) -> Index:
-    _check_numbering(shards)
+    shard_files.check_numbering(shards)
 
     def scan(build: Build) -> Iterator[Rows]:
         for shard in shards:
@@ -171,9 +168,12 @@ def _index(kind: ShardFormat, shards: list[Path], split: str) -> Index:
         # The machine's other ranks wait for this one, so it takes their cores too.
         workers = cores_per_process() * detect_launch().local_size
         scans = in_processes(functools.partial(_scan, kind), pairs, workers)
-        for rows in progress(scans, len(shards), f"Indexing {split}", "shard"):
+        for rows, shard in zip(progress(scans, len(shards), f"Indexing {split}", "shard"), shards):
             build.facts["counts"].append(len(rows.labels))
-            build.facts["class_names"].update({str(k): v for k, v in rows.class_names.items()})
+            for label, name in sorted(rows.class_names):
+                names = build.facts["class_names"].setdefault(str(label), {})
+                if len(names) < 2:  # enough to show a contradiction
+                    names.setdefault(name, str(shard))
             yield rows
         for shard, copy in pairs:
             if copy != shard:
@@ -194,20 +194,3 @@ def _scan(kind: ShardFormat, pair: tuple[Path, Path]) -> Rows:
     shard, copy = pair
     unpacking.unpack(shard, copy)
     return kind.scan(copy, shard)
-
-
-def _check_numbering(shards: list[Path]) -> None:
-    """Names such as train-00003-of-01024 say how many shards there should be."""
-    groups: dict[tuple[str, int], set[int]] = {}
-    for shard in shards:
-        match = re.search(r"(.*?)(\d+)-of-(\d{1,6})\b", shard.name)
-        if match:
-            groups.setdefault((match[1], int(match[3])), set()).add(int(match[2]))
-    for (prefix, total), numbers in groups.items():
-        first = int(total in numbers and 0 not in numbers)
-        missing = sorted(set(range(first, total + first)) - numbers)
-        if len(numbers) < total:
-            raise DatasetError(
-                f"{shards[0].parent} has {len(numbers)} of the {total} shards named {prefix}…; "
-                f"it lacks number {some_of(missing)}. Copy or download them again."
-            )

@@ -12,6 +12,8 @@ SPLIT_WORDS = {
     "validation": "validation",
     "val": "validation",
     "valid": "validation",
+    "eval": "validation",
+    "evaluation": "validation",
     "test": "test",
     "testing": "test",
 }

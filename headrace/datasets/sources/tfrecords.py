@@ -98,7 +98,7 @@ def _add_sample(rows: Rows, features: Any, name: str, shard: Path) -> None:
         raise DatasetError(f"{place} has box lists of unequal lengths. Write the file again.")
     class_name = _first(features, CLASS_NAME_FEATURES)
     if class_name:
-        rows.class_names[label] = class_name.decode(errors="replace")
+        rows.class_names.add((label, class_name.decode(errors="replace")))
     rows.names.append(
         (_first(features, FILE_NAME_FEATURES) or b"").decode(errors="replace") or name
     )
