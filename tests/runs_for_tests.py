@@ -58,10 +58,10 @@ def assert_same_run(found, expected):
     assert Path(found, "summary.json").read_text() == Path(expected, "summary.json").read_text()
 
 
-def launch(command, **variables):
+def launch(command, cwd=None, **variables):
     environment = {**os.environ, "OMP_NUM_THREADS": "1", **variables}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen(list(map(str, command)), env=environment, text=True, **pipes)
+    return subprocess.Popen(list(map(str, command)), cwd=cwd, env=environment, text=True, **pipes)
 
 
 def finish(process, status=0):

@@ -349,3 +349,21 @@ def test_get_data_for_fine_tuning_gives_centre_crops_of_the_training_set(photos)
 def test_bad_arguments_are_named(photos, options, message):
     with pytest.raises(HeadraceError, match=message):
         Loader(open_dataset(photos), TRAIN, **options)
+
+
+@pytest.mark.parametrize(("name", "value"), [("batch_size", 8.0), ("seed", None), ("rank", "0")])
+def test_an_argument_of_the_wrong_type_is_named(photos, name, value):
+    pipeline = headrace.get_preprocessing_pipeline(True, 8)
+    with pytest.raises(headrace.HeadraceError, match=f"{name} must be a whole number"):
+        headrace.Loader(headrace.open_dataset(photos), pipeline, **{name: value})
+
+
+def test_get_data_says_how_to_load_a_recipe():
+    with pytest.raises(headrace.HeadraceError, match="load_config"):
+        headrace.get_data("quickstart")
+
+
+def test_a_transform_that_will_not_run_is_mentioned(photos, caplog):
+    source = headrace.open_dataset(photos, transform=np.asarray)
+    headrace.Loader(source, headrace.get_preprocessing_pipeline(True, 8))
+    assert "not its source's transform" in caplog.text

@@ -265,3 +265,42 @@ def test_policies_change_pixels_repeatably_in_threads(photos):
     augmented = load(policies.RandAugment(), workers=3)
     assert torch.equal(augmented, load(policies.RandAugment(), workers=0))
     assert (augmented != load(workers=0)).flatten(1).any(dim=1).sum() > 40
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [(transforms.ToTensor(), "floats in 0..1"), (transforms.FiveCrop(16), "gives 5 images")],
+)
+def test_a_step_of_ones_own_cannot_spoil_the_next_in_silence(step, message):
+    pipeline = headrace.get_preprocessing_pipeline(False, 32)
+    pipeline.transforms.insert(2, step)
+    with pytest.raises(headrace.HeadraceError, match=message):
+        pipeline(picture(0))
+
+
+def test_steps_of_ones_own_hand_each_other_all_that_they_make():
+    own = [transforms.FiveCrop(16), lambda crops: np.stack(crops)]
+    pipeline = headrace.get_preprocessing_pipeline(False, 32)
+    pipeline.transforms[2:] = own
+    theirs = transforms.Compose([transforms.Resize(36), transforms.CenterCrop(32), *own])
+    np.testing.assert_array_equal(pipeline((picture(0), "boxes")), theirs(picture(0)))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("jitter", (0.4, 0.4, 0.2)),
+        ("blur_probabilities", (1, 0.1)),
+        ("global_scale", 0.4),
+        ("jitter_probability", 8),
+        ("solarize_probability", "0.2"),
+        ("local_crops", 2.5),
+    ],
+)
+def test_a_wrong_multicrop_argument_is_named(name, value):
+    with pytest.raises(headrace.HeadraceError, match=name):
+        headrace.get_multicrop_pipeline(**{name: value})
+
+
+def test_a_numpy_size_is_a_size():
+    assert headrace.get_preprocessing_pipeline(False, np.int64(32))(picture(0)).shape == (3, 32, 32)

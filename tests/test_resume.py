@@ -14,6 +14,7 @@ import torch
 from datasets_for_tests import write
 from runs_for_tests import (
     HEADRACE,
+    MODELS,
     assert_same_run,
     eventful,
     finish,
@@ -111,6 +112,46 @@ def test_other_settings_or_data_are_named_and_a_move_is_not(cli, photos, unbroke
         shutil.rmtree("copy")
     cli("train", *eventful(shutil.copytree(photos, "copy")), "--resume")
     assert_same_run("run", unbroken)
+
+
+def test_another_validation_set_is_named_even_after_a_launch_without_one(cli, photos, stop_at):
+    flags = tiny(shutil.copytree(photos, "copy"))
+    stop_at(7, *flags)
+    Path("copy/validation/ant/validation0000.jpg").unlink()
+    stop_at(8, *flags, "--validation-mode", "none")
+    error = cli("train", *flags, "--resume", "--validation-mode", "after", status=1).err
+    assert "validation dataset differs" in error and "21 then, 20 now" in error
+
+
+@pytest.mark.parametrize("resume", [[], ["--resume"]])
+def test_a_users_own_recipe_in_the_runs_folder_is_not_overwritten(cli, photos, resume):
+    recipe = write(Path("run/config.yaml"), "epochs: 30  # mine")
+    error = cli("train", "--config", recipe, *tiny(photos), *resume, status=1).err
+    assert "would overwrite run/config.yaml" in error
+    assert recipe.read_text() == "epochs: 30  # mine"
+
+
+def test_a_mistyped_folder_is_named(cli):
+    assert "rnu holds no run" in cli("train", "--run-dir", "rnu", "--resume", status=1).err
+
+
+def test_a_model_file_is_found_from_any_folder_and_may_move_but_not_change(photos, stop_at):
+    code = MODELS.read_text()
+    write(Path("code/resumed_net.py"), code)
+    stop_at(2, *tiny(photos), "--model", "code/resumed_net.py:plain")
+    finish(launch([*HEADRACE, "validate", "--checkpoint", "../run"], cwd="code"))
+    write(Path("moved/resumed_net.py"), code.replace("3, padding=1", "5, padding=2"))
+    resume = [
+        *HEADRACE,
+        "train",
+        *tiny(photos),
+        "--model",
+        "moved/resumed_net.py:plain",
+        "--resume",
+    ]
+    assert "no longer fits" in finish(launch(resume), 1)[1]
+    write(Path("moved/resumed_net.py"), code + "\n")
+    assert "Finished 12 updates" in finish(launch(resume))[0]
 
 
 def flip_a_weight(data):

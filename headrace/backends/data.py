@@ -30,6 +30,11 @@ def get_data(
     training set with validation's crops. With `opts`, a `poptorch.Options`, the batches come
     through PopTorch's loader, and each is this instance's share of a host call as `opts` shape it.
     """
+    if not isinstance(config, Config):
+        raise SettingsError(
+            f"get_data takes settings, not a {type(config).__name__}. Make them with "
+            "headrace.load_config(recipe)."
+        )
     if opts is not None:
         config = _shaped_by(opts, config)
     rank, size = _place_in_cluster()

@@ -12,6 +12,7 @@ from headrace.cli import flags
 from headrace.cli.tuning import tune_process
 from headrace.config.launch import detect_launch
 from headrace.config.settings import Config
+from headrace.errors import SettingsError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,6 +35,11 @@ def run(arguments: argparse.Namespace) -> dict[str, Any] | None:
         config = replace(flags.config_from(arguments), run_dir=run_dir or str(own_settings.parent))
     else:
         config = flags.config_from(arguments)
+        if arguments.resume and run_dir and config.data == "auto" and not config.data_path:
+            raise SettingsError(
+                f"{run_dir} holds no run to resume. Check the path, or give a --data-path to "
+                "start one there."
+            )
     if arguments.dry_run:
         from headrace.cli.dry_run import dry_run
 

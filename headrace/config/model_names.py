@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from pathlib import Path
 
 SHORT_NAMES = {
     "resnext50": "resnext50_32x4d",
@@ -21,6 +22,12 @@ HUB_PREFIXES = ("hf-hub:", "hf_hub:", "local-dir:")
 def is_user_model(name: str) -> bool:
     """Whether the name has the form module:function."""
     return ":" in name and not name.startswith(HUB_PREFIXES)
+
+
+def model_file(name: str) -> Path | None:
+    """The file of a name such as models/net.py:build."""
+    place = name.rpartition(":")[0]
+    return Path(place) if is_user_model(name) and place.endswith(".py") else None
 
 
 def timm_name(name: str) -> str:

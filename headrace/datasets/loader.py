@@ -7,6 +7,7 @@ import itertools
 import logging
 import weakref
 from collections.abc import Generator, Iterable, Iterator, Mapping
+from numbers import Integral
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -62,6 +63,12 @@ class Loader:
     ) -> None:
         if not isinstance(source, Source):
             raise SettingsError("A Loader's source must come from headrace.open_dataset(path).")
+        numbers = {"batch_size": batch_size, "seed": seed, "rank": rank, "world_size": world_size}
+        for name, value in {**numbers, "workers": workers or 0}.items():
+            if not isinstance(value, Integral):
+                raise SettingsError(f"A Loader's {name} must be a whole number, not {value!r}.")
+        if source.transform is not None and source.transform is not pipeline:
+            log.warning("A Loader runs its own pipeline, and not its source's transform.")
         if batch_size < 1 or (workers or 0) < 0 or not 0 <= rank < world_size:
             raise SettingsError(
                 "A Loader needs batch_size ≥ 1, workers ≥ 0 and 0 ≤ rank < world_size, not "

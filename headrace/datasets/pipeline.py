@@ -6,7 +6,10 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from numbers import Integral, Real
 from typing import Any
+
+import numpy as np
 
 from headrace.config.settings import IMAGENET_MEAN, IMAGENET_STD
 from headrace.datasets import photometric, steps
@@ -23,8 +26,11 @@ class Pipeline:
     """Steps that were asked for and are left out, because the stored images have had them."""
 
     def __call__(self, sample: Any) -> Any:
-        for step in self.transforms:
-            sample = step(sample if isinstance(step, steps.Step) else steps.without_boxes(sample))
+        for before, step in zip([steps.Step(), *self.transforms], self.transforms):
+            is_ours, follows_ours = isinstance(step, steps.Step), isinstance(before, steps.Step)
+            if is_ours and not follows_ours:
+                _require_usable(sample, before, step)
+            sample = step(steps.without_boxes(sample) if follows_ours and not is_ours else sample)
         return sample
 
     def __repr__(self) -> str:
@@ -78,7 +84,7 @@ def get_preprocessing_pipeline(
 
     `eightbit` gives uint8 and leaves normalising to the device, whatever `normalize` says.
     """
-    _require_size("input_size", input_size)
+    input_size = _size("input_size", input_size)
     if interpolation not in FILTERS:
         raise SettingsError(f"interpolation is {' or '.join(FILTERS)}, not '{interpolation}'.")
     if train and not fine_tuning:
@@ -113,17 +119,25 @@ def get_multicrop_pipeline(
     `jitter` is brightness, contrast, saturation and hue. `blur_probabilities` are for the first
     global view, the later global views and the local views. Only later global views are solarised.
     """
-    if min(global_crops, local_crops) < 0 or not 1 <= global_crops + local_crops <= 64:
+    counts = global_crops, local_crops
+    if not all(isinstance(n, Integral) and n >= 0 for n in counts) or not 1 <= sum(counts) <= 64:
         raise SettingsError("global_crops and local_crops must come to between 1 and 64 views.")
-    _require_size("global_size", global_size)
-    _require_size("local_size", local_size)
+    global_size, local_size = _size("global_size", global_size), _size("local_size", local_size)
+    _require_numbers("global_scale", global_scale, 2, 1)
+    _require_numbers("local_scale", local_scale, 2, 1)
+    _require_numbers("jitter", jitter, 4, 100)
+    _require_numbers("blur_sigma", blur_sigma, 2, 100)
+    _require_numbers("blur_probabilities", blur_probabilities, 3, 1)
+    _require_numbers("jitter_probability", jitter_probability, 1, 1)
+    _require_numbers("grayscale_probability", grayscale_probability, 1, 1)
+    _require_numbers("solarize_probability", solarize_probability, 1, 1)
     for name, (low, high) in {"global_scale": global_scale, "local_scale": local_scale}.items():
-        if not 0 < low <= high <= 1:
+        if not 0 < low <= high:
             raise SettingsError(f"{name} must be two rising shares of the area, such as (0.4, 1).")
-    if not all(0 <= amount <= 100 for amount in jitter) or jitter[3] > 0.5:
-        raise SettingsError("jitter must be four amounts from 0 to 100, with a hue of at most 0.5.")
-    if not 0 < blur_sigma[0] <= blur_sigma[1] <= 100:
-        raise SettingsError("blur_sigma must be two rising deviations above 0, up to 100 pixels.")
+    if jitter[3] > 0.5:
+        raise SettingsError("jitter's last amount, the hue, must be at most 0.5.")
+    if not 0 < blur_sigma[0] <= blur_sigma[1]:
+        raise SettingsError("blur_sigma must be two rising deviations above 0, such as (0.1, 2).")
 
     def view(size: int, scale: Sequence[float], blur: float, solarize: float) -> Pipeline:
         return Pipeline(
@@ -202,6 +216,33 @@ def _leaves_room(stored: Sequence[Any], wanted: Sequence[Any]) -> bool:
     )
 
 
-def _require_size(name: str, size: int) -> None:
-    if not isinstance(size, int) or not 1 <= size <= 16384:
+def _require_usable(sample: Any, maker: Any, step: steps.Step) -> None:
+    """Our steps would take the first of several crops, or round floats in 0..1 to black."""
+    several = isinstance(sample, (tuple, list)) and type(sample[-1]) is type(sample[0])
+    if several and np.shape(sample[-1]) == np.shape(sample[0]):
+        raise SettingsError(
+            f"{maker!r} gives {len(sample)} images, and {step!r} takes one. Convert and stack "
+            "them in a step of your own, and remove those after it."
+        )
+    wants_levels = not isinstance(step, (steps.Normalize, steps.ToHalf, steps.IgnoreBboxIfPresent))
+    floats = hasattr(sample, "is_floating_point") and sample.is_floating_point()
+    if wants_levels and floats and sample.max() <= 1 and sample.frac().any():
+        raise SettingsError(
+            f"{maker!r} gives floats in 0..1, and {step!r} takes 0..255. Remove one of them."
+        )
+
+
+def _size(name: str, size: int) -> int:
+    if not isinstance(size, Integral) or not 1 <= size <= 16384:
         raise SettingsError(f"{name} must be a whole number of pixels, such as 224, not {size!r}.")
+    return int(size)
+
+
+def _require_numbers(name: str, given: Any, count: int, most: float) -> None:
+    values = given if count > 1 else [given]
+    counted = isinstance(values, (Sequence, np.ndarray)) and len(values) == count
+    if not counted or not all(
+        isinstance(each, Real) and 0 <= float(each) <= most for each in values
+    ):
+        wanted = f"{count} numbers" if count > 1 else "a number"
+        raise SettingsError(f"{name} must be {wanted} from 0 to {most}, not {given!r}.")

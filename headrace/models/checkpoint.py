@@ -114,16 +114,20 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
     return content
 
 
-def load_trained(path: str | Path) -> Trained:
-    content = read_checkpoint(path)
-    config = from_stored(content["settings"])
+def restored_model(config: Config, content: Mapping[str, Any], origin: object) -> nn.Module:
     model = create_model(config, len(content["classes"]))
     try:
         model.load_state_dict(content["model"])
     except RuntimeError as error:
         raise HeadraceError(
-            f"{path} no longer fits {config.model}: {' '.join(str(error).split())[:300]} "
+            f"{origin} no longer fits {config.model}: {' '.join(str(error).split())[:300]} "
             "Use the model's code as it was when the checkpoint was made."
         ) from None
-    classifier = Classifier(model, config).eval()
+    return model
+
+
+def load_trained(path: str | Path) -> Trained:
+    content = read_checkpoint(path)
+    config = from_stored(content["settings"])
+    classifier = Classifier(restored_model(config, content, path), config).eval()
     return Trained(classifier, config, content["classes"], content.get("dataset"))

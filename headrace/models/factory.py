@@ -7,14 +7,19 @@ import importlib.util
 import inspect
 import os
 import sys
-from pathlib import Path
 from typing import Any
 
 import timm
 import torch
 from torch import nn
 
-from headrace.config.model_names import SHORT_NAMES, is_user_model, natural_size, timm_name
+from headrace.config.model_names import (
+    SHORT_NAMES,
+    is_user_model,
+    model_file,
+    natural_size,
+    timm_name,
+)
 from headrace.config.settings import Config
 from headrace.errors import HeadraceError, SettingsError, first_line, some_of, suggest
 from headrace.models.efficientnet import EFFICIENTNET_SCALES, scaled_efficientnet
@@ -117,14 +122,14 @@ def _unreachable(name: str, error: Exception) -> HeadraceError:
 
 
 def _user_model(name: str, num_classes: int) -> nn.Module:
-    """The module is a dotted name, looked for in the current folder too, or a .py file."""
+    """The module is a dotted name or a .py file. Either is looked for in the current folder too."""
     place, _, function = name.rpartition(":")
-    is_file = place.endswith(".py")
-    folder = str(Path(place).absolute().parent) if is_file else os.getcwd()
+    file = model_file(name)
+    folder = str(file.absolute().parent) if file and file.exists() else os.getcwd()
     if folder not in sys.path:
         sys.path.append(folder)
     try:
-        module = importlib.import_module(Path(place).stem if is_file else place)
+        module = importlib.import_module(file.stem if file else place)
     except (ImportError, ValueError) as error:
         raise SettingsError(
             f"Cannot import {place} for the model {name}: {first_line(error)}. "

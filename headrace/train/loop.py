@@ -30,7 +30,7 @@ class Trainer:
     device: Device
     training_set: Source
     validation_set: Source | None
-    fingerprint: Mapping[str, Any]
+    fingerprints: Mapping[str, Any]
     run_id: str
     record: BlankRecord
     stop: StopRequest
@@ -128,6 +128,6 @@ class Trainer:
             step=self.step,
             epoch=schedule.place(self.step - 1)[0] + 1,
             validation=self.scores and self.scores.summary(),
-            dataset=dict(self.fingerprint),
             training=training,
+            **self.fingerprints,
         )

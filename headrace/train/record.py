@@ -31,8 +31,8 @@ class Record(BlankRecord):
         self.folder, self._keep = folder, config.keep_checkpoints
         self._saved_step = step or None
         self.best = folder.best_score()
-        folder.write("config.yaml", to_yaml(config))
         folder.rewind_metrics(step)
+        folder.write("config.yaml", to_yaml(config))
         self._loggers = Loggers(config, folder.path, run_id, step)
         self._progress = Progress(step, steps, epochs)
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 import shlex
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from headrace.config.launch import detect_launch
-from headrace.config.model_names import timm_name
+from headrace.config.model_names import model_file, timm_name
 from headrace.config.recipes import from_stored
 from headrace.config.settings import FIELDS, PREPROCESSING_SETTINGS, Config
+from headrace.datasets.sources.base import Source
 from headrace.errors import SettingsError
 
 
@@ -21,6 +23,8 @@ def continued_settings(config: Config, checkpoint: Mapping[str, Any]) -> Config:
     config = replace(config, **{name: getattr(first, name) for name in decided})
     if timm_name(config.model) == timm_name(first.model):
         config = replace(config, model=first.model)
+    if model_file(config.model) and Path(config.model).name == Path(first.model).name:
+        first = replace(first, model=config.model)  # the file may have moved
     changes = [
         f"{name} was {getattr(first, name)} and is now {getattr(config, name)}"
         for name, field in FIELDS.items()
@@ -34,14 +38,33 @@ def continued_settings(config: Config, checkpoint: Mapping[str, Any]) -> Config:
     return config
 
 
-def require_same_dataset(now: Mapping[str, Any], checkpoint: Mapping[str, Any], path: str) -> None:
-    then = checkpoint["dataset"]
-    for what in then:
+def fingerprints(
+    training_set: Source,
+    validation_set: Source | None,
+    updates_per_epoch: int,
+    checkpoint: Mapping[str, Any] | None,
+) -> dict[str, Any]:
+    """What a checkpoint records of its data, checked against the one that is being resumed.
+
+    Validation data counts, since best.pt is chosen by comparing scores across launches.
+    """
+    now = {
+        "dataset": {**training_set.fingerprint(), "updates per epoch": updates_per_epoch},
+        "validation_dataset": None if validation_set is None else validation_set.fingerprint(),
+    }
+    then = {key: (checkpoint or {}).get(key) for key in now}
+    for key in now:
+        _require_same(key.replace("_", " "), then[key], now[key], training_set.path)
+    return {key: now[key] or then[key] for key in now}
+
+
+def _require_same(name: str, then: Any, now: Any, path: str) -> None:
+    for what in then if then and now else ():
         if then[what] != now[what]:
             counted = isinstance(now[what], int)
             figures = f" ({then[what]:,} then, {now[what]:,} now)" if counted else ""
             raise SettingsError(
-                f"Cannot resume on {path}: the dataset differs from the run's in its {what}"
+                f"Cannot resume on {path}: the {name} differs from the run's in its {what}"
                 f"{figures}. Give the original as --data-path, or start a new run."
             )
 

@@ -16,12 +16,13 @@ from torch import nn
 
 from headrace.backends import open_backend
 from headrace.backends.device import Device
+from headrace.config.model_names import model_file
 from headrace.config.phases import phases_of
 from headrace.config.settings import MADE_UP_DATA, Config
 from headrace.datasets import factory, native
 from headrace.datasets.sources.base import Source
 from headrace.errors import DatasetError, HeadraceError, SettingsError, first_line
-from headrace.models.factory import create_model
+from headrace.models.checkpoint import restored_model
 from headrace.models.places import find_places
 from headrace.models.recompute import kept_places
 from headrace.models.weights import starting_model, with_weights_preprocessing
@@ -57,10 +58,9 @@ def train(config: Config, name: str = "run", resume: bool = False) -> dict[str, 
 
         training_set, validation_set = _open_data(config, device)
         schedules = schedules_of(config, len(training_set), device.updates_per_call)
-        fingerprint = training_set.fingerprint()
-        fingerprint["updates per epoch"] = schedules[0].steps_per_epoch
-        if checkpoint:
-            resuming.require_same_dataset(fingerprint, checkpoint, training_set.path)
+        fingerprints = resuming.fingerprints(
+            training_set, validation_set, schedules[0].steps_per_epoch, checkpoint
+        )
         model = _build_model(config, training_set.classes, checkpoint)
         if device.only_compiles:
             return compile_run(device, model, config, training_set, validation_set)
@@ -76,7 +76,7 @@ def train(config: Config, name: str = "run", resume: bool = False) -> dict[str, 
             record = Record(folder, config, run_id, step, schedules[-1].end, epochs)
             stack.callback(record.close)
         stop = stack.enter_context(StopRequest())
-        parts = config, model, device, training_set, validation_set, fingerprint
+        parts = config, model, device, training_set, validation_set, fingerprints
         trainer = Trainer(*parts, run_id, record, stop, step, state)
         del checkpoint, state
         if _run_phases(trainer, schedules):
@@ -95,6 +95,8 @@ def _with_absolute_paths(config: Config) -> Config:
     """So that the run's checkpoints and config.yaml work from any folder."""
     paths: dict[str, Any] = {n: getattr(config, n) for n in ("data_path", "weights", "run_dir")}
     local = {name: path for name, path in paths.items() if path and ":" not in path.split("/")[0]}
+    if model_file(config.model):
+        local["model"] = config.model
     return replace(config, **{name: os.path.abspath(path) for name, path in local.items()})
 
 
@@ -133,8 +135,7 @@ def _build_model(
     config: Config, classes: Sequence[str], checkpoint: Mapping[str, Any] | None
 ) -> nn.Module:
     if checkpoint:
-        model = create_model(config, len(classes))
-        model.load_state_dict(checkpoint["model"])
+        model = restored_model(config, checkpoint, f"The checkpoint in {config.run_dir}")
     else:
         model = starting_model(config, classes)
     # A misspelt place should fail now, and not when its phase begins.

@@ -77,6 +77,13 @@ class RunFolder:
                 f"{self.path} already holds a run. Add --resume to carry it on, or choose another "
                 "--run-dir."
             )
+        # A run makes metrics.jsonl before these, so without it they are someone else's.
+        theirs = [name for name in ("config.yaml", "report.html") if (self.path / name).exists()]
+        if theirs and not self._metrics.exists() and not holds_a_run(self.path):
+            raise SettingsError(
+                f"The run would overwrite {self.path / theirs[0]}. Choose another --run-dir, "
+                f"such as {self.path / 'run'}."
+            )
 
     def latest_checkpoint(self) -> dict[str, Any] | None:
         files = [file for file in (self.last, *reversed(self._earlier())) if file.exists()]
