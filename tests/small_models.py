@@ -35,3 +35,16 @@ def with_dropout(num_classes):
     for block in model.blocks:
         block.act, block.drop.p = nn.SiLU(), 0.2
     return model
+
+
+class HeadFirst(nn.Module):
+    def __init__(self, num_classes):
+        super().__init__()
+        self.head, self.body = nn.Linear(8, num_classes), nn.Conv2d(3, 8, 3)
+
+    def forward(self, x):
+        return self.head(self.body(x).mean((2, 3)))
+
+
+def lazy(num_classes):
+    return nn.Sequential(nn.Conv2d(3, 2, 3), nn.Flatten(), nn.LazyLinear(num_classes))

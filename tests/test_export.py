@@ -295,3 +295,10 @@ def test_a_vit_and_an_efficientnet_verify(cli, photos, model):
     assert status["eager"] == status["onnxruntime"] == "verified"
     assert status["openvino"] in ("verified", "unavailable")
     assert status["onnxruntime-int8"] in ("verified", "rejected")
+
+
+def test_a_part_of_an_export_or_its_normalisation_cannot_be_given(cli, exported):
+    exported, _ = exported
+    part = cli("validate", "--checkpoint", exported / "model.onnx", status=1)
+    assert f"Give its folder, {exported}" in part.err
+    assert "built in" in cli("validate", "--checkpoint", exported, "--mean", 0, 0, 0, status=1).err

@@ -334,3 +334,9 @@ def test_no_runtime_starts_its_telemetry(workshop, name, tmp_path):
     command = [sys.executable, "-c", QUIET, name, workshop.folder]
     assert subprocess.check_output(command, env=environment, text=True) == "[]\n"
     assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_torchscript_module_is_named_as_such():
+    with pytest.raises(headrace.HeadraceError, match="TorchScript"):
+        headrace.optimize_model(torch.jit.script(torch.nn.Linear(2, 2)), [torch.ones(4, 2)])

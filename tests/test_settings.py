@@ -249,3 +249,14 @@ def test_default_workers_respect_affinity_quota_and_other_ranks(tmp_path, monkey
 def test_the_docs_list_every_setting_and_alias():
     page = (ROOT / "docs/settings.md").read_text()
     assert [name for name in (*FIELDS, *ALIASES) if f"`{name}`".lower() not in page.lower()] == []
+
+
+def test_another_schedule_displaces_the_step_decays(tmp_path):
+    (tmp_path / "a.yaml").write_text("lr_schedule: step\nlr_epoch_decay: [3, 6]")
+    assert load_config("a.yaml", lr_schedule="cosine").lr_epoch_decay == ()
+
+
+def test_a_dry_run_knows_what_no_ipu_can_do(cli):
+    flags = "train", "--config", "resnet50_pod16", "--dry-run", "--precision", "bfloat16"
+    assert "no bfloat16" in cli(*flags, "--device", "ipu", status=1).err
+    assert "global batch" in cli(*flags).out

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from headrace.config.checks import check_for_ipu
 from headrace.config.launch import detect_launch
 from headrace.config.phases import phases_of, with_preprocessing
 from headrace.config.recipes import to_yaml
@@ -21,6 +22,8 @@ def dry_run(config: Config, show: bool) -> dict[str, Any]:
 
         config = with_weights_preprocessing(config)
     config = replace(with_preprocessing(config), replicas=config.replicas or detect_launch().size)
+    if config.device == "ipu":
+        check_for_ipu(config)
     sections = {"Settings": to_yaml(config).rstrip()}
     plans = {}
     for phase in phases_of(config):

@@ -6,8 +6,8 @@ import argparse
 from collections.abc import Collection, Sequence
 from typing import Any, NoReturn
 
-from headrace.config.recipes import load_config
-from headrace.config.settings import ALIASES, FIELDS, SECTIONS, Config, flag
+from headrace.config.recipes import combine, layers_of
+from headrace.config.settings import ALIASES, ARCHITECTURE_SETTINGS, FIELDS, SECTIONS, Config, flag
 from headrace.config.values import is_list, parse_settings
 from headrace.errors import suggest
 
@@ -81,12 +81,15 @@ def stated_settings(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def config_from(arguments: argparse.Namespace) -> Config:
-    stated = stated_settings(arguments)
-    if stated.get("weights") and "model" not in stated:
-        from headrace.models.weights import architecture_of
+    layers = layers_of(arguments.config, arguments.config_file, stated_settings(arguments))
+    named = (layer for layer in reversed(layers) if "weights" in layer or layer.get("pretrained"))
+    layer: dict[str, Any] = next(named, {})
+    # A run's own config.yaml says it all, and must outlast the weights that it began with.
+    if layer.get("weights") and not layer.keys() >= {*ARCHITECTURE_SETTINGS}:
+        from headrace.models.weights import inherited_settings
 
-        stated = {**architecture_of(stated["weights"]), **stated}
-    return load_config(arguments.config, arguments.config_file, **stated)
+        layer.update({**inherited_settings(layer["weights"], layer.get("model")), **layer})
+    return combine(layers)
 
 
 def _placeholder(name: str) -> str:

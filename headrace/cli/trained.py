@@ -5,10 +5,11 @@ from __future__ import annotations
 import argparse
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from headrace.config.recipes import load_config, with_settings
-from headrace.config.settings import FIELDS, flag
+from headrace.config.settings import ARCHITECTURE_SETTINGS, FIELDS, flag
 from headrace.errors import SettingsError
 from headrace.export.folder import is_export
 
@@ -55,18 +56,29 @@ def open_trained(checkpoint: str | None, stated: Mapping[str, Any]) -> Trained:
         raise SettingsError("--checkpoint names its own model. Leave out --model and its weights.")
     if not checkpoint and not (published and "model" in stated):
         raise SettingsError("Give --checkpoint PATH, or --model NAME with --pretrained.")
+    if checkpoint and checkpoint.endswith(".onnx") and is_export(Path(checkpoint).parent):
+        raise SettingsError(
+            f"{checkpoint} is one part of an export. Give its folder, {Path(checkpoint).parent}."
+        )
     from headrace.models.checkpoint import load_trained
+    from headrace.models.objective import Classifier
     from headrace.models.weights import load_pretrained
 
     if not checkpoint:
         return load_pretrained(load_config(**stated))
     defaults: dict[str, Any] = {name: FIELDS[name].default for name in TRAINING_ONLY}
-    if is_export(checkpoint):
-        trained = _open_export(checkpoint, stated)
+    exported = is_export(checkpoint)
+    trained = _open_export(checkpoint, stated) if exported else load_trained(checkpoint)
+    built_in = ("mean", "std", "normalization_location") if exported else ()
+    for name in (*ARCHITECTURE_SETTINGS, *built_in):
+        if name in stated and stated[name] != getattr(trained.config, name):
+            raise SettingsError(f"{checkpoint} has its {name} built in. Leave out {flag(name)}.")
+    if exported:
         stated = {**stated, "device": "cpu", "precision": "32.32"}
-    else:
-        trained = load_trained(checkpoint)
-    return replace(trained, config=with_settings(replace(trained.config, **defaults), stated))
+    trained.config = with_settings(replace(trained.config, **defaults), stated)
+    if isinstance(trained.classifier, Classifier):
+        trained.classifier = Classifier(trained.classifier.model, trained.config).eval()
+    return trained
 
 
 def _open_export(folder: str, stated: Mapping[str, Any]) -> Trained:

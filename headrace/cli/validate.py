@@ -67,6 +67,10 @@ def open_for(trained: Trained, stated: Mapping[str, Any], split: str | None) -> 
                 "--data-path."
             )
         if trained.dataset and factory.is_held_out(config) and not _is_runs_own(trained, config):
+            if "holdout" in stated:
+                raise DatasetError(
+                    "--holdout picks other images than the run held out. Leave it out."
+                )
             raise DatasetError(
                 f"{config.data_path} has changed since the run, so its held-out images cannot be "
                 "told from those it trained on. Restore it, or give other images as --data-path."
@@ -79,7 +83,8 @@ def open_for(trained: Trained, stated: Mapping[str, Any], split: str | None) -> 
     if config.holdout and trained.dataset and _is_runs_own(trained, config):
         return factory.open_split(config, split or "validation")
     if split is None:
-        log.info(f"{config.data_path} has no validation split, so all of it is scored.")
+        seen = ", even images that the run trained on" if trained.dataset else ""
+        log.info(f"{config.data_path} has no validation split, so all of it is scored{seen}.")
     return factory.open_split(replace(config, holdout=0.0), split or "train")
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from headrace.config.model_names import timm_name
+from headrace.config.model_names import is_user_model, timm_name
+from headrace.config.phases import phases_of
 from headrace.config.settings import Config
 from headrace.errors import SettingsError
 
@@ -12,6 +13,21 @@ from headrace.errors import SettingsError
 def check_settings(config: Config) -> None:
     for contradiction in _contradictions(config):
         raise SettingsError(contradiction)
+
+
+def check_for_ipu(config: Config) -> None:
+    """What no IPU can train with, whatever the machine."""
+    if config.precision == "bfloat16":
+        raise SettingsError("An IPU has no bfloat16. Set precision to 16.16, 16.32 or 32.32.")
+    stages = len(config.pipeline_splits) + 1
+    for phase in phases_of(config):
+        accumulation = phase.config.gradient_accumulation
+        if accumulation < 2 * stages - 1:
+            name = "fine_tune_" * phase.fine_tuning + "gradient_accumulation"
+            raise SettingsError(
+                f"A pipeline of {stages} stages needs {name} of at least {2 * stages - 1}, and it "
+                f"is {accumulation}. Raise it, or use fewer pipeline_splits."
+            )
 
 
 def _contradictions(c: Config) -> Iterator[str]:
@@ -29,6 +45,9 @@ def _contradictions(c: Config) -> Iterator[str]:
             yield f"There are no pretrained weights with this {name}. Set it to {plain}."
         if getattr(c, name) != plain and not timm_name(c.model).startswith("efficientnet_b"):
             yield f"{name} is for efficientnet-b0 to -b7, but model is {c.model}. Remove it."
+    for name in ("dropout", "drop_path"):
+        if getattr(c, name) and is_user_model(c.model):
+            yield f"{name} is for timm's models, and model is {c.model}. Set it in that code."
     for name in ("mean", "std"):
         if getattr(c, name) is not None and len(getattr(c, name)) != 3:
             yield f"{name} needs three numbers, for red, green and blue."

@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from headrace.config.checks import check_settings
-from headrace.config.model_names import timm_name
+from headrace.config.model_names import is_user_model, timm_name
 from headrace.config.recipe_file import RecipeFile, plain_name
 from headrace.config.settings import FORMAT_VERSION, IMAGENET_DATA, Config
 from headrace.config.values import parse_settings
@@ -33,6 +33,15 @@ def load_config(
     `config_file` either holds named recipes, of which `recipe` picks one, or plain settings,
     which go between the recipe and `settings`.
     """
+    return combine(layers_of(recipe, config_file, settings))
+
+
+def layers_of(
+    recipe: str | os.PathLike[str] | None,
+    config_file: str | os.PathLike[str] | None,
+    settings: Mapping[str, Any],
+) -> list[dict[str, Any]]:
+    """Each base, the recipe and `settings`, from the bottom up."""
     name = None if recipe is None else os.fspath(recipe)
     if config_file is None:
         layers = _recipe_layers(name)
@@ -41,14 +50,15 @@ def load_config(
         layers = (
             _file_layers(file, name) if file.names else _recipe_layers(name) + _file_layers(file)
         )
-    return _combine({}, [*layers, parse_settings(settings)])
+    return [*layers, parse_settings(settings)]
 
 
 def with_settings(config: Config, settings: Mapping[str, Any]) -> Config:
-    return _combine(dict(vars(config)), [parse_settings(settings)])
+    return combine([parse_settings(settings)], config)
 
 
-def _combine(stated: dict[str, Any], layers: Sequence[Mapping[str, Any]]) -> Config:
+def combine(layers: Sequence[Mapping[str, Any]], beneath: Config | None = None) -> Config:
+    stated = dict(vars(beneath)) if beneath else {}
     for layer in layers:
         stated.update(_implied_by(layer, stated), **layer)
     stated.setdefault("exif_rotation", stated.get("data") not in IMAGENET_DATA)
@@ -105,6 +115,8 @@ def _implied_by(layer: Mapping[str, Any], below: Mapping[str, Any]) -> dict[str,
         implied["training_steps"] = None
     if "image_size" in layer or layer.get("half_res_training"):
         implied["train_image_size"] = None
+    if layer.get("lr_schedule", "step") != "step":
+        implied["lr_epoch_decay"] = ()
     if "warmup_epochs" in layer:
         implied["warmup_steps"] = None
     if "loss_scaling" in layer and below.get("initial_loss_scaling") == below.get("loss_scaling"):
@@ -129,6 +141,8 @@ def _implied_by(layer: Mapping[str, Any], below: Mapping[str, Any]) -> dict[str,
     if "model" in below and model != timm_name(below["model"]):
         # These name parts of the model that is being replaced, or suit only its family.
         implied.update(pipeline_splits=(), recompute_checkpoints=())
+        if is_user_model(model):
+            implied.update(dropout=None, drop_path=None)
         if not model.startswith("efficientnet_b"):
             implied.update(efficientnet_group_dim=1, efficientnet_expand_ratio=6)
         if not re.fullmatch(r"(wide_|se)?res(net|next)\d+(_\d+(x\d+d)?)?", model):

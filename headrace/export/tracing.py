@@ -64,6 +64,8 @@ def trace(
 def _export(model: nn.Module, example: tuple[torch.Tensor, ...]) -> Any:
     from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+    if isinstance(model, torch.jit.ScriptModule):
+        raise HeadraceError("A TorchScript module cannot be traced again. Give the original.")
     shapes = (tuple({0: torch.export.Dim.DYNAMIC} for _ in example),)
     export = functools.partial(
         torch.export.export, _Flat(model), example, dynamic_shapes=shapes, strict=False

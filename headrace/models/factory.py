@@ -2,11 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
-import importlib.util
-import inspect
-import os
-import sys
 from typing import Any
 
 import timm
@@ -16,7 +11,6 @@ from torch import nn
 from headrace.config.model_names import (
     SHORT_NAMES,
     is_user_model,
-    model_file,
     natural_size,
     timm_name,
 )
@@ -24,6 +18,7 @@ from headrace.config.settings import Config
 from headrace.errors import HeadraceError, SettingsError, first_line, some_of, suggest
 from headrace.models.efficientnet import EFFICIENTNET_SCALES, scaled_efficientnet
 from headrace.models.norms import replace_norms
+from headrace.models.own import build_own
 
 
 def create_model(config: Config, num_classes: int, from_hub: bool = False) -> nn.Module:
@@ -31,7 +26,8 @@ def create_model(config: Config, num_classes: int, from_hub: bool = False) -> nn
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed % 2**64)
         if is_user_model(config.model):
-            model = _user_model(config.model, num_classes)
+            size = config.image_size or natural_size(config.model)
+            model = build_own(config.model, num_classes, size)
         else:
             model = _timm_model(config, num_classes, from_hub)
         if config.small_stem:
@@ -76,10 +72,11 @@ def published_settings(name: str) -> dict[str, Any]:
 
 
 def head_of(model: nn.Module) -> list[nn.Module]:
-    """The layers that produce the logits."""
+    """The layers that produce the logits: the model's word, or the last with one per class."""
     finder: Any = getattr(model, "get_classifier", None)
     layers = [m for m in model.modules() if isinstance(m, (nn.Linear, nn.Conv2d))]
-    found = finder() if finder else layers[-1:]
+    fitting = [m for m in layers if len(m.weight) == getattr(model, "num_classes", None)]
+    found = finder() if finder else (fitting or layers)[-1:]
     return [found] if isinstance(found, nn.Module) else list(found)
 
 
@@ -119,33 +116,6 @@ def _unreachable(name: str, error: Exception) -> HeadraceError:
         f"Cannot get the weights of {name} from the model hub ({first_line(error)}). Check the "
         "connection to huggingface.co, or download the file elsewhere and give it as --weights."
     )
-
-
-def _user_model(name: str, num_classes: int) -> nn.Module:
-    """The module is a dotted name or a .py file. Either is looked for in the current folder too."""
-    place, _, function = name.rpartition(":")
-    file = model_file(name)
-    folder = str(file.absolute().parent) if file and file.exists() else os.getcwd()
-    if folder not in sys.path:
-        sys.path.append(folder)
-    try:
-        module = importlib.import_module(file.stem if file else place)
-    except (ImportError, ValueError) as error:
-        raise SettingsError(
-            f"Cannot import {place} for the model {name}: {first_line(error)}. "
-            "Run from its folder, or add that to PYTHONPATH."
-        ) from None
-    build = getattr(module, function, None)
-    if not callable(build):
-        raise SettingsError(
-            f"{place} has no function '{function}'.{suggest(function, dir(module))}"
-        )
-    parameters = inspect.signature(build).parameters.values()
-    by_name = any(p.name == "num_classes" or p.kind == p.VAR_KEYWORD for p in parameters)
-    model = build(num_classes=num_classes) if by_name else build(*[num_classes][: len(parameters)])
-    if not isinstance(model, nn.Module):
-        raise SettingsError(f"{name} must return a torch.nn.Module, not {type(model).__name__}.")
-    return model
 
 
 def _shrink_stem(model: nn.Module, name: str) -> None:

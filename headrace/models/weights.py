@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
-from headrace.config.model_names import is_user_model
+from headrace.config.model_names import is_user_model, timm_name
 from headrace.config.phases import with_preprocessing
 from headrace.config.recipes import from_stored
 from headrace.config.settings import ARCHITECTURE_SETTINGS, PREPROCESSING_SETTINGS, Config
@@ -42,10 +42,33 @@ def with_weights_preprocessing(config: Config) -> Config:
     return with_preprocessing(replace(config, **{n: known[n] for n in unset if known}))
 
 
-def architecture_of(weights: str) -> dict[str, Any]:
-    """The settings that rebuild the model of one of our checkpoints; nothing for other files."""
+def inherited_settings(weights: str, model: str | None) -> dict[str, Any]:
+    """What makes the weights of one of our checkpoints compute what they did in their own run.
+    Nothing for other files, or if `model` names another model."""
     settings = _settings_beside(weights)
-    return {name: settings[name] for name in ARCHITECTURE_SETTINGS if settings}
+    if not settings or (model and _family(model) != _family(settings["model"])):
+        return {}
+    raw = ["normalization_location"] * (settings["normalization_location"] == "none")
+    return {name: settings[name] for name in (*ARCHITECTURE_SETTINGS, *raw)}
+
+
+def _family(model: str) -> str:
+    """The same for a model whose file has moved, or that is named with a tag for its weights."""
+    return model.rpartition(":")[2] if is_user_model(model) else timm_name(model).partition(".")[0]
+
+
+def warn_of_seen_validation(
+    config: Config, classes: Sequence[str], dataset: Mapping[str, Any]
+) -> None:
+    """Which images are held out follows from the whole dataset, so one more photo shifts them."""
+    content = checkpoint.read_file(checkpoint.locate(config.weights or ""))
+    if not checkpoint.is_ours(content) or not {*content["classes"]} & {*classes}:
+        return
+    if not dataset.items() <= (content.get("dataset") or {}).items():
+        log.warning(
+            f"{config.weights} was trained on another selection of images. If it saw some that "
+            "are now held out, the score will be too high. A val/ folder keeps them apart."
+        )
 
 
 def starting_model(config: Config, classes: Sequence[str]) -> nn.Module:
@@ -53,7 +76,7 @@ def starting_model(config: Config, classes: Sequence[str]) -> nn.Module:
     if config.pretrained and is_user_model(config.model):
         raise SettingsError(
             f"pretrained is for timm's models, and model is {config.model}. "
-            "Load its weights in that function, or give them as --weights."
+            "Give its weights as --weights, or pass --no-pretrained."
         )
     model = create_model(config, len(classes), from_hub=config.pretrained)
     if config.weights and not _load(model, config, classes):

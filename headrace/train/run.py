@@ -25,7 +25,11 @@ from headrace.errors import DatasetError, HeadraceError, SettingsError, first_li
 from headrace.models.checkpoint import restored_model
 from headrace.models.places import find_places
 from headrace.models.recompute import kept_places
-from headrace.models.weights import starting_model, with_weights_preprocessing
+from headrace.models.weights import (
+    starting_model,
+    warn_of_seen_validation,
+    with_weights_preprocessing,
+)
 from headrace.train import resuming
 from headrace.train.compiling import compile_run
 from headrace.train.evaluation import under_classes
@@ -61,6 +65,8 @@ def train(config: Config, name: str = "run", resume: bool = False) -> dict[str, 
         fingerprints = resuming.fingerprints(
             training_set, validation_set, schedules[0].steps_per_epoch, checkpoint
         )
+        if config.weights and not checkpoint and factory.is_held_out(config):
+            warn_of_seen_validation(config, training_set.classes, training_set.fingerprint())
         model = _build_model(config, training_set.classes, checkpoint)
         if device.only_compiles:
             return compile_run(device, model, config, training_set, validation_set)

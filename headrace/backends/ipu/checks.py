@@ -5,23 +5,13 @@ from __future__ import annotations
 from headrace.backends.ipu import sdk
 from headrace.backends.ipu.instances import Instances
 from headrace.backends.ipu.stages import stage_count
-from headrace.config.phases import phases_of
+from headrace.config.checks import check_for_ipu
 from headrace.config.settings import Config
 from headrace.errors import SettingsError
 
 
 def check_training(config: Config, instances: Instances | None) -> None:
-    if config.precision == "bfloat16":
-        raise SettingsError("An IPU has no bfloat16. Set precision to 16.16, 16.32 or 32.32.")
-    stages = stage_count(config)
-    for phase in phases_of(config):
-        accumulation = phase.config.gradient_accumulation
-        if accumulation < 2 * stages - 1:
-            name = "fine_tune_" * phase.fine_tuning + "gradient_accumulation"
-            raise SettingsError(
-                f"A pipeline of {stages} stages needs {name} of at least {2 * stages - 1}, and it "
-                f"is {accumulation}. Raise it, or use fewer pipeline_splits."
-            )
+    check_for_ipu(config)
     if instances:
         _check_replicas(config, instances)
     check_hardware(config, instances)

@@ -1,0 +1,105 @@
+"""A user's own model, named as module:function or file.py:function."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import inspect
+import logging
+import os
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+
+import torch
+from torch import nn
+
+from headrace.config.model_names import model_file
+from headrace.errors import SettingsError, first_line, suggest
+
+log = logging.getLogger(__name__)
+
+_folders: dict[str, str] = {}
+"""Where each model file was last imported from, by its module's name."""
+
+
+def build_own(name: str, num_classes: int, image_size: int) -> nn.Module:
+    place, _, function = name.rpartition(":")
+    module = _import(name)
+    build = getattr(module, function, None)
+    if not callable(build):
+        raise SettingsError(
+            f"{place} has no function '{function}'.{suggest(function, dir(module))}"
+        )
+    parameters = inspect.signature(build).parameters.values()
+    by_name = any(p.name == "num_classes" or p.kind == p.VAR_KEYWORD for p in parameters)
+    try:
+        positional = [num_classes][: len(parameters)]
+        model = build(num_classes=num_classes) if by_name else build(*positional)
+        if isinstance(model, nn.Module):
+            _fill_lazy_layers(model, image_size)
+    except Exception as error:
+        raise SettingsError(
+            f"Cannot build {name}: {_describe(error)}. It is called with num_classes alone."
+        ) from error
+    if not isinstance(model, nn.Module):
+        raise SettingsError(f"{name} must return a torch.nn.Module, not {type(model).__name__}.")
+    vars(model).setdefault("num_classes", num_classes)  # as on timm's models; it marks the head
+    return model
+
+
+def _import(name: str) -> ModuleType:
+    """By its plain name, so that worker processes can unpickle its classes."""
+    place, file = name.rpartition(":")[0], model_file(name)
+    if file and not file.exists() and Path(file.name).exists():
+        log.warning(f"{file} is gone, so the {file.name} in this folder is used.")
+        file = Path(file.name)
+    if file and not file.exists():
+        raise SettingsError(
+            f"Cannot import {file}, which does not exist. Check the path, or run from the folder "
+            f"that now holds {file.name}."
+        )
+    folder = str(file.absolute().parent) if file else os.getcwd()
+    earlier = _folders.get(file.stem, folder) if file else folder
+    if file and earlier != folder:  # another model's file had this name
+        sys.modules.pop(file.stem, None)
+        if earlier in sys.path:
+            sys.path.insert(sys.path.index(earlier), folder)
+    if folder not in sys.path:
+        sys.path.append(folder)
+    importlib.invalidate_caches()
+    try:
+        spec = importlib.util.find_spec(file.stem) if file else None
+        found = spec and spec.origin
+        if file and not (found and os.path.exists(found) and file.samefile(found)):
+            raise ImportError(f"Python takes the name {file.stem} for {found or 'a package'}")
+        if file:
+            _folders[file.stem] = folder
+        return importlib.import_module(file.stem if file else place)
+    except Exception as error:
+        cure = "Mend or rename the file" if file else "Run from its folder, or set PYTHONPATH"
+        raise SettingsError(
+            f"Cannot import {place} for the model {name}: {_describe(error)}. {cure}."
+        ) from error
+
+
+def _fill_lazy_layers(model: nn.Module, image_size: int) -> None:
+    tensors = [*model.parameters(), *model.buffers()]
+    if any(
+        isinstance(each, (nn.UninitializedParameter, nn.UninitializedBuffer)) for each in tensors
+    ):
+        modes = [(module, module.training) for module in model.modules()]
+        with torch.no_grad():
+            model.eval()(torch.zeros(1, 3, image_size, image_size))
+        for module, training in modes:
+            module.training = training
+
+
+def _describe(error: Exception) -> str:
+    """With the line of the user's code at which it began."""
+    ours = (__file__, importlib.__file__, importlib.util.__file__)
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = (f for f in frames if f.filename not in ours and not f.filename.startswith("<"))
+    frame = next(theirs, None)
+    return first_line(error) + (f" ({frame.filename}, line {frame.lineno})" if frame else "")
