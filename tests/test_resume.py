@@ -139,7 +139,7 @@ def test_a_model_file_is_found_from_any_folder_and_may_move_but_not_change(photo
     code = MODELS.read_text()
     write(Path("code/resumed_net.py"), code)
     stop_at(2, *tiny(photos), "--model", "code/resumed_net.py:plain")
-    finish(launch([*HEADRACE, "validate", "--checkpoint", "../run"], cwd="code"))
+    finish(launch([*HEADRACE, "validate", "--checkpoint", "."], cwd="run"))
     write(Path("moved/resumed_net.py"), code.replace("3, padding=1", "5, padding=2"))
     resume = [
         *HEADRACE,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from headrace.config.model_names import is_user_model, timm_name
-from headrace.config.phases import phases_of
+from headrace.config.phases import phases_of, stage_count
 from headrace.config.settings import Config
 from headrace.errors import SettingsError
 
@@ -19,7 +19,7 @@ def check_for_ipu(config: Config) -> None:
     """What no IPU can train with, whatever the machine."""
     if config.precision == "bfloat16":
         raise SettingsError("An IPU has no bfloat16. Set precision to 16.16, 16.32 or 32.32.")
-    stages = len(config.pipeline_splits) + 1
+    stages = stage_count(config)
     for phase in phases_of(config):
         accumulation = phase.config.gradient_accumulation
         if accumulation < 2 * stages - 1:
@@ -84,7 +84,7 @@ def _contradictions(c: Config) -> Iterator[str]:
         )
     if c.weight_avg_N == 0:
         yield "weight_avg_N cannot be 0. Give a number of epochs, or -1 for all."
-    stages = len(c.pipeline_splits) + 1
+    stages = stage_count(c)
     if len(c.available_memory_proportion) not in (0, 1, stages):
         yield (
             f"available_memory_proportion has {len(c.available_memory_proportion)} values, but "

@@ -107,7 +107,8 @@ def _building(target: Path) -> Iterator[Path]:
         except OSError:
             raise DatasetError(f"Another pack is writing {target}. Wait for it.") from None
         try:
-            for leftover in [*_packed_files(partial), *(_packed_files(target) if exists else ())]:
+            stale = set(partial.iterdir()) - {partial / UNFINISHED_MARKER}
+            for leftover in [*stale, *(_packed_files(target) if exists else ())]:
                 leftover.unlink()
             yield partial
             if exists:
@@ -116,8 +117,7 @@ def _building(target: Path) -> Iterator[Path]:
                     os.replace(file, target / file.name)
                 (target / UNFINISHED_MARKER).unlink()
             else:
-                for leftover in [*partial.glob(".*"), partial / UNFINISHED_MARKER]:
-                    leftover.unlink()
+                (partial / UNFINISHED_MARKER).unlink()
                 os.replace(partial, target)
         finally:
             shutil.rmtree(partial, ignore_errors=True)

@@ -8,12 +8,7 @@ import timm
 import torch
 from torch import nn
 
-from headrace.config.model_names import (
-    SHORT_NAMES,
-    is_user_model,
-    natural_size,
-    timm_name,
-)
+from headrace.config.model_names import SHORT_NAMES, is_user_model, natural_size, timm_name
 from headrace.config.settings import Config
 from headrace.errors import HeadraceError, SettingsError, first_line, some_of, suggest
 from headrace.models.efficientnet import EFFICIENTNET_SCALES, scaled_efficientnet

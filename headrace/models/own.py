@@ -51,37 +51,52 @@ def build_own(name: str, num_classes: int, image_size: int) -> nn.Module:
 
 def _import(name: str) -> ModuleType:
     """By its plain name, so that worker processes can unpickle its classes."""
-    place, file = name.rpartition(":")[0], model_file(name)
-    if file and not file.exists() and Path(file.name).exists():
-        log.warning(f"{file} is gone, so the {file.name} in this folder is used.")
-        file = Path(file.name)
-    if file and not file.exists():
-        raise SettingsError(
-            f"Cannot import {file}, which does not exist. Check the path, or run from the folder "
-            f"that now holds {file.name}."
-        )
-    folder = str(file.absolute().parent) if file else os.getcwd()
-    earlier = _folders.get(file.stem, folder) if file else folder
-    if file and earlier != folder:  # another model's file had this name
-        sys.modules.pop(file.stem, None)
-        if earlier in sys.path:
-            sys.path.insert(sys.path.index(earlier), folder)
-    if folder not in sys.path:
-        sys.path.append(folder)
-    importlib.invalidate_caches()
+    place, named = name.rpartition(":")[0], model_file(name)
+    file = _located(named) if named else None
     try:
-        spec = importlib.util.find_spec(file.stem) if file else None
-        found = spec and spec.origin
-        if file and not (found and os.path.exists(found) and file.samefile(found)):
-            raise ImportError(f"Python takes the name {file.stem} for {found or 'a package'}")
         if file:
-            _folders[file.stem] = folder
-        return importlib.import_module(file.stem if file else place)
+            return _import_file(file)
+        _look_in(os.getcwd())
+        return importlib.import_module(place)
     except Exception as error:
         cure = "Mend or rename the file" if file else "Run from its folder, or set PYTHONPATH"
         raise SettingsError(
             f"Cannot import {place} for the model {name}: {_describe(error)}. {cure}."
         ) from error
+
+
+def _located(file: Path) -> Path:
+    if file.exists():
+        return file
+    if not Path(file.name).exists():
+        raise SettingsError(
+            f"Cannot import {file}, which does not exist. Check the path, or run from the folder "
+            f"that now holds {file.name}."
+        )
+    log.warning(f"{file} is gone, so the {file.name} in this folder is used.")
+    return Path(file.name)
+
+
+def _import_file(file: Path) -> ModuleType:
+    folder = str(file.absolute().parent)
+    earlier = _folders.get(file.stem, folder)
+    if earlier != folder:  # another model's file had this name
+        sys.modules.pop(file.stem, None)
+        if earlier in sys.path:
+            sys.path.insert(sys.path.index(earlier), folder)
+    _look_in(folder)
+    spec = importlib.util.find_spec(file.stem)
+    found = spec and spec.origin
+    if not (found and os.path.exists(found) and file.samefile(found)):
+        raise ImportError(f"Python takes the name {file.stem} for {found or 'a package'}")
+    _folders[file.stem] = folder
+    return importlib.import_module(file.stem)
+
+
+def _look_in(folder: str) -> None:
+    if folder not in sys.path:
+        sys.path.append(folder)
+    importlib.invalidate_caches()
 
 
 def _fill_lazy_layers(model: nn.Module, image_size: int) -> None:

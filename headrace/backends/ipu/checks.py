@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from headrace.backends.ipu import sdk
 from headrace.backends.ipu.instances import Instances
-from headrace.backends.ipu.stages import stage_count
 from headrace.config.checks import check_for_ipu
+from headrace.config.phases import stage_count
 from headrace.config.settings import Config
 from headrace.errors import SettingsError
 

@@ -19,9 +19,9 @@ from headrace.backends.ipu import sdk
 from headrace.backends.ipu.checks import check_hardware, check_training
 from headrace.backends.ipu.inference import Inference
 from headrace.backends.ipu.instances import find_instances, join, under_poprun
-from headrace.backends.ipu.stages import stage_count
 from headrace.backends.ipu.training import Training
 from headrace.config.launch import Launch
+from headrace.config.phases import stage_count
 from headrace.config.settings import Config
 from headrace.datasets.stream import Stream
 from headrace.errors import HeadraceError, first_line

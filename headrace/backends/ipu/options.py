@@ -10,7 +10,7 @@ import torch
 from headrace.backends.ipu import sdk
 from headrace.backends.ipu.instances import under_poprun
 from headrace.backends.ipu.modules import strides_groups
-from headrace.backends.ipu.stages import stage_count
+from headrace.config.phases import stage_count
 from headrace.config.settings import Config
 
 

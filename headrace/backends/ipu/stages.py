@@ -9,13 +9,8 @@ import torch
 from torch import nn
 
 from headrace.backends.ipu import sdk
-from headrace.config.settings import Config
 from headrace.errors import SettingsError, some_of
 from headrace.models.places import find_places
-
-
-def stage_count(config: Config) -> int:
-    return len(config.pipeline_splits) + 1
 
 
 def split_into_stages(model: nn.Module, names: Sequence[str], image_size: int) -> None:

@@ -114,9 +114,10 @@ def _open(
     root: Path, base: Path, folders: dict[str, Path], others: list[str], split: str
 ) -> Source:
     folder = folders[split]
-    for each in {folder, folders.get("train", folder)}:
+    training = folders.get("train", folder)
+    for each in {folder, training}:
         require_live_links(each)
-    classes = sorted(map(_class_name, subfolders(folders.get("train", folder))))
+    classes = sorted(map(_class_name, subfolders(training)))
     box_file = _find_file(BOX_FILE, [root, base])
     solution = _find_file(SOLUTION_FILE, [base, *list(base.parents)[:3]])
 

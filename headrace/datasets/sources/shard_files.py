@@ -19,16 +19,16 @@ DUPLICATES_FOLDER = "distributed"
 
 def list_shards(ending: str, root: Path) -> dict[str | None, list[Path]]:
     """Shards lie in `root`, or in folders named for their splits."""
-    pattern = re.compile(f"(?:{ending}){COMPRESSED}$")
+    pattern = _readable(ending)
     entries = visible(root) if root.is_dir() else []
     folders = [e for e in entries if e.is_dir()]
     places = {root: entries}
     places.update({Path(e.path): visible(e.path) for e in folders if e.name.lower() in SPLIT_WORDS})
     found: dict[str | None, list[Path]] = {}
-    if root.is_file() and pattern.search(root.name.lower()):
+    if root.is_file() and pattern.search(root.name):
         found[split_in(root.name)] = [root]
     for place, listing in places.items():
-        names = {e.name for e in listing if pattern.search(e.name.lower()) and not e.is_dir()}
+        names = {e.name for e in listing if pattern.search(e.name) and not e.is_dir()}
         for name in sorted(names):
             plain = re.sub(f"(?i){COMPRESSED}$", "", name).replace(".tgz", ".tar")
             if plain == name or plain not in names:  # else it has been unpacked beside itself
@@ -65,7 +65,7 @@ def check_numbering(shards: Sequence[Path]) -> None:
             )
 
 
-def doubts(shards: Sequence[Path]) -> Iterator[str]:
+def doubts(ending: str, shards: Sequence[Path]) -> Iterator[str]:
     """What the names of one split's shards suggest, where no metadata can confirm it."""
     series: dict[str, set[int]] = {}
     for shard in shards:
@@ -79,11 +79,18 @@ def doubts(shards: Sequence[Path]) -> Iterator[str]:
         gap = next(gaps, None) if len(found) > 1 else None
         if gap is not None:
             yield f"The shards named {name} in {shards[0].parent} skip number {gap}. Is it missing?"
+    unread = list(_left_out(ending, shards[0].parent))
+    if unread:
+        yield f"These shards are left out; unpack them beside the others: {some_of(unread, 3)}."
 
 
-def left_out(ending: str, folder: Path) -> Iterator[Path]:
+def _readable(ending: str) -> re.Pattern[str]:
+    return re.compile(f"(?i)(?:{ending}){COMPRESSED}$")
+
+
+def _left_out(ending: str, folder: Path) -> Iterator[Path]:
     """Shards that `list_shards` passes over: one folder deeper, or with an ending of UNREAD."""
-    readable = re.compile(f"(?i)(?:{ending}){COMPRESSED}$")
+    readable = _readable(ending)
     unread = re.compile(f"(?i)(.*(?:{ending}){COMPRESSED}){UNREAD}")
     for entry in visible(folder):
         packed = unread.fullmatch(entry.name)

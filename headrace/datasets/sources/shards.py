@@ -114,7 +114,7 @@ def _open(kind: ShardFormat, root: Path, splits: dict[str, list[Path]], split: s
     labels = [each.labels for each in indexes if len(each.labels)]
     source = ShardSource(kind, root, shards, index)
     if root.is_dir() and not metadata.lengths:
-        source.notes = tuple(_doubts(kind, shards))
+        source.notes = tuple(shard_files.doubts(kind.pattern, shards))
     if min(each.min() for each in labels) < 0:
         source.label_shift = 1
         source.notes += (f"{root} has a label 0, so its labels are read as counted from 0, not 1.",)
@@ -130,13 +130,6 @@ def _open(kind: ShardFormat, root: Path, splits: dict[str, list[Path]], split: s
     found = (names.get(str(i - source.label_shift), str(i)) for i in range(count))
     source.classes, source.applied_steps = metadata.classes or list(found), metadata.applied_steps
     return source
-
-
-def _doubts(kind: ShardFormat, shards: Sequence[Path]) -> Iterator[str]:
-    yield from shard_files.doubts(shards)
-    unread = list(shard_files.left_out(kind.pattern, shards[0].parent))
-    if unread:
-        yield f"These shards are left out; unpack them beside the others: {some_of(unread, 3)}."
 
 
 def _class_names(indexes: Sequence[Index]) -> dict[str, str]:
