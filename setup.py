@@ -70,9 +70,9 @@ if sys.version_info >= (3, 9):
     FLAGS.append("-fvisibility=hidden")
 
 KERNEL = Extension(
-    "headrace.datasets._kernel",
-    sources=sorted(glob("headrace/datasets/kernel/*.c")),
-    depends=glob("headrace/datasets/kernel/*.h"),
+    "headrace.datasets.decode._kernel",
+    sources=sorted(glob("headrace/datasets/decode/kernel/*.c")),
+    depends=glob("headrace/datasets/decode/kernel/*.h"),
     include_dirs=[f"{prefix}/include" for prefix in jpeg_prefixes()],
     library_dirs=[f"{prefix}/lib" for prefix in jpeg_prefixes()],
     libraries=["jpeg", "m"],

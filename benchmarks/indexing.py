@@ -19,7 +19,7 @@ from pathlib import Path
 from PIL import Image
 
 import headrace
-from headrace.datasets.sources import shards, tars
+from headrace.datasets.sources.formats import shards, tars
 from headrace.datasets.sources.index import Rows
 
 SHARDS = 1300

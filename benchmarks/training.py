@@ -110,7 +110,7 @@ def main() -> None:
     if a.plain_loop:
         print(plain_loop(*json.loads(a.plain_loop)))
         return
-    from headrace.datasets.sources.made_up import photo_like_jpeg
+    from headrace.datasets.sources.formats.synthetic import photo_like_jpeg
 
     with tempfile.TemporaryDirectory() as work:
         for i in range(0 if a.photos else 32):

@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from headrace.backends.data import get_data
+    from headrace.api.data import get_data
     from headrace.config.recipes import load_config
-    from headrace.datasets.loader import Loader
-    from headrace.datasets.pipeline import (
+    from headrace.datasets.loading.loader import Loader
+    from headrace.datasets.sources import open_dataset
+    from headrace.datasets.transforms.pipeline import (
         get_multicrop_pipeline,
         get_preprocessing_pipeline,
         match_preprocess,
     )
-    from headrace.datasets.sources import open_dataset
-    from headrace.datasets.steps import IgnoreBboxIfPresent
+    from headrace.datasets.transforms.steps import IgnoreBboxIfPresent
     from headrace.errors import HeadraceError
     from headrace.export.optimize import optimize_model
     from headrace.export.optimized import load_optimized
@@ -39,14 +39,14 @@ __all__ = [
 # Imported on first use, so that the command line answers without waiting for torch.
 _HOMES = {
     "HeadraceError": "errors",
-    "IgnoreBboxIfPresent": "datasets.steps",
-    "Loader": "datasets.loader",
-    "get_data": "backends.data",
-    "get_multicrop_pipeline": "datasets.pipeline",
-    "get_preprocessing_pipeline": "datasets.pipeline",
+    "IgnoreBboxIfPresent": "datasets.transforms.steps",
+    "Loader": "datasets.loading.loader",
+    "get_data": "api.data",
+    "get_multicrop_pipeline": "datasets.transforms.pipeline",
+    "get_preprocessing_pipeline": "datasets.transforms.pipeline",
     "load_config": "config.recipes",
     "load_optimized": "export.optimized",
-    "match_preprocess": "datasets.pipeline",
+    "match_preprocess": "datasets.transforms.pipeline",
     "open_dataset": "datasets.sources",
     "optimize_model": "export.optimize",
 }

@@ -3,7 +3,7 @@
 # Usage, in the environment that tests.sh makes: fuzz.sh [SECONDS [SEED]]. Needs clang's libFuzzer.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-seconds="${1:-300}" seed="${2:-1}" kernel=headrace/datasets/kernel work=build/fuzz
+seconds="${1:-300}" seed="${2:-1}" kernel=headrace/datasets/decode/kernel work=build/fuzz
 python tests/fuzz_parsers.py --jpeg-corpus "$work/corpus"
 clang -g -O1 -ffp-contract=off -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
     -I"$kernel" tests/native/fuzz_kernel.c \

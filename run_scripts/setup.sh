@@ -24,9 +24,9 @@ set_up() {
     [ -x "$ROOT/.venv/bin/pip" ] || "${PYTHON:-python3}" -m venv "$ROOT/.venv"
     source "$ROOT/.venv/bin/activate"
     # Install again only when the kernel or the dependencies have changed.
-    state="$extras $(cat "$ROOT"/setup.* "$ROOT"/headrace/datasets/kernel/* | cksum)"
+    state="$extras $(cat "$ROOT"/setup.* "$ROOT"/headrace/datasets/decode/kernel/* | cksum)"
     if ! grep -qsxF "$state" "$ROOT/.venv/installed" ||
-        ! compgen -G "$ROOT/headrace/datasets/_kernel.*.so" >/dev/null; then
+        ! compgen -G "$ROOT/headrace/datasets/decode/_kernel.*.so" >/dev/null; then
         echo "Installing Headrace into $ROOT/.venv. The first time, torch takes some minutes." >&2
         pip install --quiet --editable "$ROOT$extras"
         echo "$state" >"$ROOT/.venv/installed"

@@ -23,7 +23,7 @@ from runs_for_tests import (
     wait_until,
 )
 
-from headrace.backends.ddp_cluster import meeting_place
+from headrace.backends.distributed.ddp import meeting_place
 from headrace.config.launch import Launch
 
 GROUP_NORM = ["--norm-type", "group", "--norm-num-groups", "2"]
@@ -133,7 +133,7 @@ def test_gradients_are_exchanged_once_per_update(photos, monkeypatch):
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
     from headrace import backends
-    from headrace.backends.ddp_cluster import DdpCluster
+    from headrace.backends.distributed.ddp import DdpCluster
     from headrace.cli import main
 
     exchanges = []

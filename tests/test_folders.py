@@ -25,8 +25,9 @@ from PIL import Image
 from runs_for_tests import tiny
 
 from headrace import HeadraceError, Loader, get_preprocessing_pipeline, open_dataset
-from headrace.datasets.sources import folders, index
+from headrace.datasets.sources import index
 from headrace.datasets.sources.base import hold_out
+from headrace.datasets.sources.formats import folders
 
 BOXES = "imagenet_2012_bounding_boxes.csv"
 

@@ -192,7 +192,7 @@ def test_a_model_that_does_not_suit_is_refused(poptorch, train, settings, words)
     ],
 )
 def test_settings_must_agree_with_poprun(poptorch, monkeypatch, settings, words):
-    from headrace.backends.cluster import Cluster
+    from headrace.backends.distributed.cluster import Cluster
     from headrace.backends.ipu.device import IpuDevice
     from headrace.config.launch import detect_launch
 

@@ -15,8 +15,10 @@ from PIL import Image, ImageOps
 from torchvision import transforms
 
 import headrace
-from headrace.datasets import geometry, native, order
-from headrace.datasets.sources.made_up import photo_like_jpeg
+from headrace.datasets import order
+from headrace.datasets.decode import native
+from headrace.datasets.sources.formats.synthetic import photo_like_jpeg
+from headrace.datasets.transforms import geometry
 
 FILTERS = [Image.Resampling.BILINEAR, Image.Resampling.BICUBIC]
 # Before 13, Pillow takes the two passes in another order for some shapes.

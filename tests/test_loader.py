@@ -17,7 +17,7 @@ from torchvision import transforms
 
 import headrace
 from headrace import HeadraceError, Loader, get_preprocessing_pipeline, open_dataset
-from headrace.datasets import threads
+from headrace.datasets.loading import threads
 from headrace.datasets.sources.base import Selection
 
 TRAIN = get_preprocessing_pipeline(True, 16, eightbit=True)

@@ -18,7 +18,7 @@ from torch import nn
 
 from headrace import HeadraceError, get_preprocessing_pipeline, load_config
 from headrace.models import factory, weights
-from headrace.models.places import find_places
+from headrace.models.module_paths import find_places
 from headrace.models.recompute import kept_places, recomputing
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-KERNEL = Path(__file__).parents[1] / "headrace/datasets/kernel"
+KERNEL = Path(__file__).parents[1] / "headrace/datasets/decode/kernel"
 TOOLS = ["aarch64-linux-gnu-gcc", "qemu-aarch64"]
 
 

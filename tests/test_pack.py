@@ -13,7 +13,7 @@ from PIL import Image
 from tfrecord.reader import tfrecord_loader
 
 from headrace import HeadraceError, Loader, get_preprocessing_pipeline, open_dataset
-from headrace.datasets import packing
+from headrace.datasets.tools import packing
 
 STEPS = ["--train-steps", "Resize(256)", "--validation-steps", "Resize(256)", "CenterCrop(224)"]
 

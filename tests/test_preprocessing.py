@@ -9,9 +9,9 @@ from torchvision import transforms
 from torchvision.transforms import functional
 
 import headrace
-from headrace.datasets import geometry, photometric, policies, steps
 from headrace.datasets.order import Draws, keys_for
-from headrace.datasets.pipeline import Pipeline
+from headrace.datasets.transforms import colour, geometry, policies, steps
+from headrace.datasets.transforms.pipeline import Pipeline
 
 NORMALIZE = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 STANDARD = transforms.Compose(
@@ -153,14 +153,14 @@ def test_a_pipeline_called_directly_follows_torchs_seed():
 
 
 COLOUR_CHANGES = [
-    *[(photometric.BRIGHTNESS, a, functional.adjust_brightness) for a in (0.6, 1.37)],
-    *[(photometric.CONTRAST, a, functional.adjust_contrast) for a in (0.6, 1.37)],
-    *[(photometric.SATURATION, a, functional.adjust_saturation) for a in (0.81, 1.2)],
-    *[(photometric.HUE, a, functional.adjust_hue) for a in (-0.5, -0.1, 0.03, 0.4)],
-    (photometric.GREYSCALE, 0, lambda image, _: functional.rgb_to_grayscale(image, 3)),
-    (photometric.BLUR, 0.1, lambda image, sigma: functional.gaussian_blur(image, 3, sigma)),
-    (photometric.BLUR, 1.9, lambda image, sigma: functional.gaussian_blur(image, 13, sigma)),
-    (photometric.SOLARIZE, 128, functional.solarize),
+    *[(colour.BRIGHTNESS, a, functional.adjust_brightness) for a in (0.6, 1.37)],
+    *[(colour.CONTRAST, a, functional.adjust_contrast) for a in (0.6, 1.37)],
+    *[(colour.SATURATION, a, functional.adjust_saturation) for a in (0.81, 1.2)],
+    *[(colour.HUE, a, functional.adjust_hue) for a in (-0.5, -0.1, 0.03, 0.4)],
+    (colour.GREYSCALE, 0, lambda image, _: functional.rgb_to_grayscale(image, 3)),
+    (colour.BLUR, 0.1, lambda image, sigma: functional.gaussian_blur(image, 3, sigma)),
+    (colour.BLUR, 1.9, lambda image, sigma: functional.gaussian_blur(image, 13, sigma)),
+    (colour.SOLARIZE, 128, functional.solarize),
 ]
 
 
@@ -173,7 +173,7 @@ def test_each_colour_change_is_within_a_level_of_torchvisions(code, amount, orac
     for form in ("simd", "portable", "off"):
         monkeypatch.setenv("HEADRACE_KERNEL", form)
         results[form] = pixels[None].copy()
-        photometric.adjust(results[form], np.array([[[code, amount]]]))
+        colour.adjust(results[form], np.array([[[code, amount]]]))
         error = np.abs(results[form][0].astype(int) - expected)
         assert error.max() <= 1 and error.mean() < 0.05
     np.testing.assert_array_equal(results["simd"], results["portable"])
@@ -183,16 +183,16 @@ def test_multicrop_draws_dinos_augmentations_at_their_rates():
     views = headrace.get_multicrop_pipeline().views
     for view, blur, solarize in ((views[0], 1, 0), (views[1], 0.1, 0.2), (views[9], 0.5, 0)):
         numbers = draws(5000)
-        colours = [s for s in view.transforms if isinstance(s, photometric.Colour)]
+        colours = [s for s in view.transforms if isinstance(s, colour.Colour)]
         codes, amounts = np.concatenate([s.operations(numbers) for s in colours], axis=1).T
         expected = {
-            photometric.BRIGHTNESS: (0.8, 0.6, 1.4),
-            photometric.CONTRAST: (0.8, 0.6, 1.4),
-            photometric.SATURATION: (0.8, 0.8, 1.2),
-            photometric.HUE: (0.8, -0.1, 0.1),
-            photometric.GREYSCALE: (0.2, 0, 0),
-            photometric.BLUR: (blur, 0.1, 2),
-            photometric.SOLARIZE: (solarize, 128, 128),
+            colour.BRIGHTNESS: (0.8, 0.6, 1.4),
+            colour.CONTRAST: (0.8, 0.6, 1.4),
+            colour.SATURATION: (0.8, 0.8, 1.2),
+            colour.HUE: (0.8, -0.1, 0.1),
+            colour.GREYSCALE: (0.2, 0, 0),
+            colour.BLUR: (blur, 0.1, 2),
+            colour.SOLARIZE: (solarize, 128, 128),
         }
         for code, (rate, low, high) in expected.items():
             chosen = amounts[codes == code]

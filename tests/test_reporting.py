@@ -9,7 +9,8 @@ import pytest
 from datasets_for_tests import write_folder
 from runs_for_tests import metrics_of, read, tiny
 
-from headrace.train import loggers, record
+from headrace.train import record
+from headrace.train.callbacks import loggers
 
 
 class Page(HTMLParser):

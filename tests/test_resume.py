@@ -26,7 +26,7 @@ from runs_for_tests import (
     wait_until,
 )
 
-from headrace.datasets.sources.folders import FolderSource
+from headrace.datasets.sources.formats.folders import FolderSource
 from headrace.train import record
 
 

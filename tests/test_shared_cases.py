@@ -11,8 +11,8 @@ from datasets_for_tests import SHARED, needs_shared
 from PIL import Image
 
 import headrace
-from headrace.datasets.pipeline import Pipeline
-from headrace.datasets.steps import RandomResizedCrop, ToByte
+from headrace.datasets.transforms.pipeline import Pipeline
+from headrace.datasets.transforms.steps import RandomResizedCrop, ToByte
 
 pytestmark = needs_shared
 CASES = 63

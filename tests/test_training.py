@@ -16,12 +16,12 @@ from torch.nn import functional
 from torchvision import transforms
 
 import headrace
-from headrace.backends.cluster import Cluster
+from headrace.backends.distributed.cluster import Cluster
 from headrace.backends.torch_device import TorchDevice
 from headrace.config.recipes import shipped_recipes
 from headrace.datasets import factory, order
-from headrace.models.mixing import Mixing
 from headrace.models.objective import Objective
+from headrace.objectives.mixing import Mixing
 from headrace.train.schedule import schedules_of
 
 PLAIN = transforms.Compose(

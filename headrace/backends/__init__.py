@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 import torch
 
-from headrace.backends.cluster import Cluster
 from headrace.backends.device import Device
+from headrace.backends.distributed.cluster import Cluster
 from headrace.backends.ipu import sdk
 from headrace.backends.ipu.device import IpuDevice
 from headrace.backends.torch_device import CpuDevice, CudaDevice
@@ -49,10 +49,10 @@ def _join(config: Config, launch: Launch, device: str) -> Cluster:
         under_mpi = launch.launcher in ("mpirun", "mpiexec") and importlib.util.find_spec("horovod")
         engine = "horovod" if under_mpi or launch.launcher == "horovodrun" else "ddp"
     if engine == "horovod":
-        from headrace.backends.horovod_cluster import HorovodCluster
+        from headrace.backends.distributed.horovod import HorovodCluster
 
         return HorovodCluster(launch, config.rank_timeout)
-    from headrace.backends.ddp_cluster import DdpCluster
+    from headrace.backends.distributed.ddp import DdpCluster
 
     gpu = torch.cuda.current_device() if device == "cuda" else None
     return DdpCluster(launch, config.rank_timeout, gpu)

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from headrace.backends.cluster import Cluster
+from headrace.backends.distributed.cluster import Cluster
 from headrace.config.launch import Launch
 from headrace.config.settings import Config
-from headrace.datasets.stream import Stream
+from headrace.datasets.loading.stream import Stream
 from headrace.models.objective import Objective
 
 

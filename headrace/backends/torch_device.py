@@ -14,16 +14,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from headrace.backends.cluster import Cluster
 from headrace.backends.device import Device, Logits
+from headrace.backends.distributed.cluster import Cluster
 from headrace.backends.optimizers import create_optimizer, load_optimizer_state, optimizer_state
 from headrace.backends.transfer import PinnedTransfer
 from headrace.config.launch import Launch
 from headrace.config.phases import phases_of
 from headrace.config.settings import FIELDS, IPU_SETTINGS, Config
 from headrace.datasets.factory import make_loader
+from headrace.datasets.loading.stream import Stream
 from headrace.datasets.order import deal, derive
-from headrace.datasets.stream import Stream
 from headrace.errors import SettingsError
 from headrace.models.objective import Objective
 from headrace.models.recompute import kept_places, recomputing

@@ -30,7 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     config = flags.config_from(arguments)
 
-    from headrace.datasets import factory, native
+    from headrace.datasets import factory
+    from headrace.datasets.decode import native
     from headrace.models.weights import with_weights_preprocessing
     from headrace.train import speed
 

@@ -12,7 +12,7 @@ from headrace.cli.console import print_table
 from headrace.config.launch import cores_per_process
 
 if TYPE_CHECKING:
-    from headrace.datasets.checking import Findings
+    from headrace.datasets.tools.checking import Findings
 
 MOST_CLASSES_LISTED = 30
 
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    from headrace.datasets.checking import check_dataset
+    from headrace.datasets.tools.checking import check_dataset
 
     findings = check_dataset(arguments.path, arguments.workers or cores_per_process())
     if findings.sources and not arguments.json:
@@ -57,11 +57,11 @@ def _print_contents(findings: Findings) -> None:
 
 
 def _draw(findings: Findings, samples: Path | None, chart: Path | None) -> None:
-    from headrace.datasets import pictures
+    from headrace.datasets.tools import plots
 
     first = next(iter(findings.sources.values()))
     if samples:
-        pictures.save_samples(first, samples)
+        plots.save_samples(first, samples)
     if chart:
         counts = {split: findings.label_counts(split) for split in findings.sources}
-        pictures.save_class_counts(first.classes, counts, chart)
+        plots.save_class_counts(first.classes, counts, chart)

@@ -90,7 +90,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 def _read(trained: Trained, stated: Mapping[str, Any], most: int) -> Data:
     from headrace.datasets import factory
     from headrace.datasets.sources import find_splits
-    from headrace.datasets.sources.folders import FileList
+    from headrace.datasets.sources.formats.folders import FileList
     from headrace.export.images import read_images
     from headrace.train.evaluation import under_classes
 
@@ -119,7 +119,7 @@ def _read(trained: Trained, stated: Mapping[str, Any], most: int) -> Data:
 
 
 def _holds_loose_images(path: str) -> bool:
-    from headrace.datasets.decoding import EXTENSIONS
+    from headrace.datasets.decode.pillow import EXTENSIONS
 
     folder = Path(path).expanduser()
     names = (

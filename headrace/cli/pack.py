@@ -30,9 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    from headrace.datasets import native
-    from headrace.datasets.packing import PackOptions, pack
+    from headrace.datasets.decode import native
     from headrace.datasets.sources import find_splits, open_dataset, warn_of_unread_split
+    from headrace.datasets.tools.packing import PackOptions, pack
 
     if (arguments.jpeg_quality or 0) > 100:
         raise SettingsError(f"--jpeg-quality goes up to 100, not {arguments.jpeg_quality}.")

@@ -40,8 +40,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     if arguments.csv and arguments.json:
         raise SettingsError("--csv and --json each choose the output's form. Give only one.")
     from headrace.backends import open_backend
-    from headrace.datasets.sources.folders import FileList
-    from headrace.datasets.stream import SKIPPED
+    from headrace.datasets.loading.stream import SKIPPED
+    from headrace.datasets.sources.formats.folders import FileList
     from headrace.models.labels import readable_names
     from headrace.train.evaluation import logits_of
 

@@ -10,18 +10,19 @@ import numpy as np
 
 from headrace.config.phases import with_preprocessing
 from headrace.config.settings import MADE_UP_DATA, Config
-from headrace.datasets import pipeline, policies, steps
+from headrace.datasets.loading.stream import Stream
 from headrace.datasets.order import Dealing
-from headrace.datasets.plan import Plan
-from headrace.datasets.sources import FORMATS, cifar, find_splits, made_up, open_dataset
+from headrace.datasets.sources import FORMATS, find_splits, open_dataset
 from headrace.datasets.sources.base import Source, hold_out
+from headrace.datasets.sources.formats import cifar, synthetic
+from headrace.datasets.sources.formats.shapes import shapes_folder
 from headrace.datasets.sources.index import cache_folder
-from headrace.datasets.sources.shapes import shapes_folder
-from headrace.datasets.stream import Stream
+from headrace.datasets.transforms import pipeline, policies, steps
+from headrace.datasets.transforms.plan import Plan
 from headrace.errors import DamagedImage, SettingsError
 
 if TYPE_CHECKING:
-    from headrace.datasets.loader import UpdateLoader
+    from headrace.datasets.loading.loader import UpdateLoader
 
 log = logging.getLogger(__name__)
 
@@ -113,7 +114,7 @@ def require_one_update(config: Config, source: Source, updates_per_call: int = 1
 def make_loader(
     config: Config, stream: Stream, rank: int, world_size: int, drop_last: bool
 ) -> UpdateLoader:
-    from headrace.datasets.loader import UpdateLoader
+    from headrace.datasets.loading.loader import UpdateLoader
 
     if drop_last:
         require_one_update(config, stream.source)
@@ -154,11 +155,11 @@ def _made_up(config: Config, split: str) -> Source:
     assert config.image_size
     length = config.iterations * config.device_iterations * config.global_batch_size
     if config.data != "real":
-        return made_up.GeneratedSource(split, length, config.image_size, config.data)
+        return synthetic.GeneratedSource(split, length, config.image_size, config.data)
     jpegs = []
     if config.data_path:
         photos = open_dataset(config.data_path)
-        chosen = np.linspace(0, len(photos) - 1, made_up.DISTINCT_JPEGS).astype(np.int64)
+        chosen = np.linspace(0, len(photos) - 1, synthetic.DISTINCT_JPEGS).astype(np.int64)
         stored = [each for each in photos.read(chosen) if not isinstance(each, DamagedImage)]
         jpegs = [each.tobytes() if isinstance(each, memoryview) else each for each in stored]
-    return made_up.RepeatedSource(split, length, jpegs)
+    return synthetic.RepeatedSource(split, length, jpegs)

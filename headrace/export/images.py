@@ -9,8 +9,8 @@ import numpy as np
 
 from headrace.config.settings import Config
 from headrace.datasets.factory import make_loader, make_stream
+from headrace.datasets.loading.stream import SKIPPED
 from headrace.datasets.sources.base import Selection, Source
-from headrace.datasets.stream import SKIPPED
 from headrace.errors import DatasetError
 from headrace.export.samples import MOST_FOR_CALIBRATION, Data, Samples, divide, shuffled_rows
 

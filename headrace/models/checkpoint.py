@@ -14,7 +14,7 @@ from torch import nn
 import headrace
 from headrace.config.recipes import from_stored
 from headrace.config.settings import Config
-from headrace.datasets.pipeline import short_side
+from headrace.datasets.transforms.pipeline import short_side
 from headrace.errors import HeadraceError
 from headrace.models.factory import create_model
 from headrace.models.objective import Classifier

@@ -11,9 +11,9 @@ from torch import nn
 from headrace.config.model_names import SHORT_NAMES, is_user_model, natural_size, timm_name
 from headrace.config.settings import Config
 from headrace.errors import HeadraceError, SettingsError, first_line, some_of, suggest
+from headrace.models.custom import build_own
 from headrace.models.efficientnet import EFFICIENTNET_SCALES, scaled_efficientnet
 from headrace.models.norms import replace_norms
-from headrace.models.own import build_own
 
 
 def create_model(config: Config, num_classes: int, from_hub: bool = False) -> nn.Module:

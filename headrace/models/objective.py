@@ -12,7 +12,7 @@ from headrace.config.phases import with_preprocessing
 from headrace.config.settings import Config
 from headrace.datasets.order import derive
 from headrace.errors import SettingsError, first_line
-from headrace.models.mixing import Mixing
+from headrace.objectives.mixing import Mixing
 
 _WRONG_SIZE = re.compile(
     "Kernel size|too small|Input (height|width)|more than 1 value per channel|shapes cannot be"

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from headrace.models.places import blocks_of, find_places
+from headrace.models.module_paths import blocks_of, find_places
 
 
 def kept_places(model: nn.Module, mode: str, names: Sequence[str]) -> list[str]:

@@ -11,8 +11,8 @@ from headrace.config.phases import phases_of
 from headrace.config.settings import Config
 from headrace.datasets.factory import make_stream
 from headrace.datasets.sources.base import Source
+from headrace.models.module_paths import freeze_before
 from headrace.models.objective import Classifier, Objective
-from headrace.models.places import freeze_before
 from headrace.train.evaluation import logits_of
 
 

@@ -16,8 +16,8 @@ from tqdm import tqdm
 from headrace.backends.device import Device, Logits
 from headrace.config.settings import Config
 from headrace.datasets.factory import make_stream
+from headrace.datasets.loading.stream import SKIPPED
 from headrace.datasets.sources.base import Source, relabelled
-from headrace.datasets.stream import SKIPPED
 from headrace.errors import DatasetError, some_of
 from headrace.models.weights import is_unnamed, same_classes
 

@@ -13,8 +13,8 @@ from headrace.config.settings import Config
 from headrace.datasets.factory import make_stream
 from headrace.datasets.sources.base import Source
 from headrace.models.checkpoint import make_checkpoint
+from headrace.models.module_paths import freeze_before
 from headrace.models.objective import Classifier, Objective
-from headrace.models.places import freeze_before
 from headrace.train.averaging import WeightAverage
 from headrace.train.evaluation import Scores, evaluate
 from headrace.train.meter import Diverged, Meter

@@ -8,8 +8,8 @@ from typing import Any
 
 from headrace.config.recipes import to_yaml
 from headrace.config.settings import Config
-from headrace.train.loggers import Loggers
-from headrace.train.progress import Progress
+from headrace.train.callbacks.loggers import Loggers
+from headrace.train.callbacks.progress import Progress
 from headrace.train.run_folder import RunFolder
 
 

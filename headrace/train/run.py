@@ -19,11 +19,12 @@ from headrace.backends.device import Device
 from headrace.config.model_names import model_file
 from headrace.config.phases import phases_of
 from headrace.config.settings import MADE_UP_DATA, Config
-from headrace.datasets import factory, native
+from headrace.datasets import factory
+from headrace.datasets.decode import native
 from headrace.datasets.sources.base import Source
 from headrace.errors import DatasetError, HeadraceError, SettingsError, first_line
 from headrace.models.checkpoint import restored_model
-from headrace.models.places import find_places
+from headrace.models.module_paths import find_places
 from headrace.models.recompute import kept_places
 from headrace.models.weights import (
     starting_model,

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from headrace.backends.cluster import Cluster
 from headrace.backends.device import Device, Logits
+from headrace.backends.distributed.cluster import Cluster
 from headrace.backends.ipu import sdk
 from headrace.backends.ipu.checks import check_hardware, check_training
 from headrace.backends.ipu.inference import Inference
@@ -23,7 +23,7 @@ from headrace.backends.ipu.training import Training
 from headrace.config.launch import Launch
 from headrace.config.phases import stage_count
 from headrace.config.settings import Config
-from headrace.datasets.stream import Stream
+from headrace.datasets.loading.stream import Stream
 from headrace.errors import HeadraceError, first_line
 from headrace.models.objective import Classifier, Objective
 

@@ -11,7 +11,7 @@ from headrace.backends.ipu.modules import for_inference
 from headrace.backends.ipu.options import inference_options
 from headrace.backends.ipu.rows import blank_chunk
 from headrace.config.settings import Config
-from headrace.datasets.stream import Stream
+from headrace.datasets.loading.stream import Stream
 from headrace.models.objective import Classifier
 
 

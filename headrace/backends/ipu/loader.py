@@ -15,10 +15,10 @@ from headrace.backends.ipu import sdk
 from headrace.backends.ipu.rows import Chunk, Layout, Rows, already_batched, fill
 from headrace.config.settings import Config
 from headrace.datasets.factory import damage_limit
-from headrace.datasets.loader import Loader
+from headrace.datasets.loading.loader import Loader
+from headrace.datasets.loading.stream import SKIPPED, Stream
+from headrace.datasets.loading.threads import PREFETCH_BYTES, sample_bytes
 from headrace.datasets.order import Dealing
-from headrace.datasets.stream import SKIPPED, Stream
-from headrace.datasets.threads import PREFETCH_BYTES, sample_bytes
 from headrace.errors import HeadraceError, first_line
 
 LARGEST_REBATCH = 1024

@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from headrace.datasets.loading.stream import SKIPPED, Damage, Stream
 from headrace.datasets.order import Dealing
-from headrace.datasets.stream import SKIPPED, Damage, Stream
 
 ENDLESS = 1 << 60
 PADDING = -1

@@ -10,7 +10,7 @@ from torch import nn
 
 from headrace.backends.ipu import sdk
 from headrace.errors import SettingsError, some_of
-from headrace.models.places import find_places
+from headrace.models.module_paths import find_places
 
 
 def split_into_stages(model: nn.Module, names: Sequence[str], image_size: int) -> None:

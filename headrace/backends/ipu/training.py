@@ -16,8 +16,8 @@ from headrace.backends.ipu.optimizers import create_optimizer
 from headrace.backends.ipu.options import training_options
 from headrace.backends.ipu.rows import blank_chunk
 from headrace.config.settings import Config
+from headrace.datasets.loading.stream import Stream
 from headrace.datasets.order import derive
-from headrace.datasets.stream import Stream
 from headrace.errors import SettingsError
 from headrace.models.objective import Objective
 

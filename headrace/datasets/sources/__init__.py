@@ -9,8 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from headrace.datasets.sources import cifar, folders, tars, tfrecords, tree
+from headrace.datasets.sources import tree
 from headrace.datasets.sources.base import Source, Splits
+from headrace.datasets.sources.formats import cifar, folders, tars, tfrecords
 from headrace.datasets.sources.splits import SPLIT_WORDS, visible
 from headrace.errors import DatasetError, first_line
 

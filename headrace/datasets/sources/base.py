@@ -10,7 +10,7 @@ from typing import Any, Dict
 
 import numpy as np
 
-from headrace.datasets.decoding import decode
+from headrace.datasets.decode.pillow import decode
 from headrace.datasets.order import keys_for
 from headrace.errors import DamagedImage, DatasetError
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from headrace.datasets.decoding import EXTENSIONS
+from headrace.datasets.decode.pillow import EXTENSIONS
 from headrace.errors import DatasetError
 from headrace.files import read_text
 

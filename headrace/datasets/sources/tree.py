@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from headrace.datasets.decoding import EXTENSIONS
+from headrace.datasets.decode.pillow import EXTENSIONS
 from headrace.datasets.sources.index import Build
 from headrace.datasets.sources.splits import SPLIT_WORDS, split_in, visible
 from headrace.errors import DatasetError, some_of

@@ -1,0 +1,1 @@
+"""From a file's bytes to pixels, with Pillow or with the native kernel."""

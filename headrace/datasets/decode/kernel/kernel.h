@@ -1,0 +1,200 @@
+/* The native input path: from JPEG bytes to resized crops in a batch.
+ *
+ * Only module.c and files.c know of Python, so the rest also builds alone, for fuzzing and for other
+ * processors. Nothing here reports a reason for failing: the caller hands any image that the
+ * kernel declines to Pillow, which either decodes it or says what is wrong with it.
+ */
+#ifndef HEADRACE_KERNEL_H
+#define HEADRACE_KERNEL_H
+
+#include <setjmp.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include <jpeglib.h>
+
+#ifndef JCS_EXTENSIONS
+#error "The kernel needs libjpeg-turbo; these headers belong to another libjpeg."
+#endif
+
+#define ALWAYS_INLINE static inline __attribute__((always_inline))
+#define UNLIKELY(condition) __builtin_expect(!!(condition), 0)
+#define LESSER(a, b) ((a) < (b) ? (a) : (b))
+#define GREATER(a, b) ((a) > (b) ? (a) : (b))
+#define ROUND_UP(value, unit) (((value) + (unit) - 1) / (unit) * (unit))
+
+#if defined(__x86_64__)
+#define WITH_AVX2 __attribute__((target("avx2,bmi,bmi2,movbe")))
+#endif
+
+/* ---- Memory that a thread keeps from one image to the next ---- */
+
+typedef struct {
+    void *data;
+    size_t capacity;
+} Scratch;
+
+/* Room for `size` bytes, or NULL. Earlier contents are lost when it grows. */
+static inline void *reserve(Scratch *scratch, size_t size) {
+    if (size > scratch->capacity) {
+        free(scratch->data);
+        size += size / 4;
+        scratch->data = calloc(size, 1);
+        scratch->capacity = scratch->data ? size : 0;
+    }
+    return scratch->data;
+}
+
+/* ---- header.c ---- */
+
+typedef struct {
+    int width, height;         /* as stored */
+    int orientation;           /* EXIF's 1 to 8 */
+    int mcu_width, mcu_height; /* in pixels */
+    size_t size_offset;        /* where the frame header gives the height and width */
+    bool single_scan;          /* sequential, with every component interleaved */
+    bool multi_picture;        /* MPO: holds offsets that rewriting the file would break */
+} Header;
+
+bool read_header(const uint8_t *data, size_t size, Header *header);
+
+typedef struct {
+    struct jpeg_error_mgr manager;
+    jmp_buf escape;
+} Trap;
+
+/* An error manager that jumps to `trap->escape` on libjpeg's errors and on its warnings. */
+struct jpeg_error_mgr *set_trap(Trap *trap);
+
+/* ---- entropy.c ---- */
+
+typedef struct Entropy Entropy;
+
+/* A rectangle of MCUs within an image of `across` by `down`. */
+typedef struct {
+    int left, top, width, across, down;
+} McuWindow;
+
+Entropy *entropy_create(void);
+void entropy_destroy(Entropy *entropy);
+/* Make `info` receive the MCUs of `window`, decoded from the scan that starts at `scan`. */
+bool entropy_attach(Entropy *entropy, j_decompress_ptr info, const uint8_t *scan,
+                    const uint8_t *end, McuWindow window, bool simd);
+
+/* ---- resample.c, resample_simd.c ---- */
+
+enum { BILINEAR, BICUBIC };
+enum { WEIGHT_BITS = 22, TAP_GROUP = 4 };
+
+/* How one axis of an output comes from a crop of the upright image. */
+typedef struct {
+    int origin, length; /* the crop */
+    int resized;        /* its length after resizing */
+    int offset, count;  /* the part of that which is kept; what lies outside is black */
+    bool flipped;       /* reverse the output */
+    int extent;         /* the length of the whole image */
+    bool mirrored;      /* the stored pixels run the other way */
+    int reduction;      /* they are decoded at 1 / reduction of their size */
+} Mapping;
+
+typedef struct {
+    int count, taps;  /* outputs, and weights per output */
+    int first, last;  /* the decoded pixels that any output reads: first <= pixel < last */
+    int32_t *starts;  /* per output, its first decoded pixel, counted from `first` */
+    int32_t *lengths; /* per output, how many of its weights count */
+    int32_t *weights;
+    int16_t *halves; /* per group of taps, the weights' high parts and then their low bytes */
+    Scratch memory;
+} Axis;
+
+bool plan_axis(Axis *axis, Mapping mapping, int filter);
+
+typedef struct {
+    /* RGBX rows to RGB rows. Reads up to `taps` pixels, and writes up to ROW_SLACK bytes, past
+     * the end of each row. */
+    void (*across)(const Axis *axis, const uint8_t *in, size_t in_stride, uint8_t *out,
+                   size_t out_stride, int rows);
+    /* One output row of `bytes` bytes, from the rows that start at `in`. */
+    void (*down)(const Axis *axis, int row, const uint8_t *in, size_t stride, uint8_t *out,
+                 size_t bytes);
+} Resampler;
+
+enum { ROW_SLACK = 16 };
+extern const Resampler PORTABLE_RESAMPLER, SIMD_RESAMPLER;
+/* "avx2" or "neon" where this processor can run SIMD_RESAMPLER, otherwise NULL. */
+const char *simd_name(void);
+
+/* ---- render.c, decode.c ---- */
+
+/* A row of the array that datasets/transforms/geometry.py makes. */
+typedef struct {
+    int32_t x, y, width, height, resized_width, resized_height, left, top, flip;
+} Placement;
+
+typedef struct {
+    Placement placement;
+    int width, height, filter;
+    uint8_t *pixels; /* height x width x 3 */
+} View;
+
+typedef struct {
+    bool exif_rotation, reduce, simd;
+} Options;
+
+typedef struct {
+    int left, top, right, bottom;
+} Region;
+
+/* Receives up to BAND_ROWS RGBX rows; `pixels` is the region's left edge in row `top`. */
+typedef void (*RowSink)(void *context, const uint8_t *pixels, size_t stride, int top, int rows);
+
+/* One view's resize, under way. */
+typedef struct {
+    Axis across, down;
+    bool down_first, upside_down;
+    Scratch rows; /* `capacity` rows that wait to be resized down, from row `held_from` on */
+    size_t stride;
+    int capacity, held_from, finished;
+    uint8_t *pixels;
+} Pass;
+
+enum { MAX_VIEWS = 64, BAND_ROWS = 16 };
+
+typedef struct {
+    Entropy *entropy;
+    Scratch band, turned, planes;
+    Pass passes[MAX_VIEWS];
+} Workspace;
+
+Workspace *workspace_create(void);
+void workspace_destroy(Workspace *workspace);
+
+/* Decode `region` of the image at 1 / `reduction` scale, with `slack` readable bytes after it. */
+bool decode_region(Workspace *workspace, const uint8_t *data, size_t size, const Header *header,
+                   Region region, int reduction, size_t slack, bool simd, RowSink sink,
+                   void *context);
+
+bool render_jpeg(Workspace *workspace, const uint8_t *data, size_t size, const View *views,
+                 int count, Options options);
+bool render_pixels(Workspace *workspace, const uint8_t *rgb, int width, int height,
+                   const View *views, int count, Options options);
+
+/* ---- colour.c ---- */
+
+enum { KEEP, BRIGHTNESS, CONTRAST, SATURATION, HUE, GREYSCALE, BLUR, SOLARIZE };
+
+/* Apply `count` (operation, amount) pairs to an RGB image, in place. */
+bool adjust_colours(Workspace *workspace, uint8_t *rgb, int width, int height,
+                    const float *operations, int count, bool simd);
+
+/* ---- tile.c ---- */
+
+/* The same coefficients with a restart marker about every `tile_width` pixels. The caller frees
+ * the result. */
+uint8_t *tile_jpeg(const uint8_t *data, size_t size, int tile_width, size_t *tiled_size);
+
+#endif

@@ -1,0 +1,92 @@
+"""The native kernel, if it is built and gives Pillow's pixels on this machine."""
+
+from __future__ import annotations
+
+import errno
+import functools
+import io
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from headrace.datasets.decode.pillow import MAX_RECORD_BYTES
+
+log = logging.getLogger(__name__)
+
+KERNEL_VARIABLE = "HEADRACE_KERNEL"
+"""`off` loads with Pillow alone, and `portable` leaves out the kernel's vector instructions."""
+
+
+def kernel() -> Any:
+    """The extension module (see _kernel.pyi), or None."""
+    return None if os.environ.get(KERNEL_VARIABLE) == "off" else _load()[0]
+
+
+def use_simd() -> bool:
+    return os.environ.get(KERNEL_VARIABLE) != "portable"
+
+
+def describe() -> str:
+    if kernel() is None:
+        return "Pillow"
+    return f"native kernel, {(use_simd() and kernel().simd()) or 'portable'}"
+
+
+@functools.lru_cache(maxsize=None)
+def warn_if_missing() -> None:
+    module, reason = _load()
+    if module is None:
+        root = Path(__file__).parents[2]
+        target = f"-e {root}" if (root / "setup.cfg").exists() else "<Headrace's folder or git URL>"
+        log.warning(
+            f"The native kernel {reason}, so Pillow decodes images, more slowly. To build it: "
+            "`apt-get install gcc python3-dev libjpeg-dev` (macOS: `brew install jpeg-turbo`), "
+            f"then `pip install --force-reinstall --no-deps --no-cache-dir {target}`."
+        )
+
+
+def read_spans(spans: Sequence[tuple[bytes, int, int]]) -> list[Any]:
+    """The bytes at each (path, offset, size), or an errno. A size of -1 is the whole file."""
+    if kernel():
+        return kernel().read(tuple(spans), MAX_RECORD_BYTES)
+    return [_read_span(*span) for span in spans]
+
+
+def _read_span(path: bytes, offset: int, size: int) -> memoryview | int:
+    try:
+        with open(path, "rb", opener=lambda p, flags: os.open(p, flags | os.O_NONBLOCK)) as file:
+            size = os.fstat(file.fileno()).st_size if size < 0 else size
+            if size > MAX_RECORD_BYTES:
+                return errno.EFBIG
+            file.seek(offset)
+            return memoryview(file.read(size))
+    except OSError as error:
+        return error.errno or errno.EIO
+
+
+@functools.lru_cache(maxsize=None)
+def _load() -> tuple[Any, str]:
+    try:
+        import headrace.datasets.decode._kernel as module
+    except ModuleNotFoundError:
+        return None, "is not built"
+    except ImportError as error:
+        return None, f"does not load ({error})"
+    return (module, "") if _agrees_with_pillow(module) else (None, "does not fit this libjpeg")
+
+
+def _agrees_with_pillow(module: Any) -> bool:
+    """The kernel relies on one private structure of libjpeg, so try it once before trusting it."""
+    pixels = (np.arange(40 * 40 * 3) * 7919 % 251).astype(np.uint8).reshape(40, 40, 3)
+    jpeg = io.BytesIO()
+    Image.fromarray(pixels).save(jpeg, "JPEG", subsampling=0)
+    crop = np.zeros((1, 16, 16, 3), np.uint8)
+    placement = np.array([20, 12, 16, 16, 16, 16, 0, 0, 0], np.int32)
+    module.render([jpeg.getvalue()], placement, [crop], b"\0", False, False, True)
+    expected = np.asarray(Image.open(jpeg), np.int32)[12:28, 20:36]
+    return bool(np.abs(expected - crop[0]).max() <= 2)

@@ -1,0 +1,57 @@
+"""What the two ways of filling batches have in common: requests in, batches out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from headrace.datasets.loading.stream import Damage, Stream
+
+ORDER_BLOCK = 2048
+
+
+class Request(NamedTuple):
+    positions: np.ndarray
+    indices: np.ndarray
+
+
+class Batch(NamedTuple):
+    images: Any
+    labels: Any
+    damages: list[Damage]
+
+
+def requests(stream: Stream, epoch: int, spans: Iterable[range]) -> Iterator[Request]:
+    """Look up the order for many spans at once, as it costs nearly the same for one."""
+    block: list[np.ndarray] = []
+    count = 0
+    for span in spans:
+        block.append(np.arange(span.start, span.stop))
+        count += len(span) + 1
+        if count >= ORDER_BLOCK:
+            yield from _look_up(stream, epoch, block)
+            block, count = [], 0
+    if block:
+        yield from _look_up(stream, epoch, block)
+
+
+def _look_up(stream: Stream, epoch: int, block: list[np.ndarray]) -> Iterator[Request]:
+    indices = stream.indices(epoch, np.concatenate(block))
+    return map(Request, block, np.split(indices, np.cumsum([len(each) for each in block[:-1]])))
+
+
+def even_slices(count: int, most: int) -> list[slice]:
+    """The fewest slices of at most `most` that cover `count`, as equal as they can be."""
+    pieces = -(-count // most)
+    return [slice(i * count // pieces, (i + 1) * count // pieces) for i in range(pieces)]
+
+
+def select_rows(images: Any, rows: Any) -> Any:
+    """Index every tensor of a batch, however the transform nested them."""
+    if isinstance(images, dict):
+        return {key: select_rows(value, rows) for key, value in images.items()}
+    if isinstance(images, (list, tuple)):
+        return [select_rows(each, rows) for each in images]
+    return images[rows]

@@ -1,0 +1,208 @@
+"""The loader: where in the run we are, and which batches come next."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import logging
+import weakref
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from numbers import Integral
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from headrace.config.launch import cores_per_process
+from headrace.datasets.decode import native
+from headrace.datasets.loading.batches import Batch, requests, select_rows
+from headrace.datasets.loading.buffers import BufferPool
+from headrace.datasets.loading.processes import fill_with_processes
+from headrace.datasets.loading.stream import SKIPPED, DamageLog, Stream
+from headrace.datasets.loading.threads import fill_with_threads, sample_bytes
+from headrace.datasets.order import Dealing
+from headrace.datasets.sources.base import Source
+from headrace.datasets.transforms.plan import Plan
+from headrace.errors import SettingsError
+
+log = logging.getLogger(__name__)
+
+AnyLoader = TypeVar("AnyLoader", bound="Loader")
+
+BLOCK_BYTES = 16 << 20
+DAMAGE_SHARES = {"raise": 0.0, "replace": 0.05, "skip": 1.0}
+
+
+class MicroBatch(NamedTuple):
+    position: int
+    """Of its first sample, in the epoch."""
+    images: torch.Tensor
+    labels: torch.Tensor
+
+
+class Loader:
+    """Batches of (images, labels) that depend only on the seed, the epoch and the position.
+
+    `batch_size` is per rank. `workers=0` loads nothing ahead. A damaged image raises an error,
+    unless `on_damage` is "replace" (by another sample, for up to 5% of the dataset) or "skip".
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        pipeline: Any,
+        batch_size: int = 64,
+        shuffle: bool = False,
+        seed: int = 0,
+        workers: int | None = None,
+        rank: int = 0,
+        world_size: int = 1,
+        drop_last: bool = False,
+        *,
+        on_damage: str = "raise",
+        reduced_decode: bool = False,
+    ) -> None:
+        if not isinstance(source, Source):
+            raise SettingsError("A Loader's source must come from headrace.open_dataset(path).")
+        numbers = {"batch_size": batch_size, "seed": seed, "rank": rank, "world_size": world_size}
+        for name, value in {**numbers, "workers": workers or 0}.items():
+            if not isinstance(value, Integral):
+                raise SettingsError(f"A Loader's {name} must be a whole number, not {value!r}.")
+        if source.transform is not None and source.transform is not pipeline:
+            log.warning("A Loader runs its own pipeline, and not its source's transform.")
+        if batch_size < 1 or (workers or 0) < 0 or not 0 <= rank < world_size:
+            raise SettingsError(
+                "A Loader needs batch_size ≥ 1, workers ≥ 0 and 0 ≤ rank < world_size, not "
+                f"{batch_size=}, {workers=}, {rank=} and {world_size=}."
+            )
+        if on_damage not in DAMAGE_SHARES:
+            raise SettingsError(
+                f"on_damage is one of {', '.join(DAMAGE_SHARES)}, not {on_damage!r}."
+            )
+        plan = Plan(pipeline, source.applied_steps, reduced_decode)
+        stream = Stream(source, plan, shuffle, int(seed), replace_damaged=on_damage == "replace")
+        dealing = Dealing(batch_size * world_size, 1, rank, world_size, drop_last)
+        self._configure(stream, dealing, workers, DAMAGE_SHARES[on_damage])
+
+    def _configure(
+        self,
+        stream: Stream,
+        dealing: Dealing,
+        workers: int | None,
+        max_damaged: float,
+        chunk_size: int | None = None,
+    ) -> None:
+        if not dealing.count(len(stream.source)):
+            raise SettingsError(
+                f"A batch of {dealing.step_size:,} is larger than the {len(stream.source):,} "
+                f"images of {stream.source.path}. Use a smaller batch, or keep the short one."
+            )
+        native.warn_if_missing()
+        self._stream, self._dealing, self._chunk_size = stream, dealing, chunk_size
+        self._workers = cores_per_process() if workers is None else workers
+        self._damage = DamageLog(stream, max_damaged)
+        self._pool = BufferPool()
+        self._running: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
+        self._epoch = self._position = 0
+        self._resuming = self._repeating = False
+
+    @property
+    def plan(self) -> Plan:
+        """Printing it shows what is stripped and what is fused."""
+        return self._stream.plan
+
+    @property
+    def skipped(self) -> int:
+        """How many different damaged images this rank has met."""
+        return len(self._damage.samples)
+
+    def __len__(self) -> int:
+        return self._dealing.count(len(self._stream.source))
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the order and the augmentation. A loaded position in this epoch is kept."""
+        if epoch != self._epoch or not self._resuming:
+            self._epoch, self._position, self._resuming = int(epoch), 0, False
+        self._repeating = False
+
+    def state_dict(self) -> dict[str, int]:
+        """The epoch, and how many of its samples all the ranks have handed out."""
+        return {"epoch": self._epoch, "position": self._position}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        """Make the next iteration carry on from `state`."""
+        length = len(self._stream.source)
+        if "epoch" not in state or not 0 <= state.get("position", -1) <= length:
+            raise SettingsError(
+                f"{dict(state)} is not a place in a dataset of {length:,} images. "
+                "Pass what state_dict() gave for the same dataset."
+            )
+        self._epoch, self._position = int(state["epoch"]), int(state["position"])
+        self._resuming, self._repeating = True, False
+
+    def close(self) -> None:
+        """Stop the workers. Leaving a loop does so too."""
+        for iterator in list(self._running):
+            iterator.close()
+        self._pool.clear()
+
+    def __enter__(self: AnyLoader) -> AnyLoader:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Iterator[tuple[Any, torch.Tensor]]:
+        if self._repeating and self._stream.shuffle:
+            log.warning(f"Repeating epoch {self._epoch} exactly. Call set_epoch for a new order.")
+        if not self._resuming:
+            self._position = 0
+        self._resuming = self._repeating = False
+        iterator = self._iterate(self._epoch, self._position)
+        self._running.add(iterator)
+        return iterator
+
+    def _iterate(self, epoch: int, start: int) -> Generator[tuple[Any, torch.Tensor], None, None]:
+        steps, ahead = itertools.tee(self._dealing.steps(start, len(self._stream.source)))
+        with contextlib.closing(self._fill(epoch, (span for span, _ in ahead))) as batches:
+            for (_, end), (images, labels, damages) in zip(steps, batches):
+                self._damage.record(damages)
+                if damages and not self._stream.replace_damaged:
+                    images, labels = select_rows([images, labels], labels != SKIPPED)
+                self._position = end
+                yield images, labels
+        self._repeating = epoch == self._epoch
+
+    def _fill(self, epoch: int, spans: Iterable[range]) -> Generator[Batch, None, None]:
+        work = self._stream, epoch, requests(self._stream, epoch, spans), self._workers
+        if self.plan.views:
+            return fill_with_threads(*work, self._chunk_size, self._pool)
+        return fill_with_processes(*work, self._chunk_size)
+
+
+class UpdateLoader(Loader):
+    """A loader whose steps are a recipe's updates, dealt among the ranks in micro-batches."""
+
+    def __init__(
+        self,
+        stream: Stream,
+        dealing: Dealing,
+        workers: int | None,
+        max_damaged: float,
+        chunk_size: int | None = None,
+    ) -> None:
+        self._configure(stream, dealing, workers, max_damaged, chunk_size)
+
+    def micro_batches(self, epoch: int, start: int = 0) -> Generator[MicroBatch, None, None]:
+        """This rank's share of the epoch from position `start`, without ever holding a whole
+        update. A damaged image that is not replaced keeps its row, with the label SKIPPED."""
+        unit = self._dealing.unit
+        block = unit * max(BLOCK_BYTES // (unit * sample_bytes(self._stream)), 1)
+        spans, ahead = itertools.tee(
+            span[first : first + block]
+            for span, _ in self._dealing.steps(start, len(self._stream.source))
+            for first in range(0, len(span), block)
+        )
+        with contextlib.closing(self._fill(epoch, ahead)) as batches:
+            for span, (images, labels, damages) in zip(spans, batches):
+                self._damage.record(damages)
+                yield from map(MicroBatch, span[::unit], images.split(unit), labels.split(unit))

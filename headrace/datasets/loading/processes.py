@@ -1,0 +1,98 @@
+"""Filling batches in torch's worker processes, for a transform that is the user's own Python."""
+
+from __future__ import annotations
+
+import collections
+import multiprocessing
+import pickle
+import sys
+import warnings
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader, Dataset, default_collate
+
+from headrace.datasets.loading.batches import Batch, Request, even_slices, select_rows
+from headrace.datasets.loading.stream import SKIPPED, Stream
+from headrace.datasets.transforms.steps import ToByte
+from headrace.errors import HeadraceError, SettingsError, first_line
+
+CHUNK_SIZE = 16
+CHUNKS_AHEAD_PER_WORKER = 4
+
+
+class _Chunks(Dataset):
+    def __init__(self, stream: Stream, epoch: int) -> None:
+        self._stream, self._epoch = stream, epoch
+
+    def __getitem__(self, request: Any) -> bytes:
+        """Pickled by value, so no tensor needs shared memory, of which containers have little."""
+        try:
+            return pickle.dumps(self._stream.transform(self._epoch, *request), protocol=4)
+        except HeadraceError as error:
+            return pickle.dumps(error)
+
+
+def fill_with_processes(
+    stream: Stream, epoch: int, requests: Iterator[Request], workers: int, chunk_size: int | None
+) -> Generator[Batch, None, None]:
+    ends: collections.deque[bool] = collections.deque()
+
+    def cut() -> Iterator[Request]:
+        for positions, indices in requests:
+            for rows in even_slices(len(positions), chunk_size or CHUNK_SIZE) or [slice(0, 0)]:
+                ends.append(rows.stop == len(positions))
+                yield Request(positions[rows], indices[rows])
+
+    results = _start(_Chunks(stream, epoch), cut(), workers)
+    samples, labels, damages = [], [], []
+    try:
+        for pickled in results:
+            result = pickle.loads(pickled)
+            if isinstance(result, HeadraceError):
+                raise result
+            samples += result[0]
+            labels += result[1]
+            damages += result[2]
+            if ends.popleft():
+                images = _collate(stream, samples, labels)
+                yield Batch(images, torch.tensor(labels, dtype=torch.int64), damages)
+                samples, labels, damages = [], [], []
+    finally:
+        del results  # torch stops its workers when their iterator is freed
+
+
+def _start(chunks: _Chunks, requests: Iterator[Request], workers: int) -> Iterator[bytes]:
+    options: dict[str, Any] = {}
+    if workers:
+        options["prefetch_factor"] = CHUNKS_AHEAD_PER_WORKER
+        if sys.platform == "linux":  # forking lets a lambda or a notebook's function through
+            options["multiprocessing_context"] = multiprocessing.get_context("fork")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This DataLoader will create")
+        # Without a generator of its own, starting would draw from the global one.
+        options["generator"] = torch.Generator()
+        return iter(DataLoader(chunks, None, sampler=requests, num_workers=workers, **options))
+
+
+def _collate(stream: Stream, samples: list[Any], labels: list[int]) -> Any:
+    """Skipped rows repeat a sound sample, and an empty batch takes its shape from one."""
+    sound = next((s for s, label in zip(samples, labels) if label != SKIPPED), None)
+    for index in range(len(stream.source) if sound is None else 0):
+        sound = stream.transform(0, np.array([index]), np.array([index]))[0][0]
+        if sound is not None:
+            break
+    if sound is None:
+        return torch.empty(len(samples), 0)
+    rows = [sound if label == SKIPPED else s for s, label in zip(samples, labels)] or [sound]
+    try:
+        images = default_collate([ToByte()(r) if isinstance(r, Image.Image) else r for r in rows])
+    except (RuntimeError, TypeError) as error:
+        raise SettingsError(
+            f"The transform's results cannot form a batch: {first_line(error)}. Make it return "
+            "tensors of one size, for instance by ending with a crop and ToTensor()."
+        ) from None
+    return images if samples else select_rows(images, slice(0))

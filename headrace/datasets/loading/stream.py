@@ -1,0 +1,171 @@
+"""Any positions of any epoch as images and labels. A stream is pure, and it pickles."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from headrace.datasets import order
+from headrace.datasets.decode.pillow import decode
+from headrace.datasets.sources.base import Source
+from headrace.datasets.transforms.plan import Plan
+from headrace.errors import DamagedImage, DatasetError
+
+log = logging.getLogger(__name__)
+
+SKIPPED = -1
+"""The label of a row whose image is damaged and was not replaced."""
+REPLACEMENT_TRIES = 100
+
+
+class Damage(NamedTuple):
+    sample: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Stream:
+    source: Source
+    plan: Plan
+    shuffle: bool = False
+    seed: int = 0
+    replace_damaged: bool = False
+
+    def indices(self, epoch: int, positions: np.ndarray) -> np.ndarray:
+        """The samples that come at these positions."""
+        if not self.shuffle:
+            return positions
+        return order.shuffled(positions, len(self.source), self.seed, epoch)
+
+    def shapes(self, count: int) -> list[tuple[tuple[int, ...], np.dtype]]:
+        """The NHWC shape and the type of each of `fill`'s outputs."""
+        return [((count, view.size, view.size, 3), view.dtype) for view in self.plan.views]
+
+    def fill(
+        self,
+        epoch: int,
+        positions: np.ndarray,
+        indices: np.ndarray,
+        stored: Sequence[Any],
+        outputs: Sequence[np.ndarray],
+        labels: np.ndarray,
+    ) -> list[Damage]:
+        """Write the samples at `positions` into arrays, given what `source.read(indices)` gave."""
+        keys = order.keys_for(positions, "sample", self.seed, epoch)
+        labels[:] = self.source.labels[indices]
+        damages = []
+        for row, error in sorted(self._render(indices, stored, keys, outputs).items()):
+            damages.append(Damage(int(indices[row]), str(error)))
+            labels[row] = SKIPPED
+            one = slice(row, row + 1)
+            for other in self._replacements(keys[row]):
+                index = np.array([other])
+                rows = [out[one] for out in outputs]
+                failed = self._render(index, self.source.read(index), keys[one], rows)
+                if not failed:
+                    labels[row] = self.source.labels[other]
+                    break
+                damages.append(Damage(other, str(failed[0])))
+        return damages
+
+    def transform(
+        self, epoch: int, positions: np.ndarray, indices: np.ndarray
+    ) -> tuple[list[Any], list[int], list[Damage]]:
+        """As `fill`, for a plan that runs in Python. A skipped sample is None."""
+        keys = order.keys_for(positions, "sample", self.seed, epoch)
+        samples: list[Any] = [None] * len(keys)
+        labels, damages = [SKIPPED] * len(keys), []
+        with _own_random_state():
+            for row, key in enumerate(keys):
+                for index in self._candidates(int(indices[row]), key):
+                    try:
+                        stored = self.source.read(np.array([index]))[0]
+                        image: Any = decode(stored, self.source.exif_rotation)
+                    except DamagedImage as error:
+                        damages.append(Damage(index, str(error)))
+                        continue
+                    _seed_everything(int(key))
+                    sample = (image, self.source.boxes(index)) if self.plan.uses_boxes else image
+                    samples[row] = self.plan.transform(sample)
+                    labels[row] = int(self.source.labels[index])
+                    break
+        return samples, labels, damages
+
+    def _render(
+        self,
+        indices: np.ndarray,
+        stored: Sequence[Any],
+        keys: np.ndarray,
+        outputs: Sequence[np.ndarray],
+    ) -> dict[int, DamagedImage]:
+        boxes = [self.source.boxes(i) for i in indices.tolist()] if self.plan.uses_boxes else []
+        return self.plan.render(stored, boxes, keys, self.source.exif_rotation, outputs)
+
+    def _candidates(self, index: int, key: np.uint64) -> Iterator[int]:
+        yield index
+        yield from self._replacements(key)
+
+    def _replacements(self, key: np.uint64) -> Iterator[int]:
+        if self.replace_damaged:
+            for attempt in range(REPLACEMENT_TRIES):
+                yield order.derive("replacement", int(key), attempt) % len(self.source)
+            raise DatasetError(
+                f"{REPLACEMENT_TRIES} images of {self.source.path} in a row are unreadable. "
+                f"`headrace check {self.source.path}` says why."
+            )
+
+
+class DamageLog:
+    """Names each damaged image once, and stops the run when there are too many."""
+
+    def __init__(self, stream: Stream, max_share: float) -> None:
+        self._source = stream.source
+        self._outcome = "Replacing" if stream.replace_damaged else "Skipping"
+        self._share = max_share
+        self.samples: set[int] = set()
+
+    def record(self, damages: Sequence[Damage]) -> None:
+        for sample, reason in damages:
+            if sample in self.samples:
+                continue
+            name = self._source.name(sample)
+            listing = f"`headrace check {self._source.path}` lists every such image."
+            if self._share == 0:
+                raise DamagedImage(f"Cannot use {name}: {reason}. Remove or replace it. {listing}")
+            log.warning(f"{self._outcome} {name}: {reason}.")
+            if len(self.samples) >= math.ceil(self._share * len(self._source)):
+                raise DatasetError(
+                    f"{len(self.samples) + 1} of {len(self._source):,} images are unreadable, "
+                    f"which is over max_damaged ({self._share:.2%}); the last was {name}. "
+                    f"Mend them, or raise that share. {listing}"
+                )
+            self.samples.add(sample)
+
+
+def _seed_everything(key: int) -> None:
+    import torch
+
+    random.seed(key)
+    np.random.seed([key >> 32, key & 0xFFFFFFFF])
+    torch.default_generator.manual_seed(key)
+
+
+@contextlib.contextmanager
+def _own_random_state() -> Iterator[None]:
+    """Leave the global generators as they were, for when this is the caller's own process."""
+    import torch
+
+    python, numpy, tensors = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(tensors)

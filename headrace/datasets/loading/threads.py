@@ -1,0 +1,158 @@
+"""Filling batches ahead of the consumer with threads, for plans that the kernel runs."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import math
+import threading
+import time
+from collections.abc import Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from headrace.datasets.loading.batches import Batch, Request, even_slices
+from headrace.datasets.loading.buffers import BufferPool
+from headrace.datasets.loading.stream import Damage, Stream
+
+PREFETCH_BYTES = 256 << 20
+"""The most that is decoded beyond the batch being waited for; and the most read beyond that."""
+PREFETCH_CHUNKS = 96
+CHUNK_PIXELS = 25 * 224 * 224
+READERS = 48
+SLOW_READ_SECONDS = 200e-6
+"""Waiting this long per image for storage turns on reading ahead."""
+
+_THREAD_NAME = "headrace"
+
+
+@dataclass(eq=False)
+class _Chunk:
+    request: Request
+    outputs: list[np.ndarray]
+    labels: np.ndarray
+    rows: slice
+    is_last: bool
+    """Whether it completes its batch."""
+    reading: Future[list[Any]] | None = None
+    filling: Future[list[Damage]] = field(default_factory=Future)
+
+
+def sample_bytes(stream: Stream) -> int:
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in stream.shapes(1))
+
+
+def fill_with_threads(
+    stream: Stream,
+    epoch: int,
+    requests: Iterator[Request],
+    workers: int,
+    chunk_size: int | None,
+    pool: BufferPool,
+) -> Generator[Batch, None, None]:
+    """A batch for each request. With no workers, nothing is loaded until it is asked for."""
+    pixels = sum(view.size**2 for view in stream.plan.views)
+    chunk_size = chunk_size or min(max(CHUNK_PIXELS // pixels, 16), 128)
+    affordable = max(PREFETCH_BYTES // (chunk_size * sample_bytes(stream)), 1)
+    ahead = min(affordable, max(PREFETCH_CHUNKS, 4 * workers)) if workers else 0
+    chunks = _cut(stream, requests, chunk_size, pool)
+    queue: collections.deque[_Chunk] = collections.deque()
+    crew = _Crew(stream, epoch, workers)
+    try:
+        while True:
+            damages: list[Damage] = []
+            while True:
+                queue.extend(map(crew.start, itertools.islice(chunks, ahead + 1 - len(queue))))
+                if not queue:
+                    return
+                damages += queue[0].filling.result()
+                if queue[0].is_last:
+                    break
+                queue.popleft()
+            yield _as_batch(queue.popleft(), damages, stream.plan.multi_view)
+    finally:
+        crew.dismiss()
+
+
+def _cut(
+    stream: Stream, requests: Iterator[Request], chunk_size: int, pool: BufferPool
+) -> Iterator[_Chunk]:
+    for request in requests:
+        count = len(request.positions)
+        outputs = [pool.empty(shape, dtype) for shape, dtype in stream.shapes(count)]
+        labels = np.empty(count, np.int64)
+        for rows in even_slices(count, chunk_size) or [slice(0, 0)]:
+            part = Request(request.positions[rows], request.indices[rows])
+            yield _Chunk(part, outputs, labels, rows, is_last=rows.stop == count)
+
+
+def _as_batch(chunk: _Chunk, damages: list[Damage], multi_view: bool) -> Batch:
+    views = [torch.from_numpy(out).permute(0, 3, 1, 2) for out in chunk.outputs]
+    return Batch(views if multi_view else views[0], torch.from_numpy(chunk.labels), damages)
+
+
+class _Crew:
+    """Decoders read their own files until storage proves slow. Then readers run ahead of them."""
+
+    def __init__(self, stream: Stream, epoch: int, workers: int) -> None:
+        self._stream, self._epoch = stream, epoch
+        self._decoders = ThreadPoolExecutor(workers, _THREAD_NAME) if workers else None
+        self._readers = ThreadPoolExecutor(READERS, _THREAD_NAME)
+        self._lock = threading.Lock()
+        self._waiting: collections.deque[_Chunk] = collections.deque()
+        self._reach = 0  # how many waiting chunks are read ahead
+        self._largest = 1
+        self._dismissed = False
+
+    def start(self, chunk: _Chunk) -> _Chunk:
+        with self._lock:
+            self._waiting.append(chunk)
+            self._read_ahead()
+        if self._decoders:
+            chunk.filling = self._decoders.submit(self._fill, chunk)
+        else:
+            chunk.filling.set_result(self._fill(chunk))
+        return chunk
+
+    def dismiss(self) -> None:
+        self._dismissed = True
+        # The garbage collector may call this on one of the crew's own threads.
+        wait = not threading.current_thread().name.startswith(_THREAD_NAME)
+        for executor in (self._decoders, self._readers):
+            if executor:
+                executor.shutdown(wait)
+
+    def _fill(self, chunk: _Chunk) -> list[Damage]:
+        with self._lock:
+            self._waiting.remove(chunk)
+            self._read_ahead()
+        stored = chunk.reading.result() if chunk.reading else self._read(chunk)
+        chunk.reading = None
+        if self._dismissed or not stored:
+            return []
+        outputs = [out[chunk.rows] for out in chunk.outputs]
+        return self._stream.fill(
+            self._epoch, *chunk.request, stored, outputs, chunk.labels[chunk.rows]
+        )
+
+    def _read(self, chunk: _Chunk) -> list[Any]:
+        if self._dismissed:
+            return []
+        began = time.perf_counter() - time.thread_time()
+        stored = self._stream.source.read(chunk.request.indices)
+        waited = time.perf_counter() - time.thread_time() - began
+        if self._decoders and (self._reach or waited > SLOW_READ_SECONDS * len(stored)):
+            with self._lock:
+                size = sum(getattr(each, "nbytes", 0) for each in stored)
+                self._largest = max(self._largest, size)
+                self._reach = max(PREFETCH_BYTES // self._largest, 1)
+                self._read_ahead()
+        return stored
+
+    def _read_ahead(self) -> None:
+        for chunk in itertools.islice(self._waiting, 0 if self._dismissed else self._reach):
+            chunk.reading = chunk.reading or self._readers.submit(self._read, chunk)

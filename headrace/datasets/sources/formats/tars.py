@@ -1,0 +1,176 @@
+"""WebDataset: tar files in which the members that share a key form a sample."""
+
+from __future__ import annotations
+
+import io
+import json
+import tarfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Dict
+
+from headrace.datasets.decode.pillow import EXTENSIONS, decode_tensor
+from headrace.datasets.sources.base import Splits
+from headrace.datasets.sources.formats.shards import (
+    ShardFormat,
+    check_record,
+    damaged_shard,
+    find_shards,
+)
+from headrace.datasets.sources.index import Rows
+from headrace.datasets.sources.splits import is_clutter
+from headrace.datasets.sources.tables import checked_box
+from headrace.errors import DamagedImage, DatasetError, first_line
+
+MAX_TEXT_BYTES = 16 << 20
+"""For a tar header, a label or a .json member."""
+LABEL_MEMBERS = ("cls", "cls2", "class", "label")
+LABEL_KEYS = ("label", "cls", "class", "class_id", "target")
+PICKLES = ("pyd", "pkl", "pickle")
+
+Members = Dict[str, tarfile.TarInfo]
+
+
+def find(root: Path) -> Splits:
+    return find_shards(WEBDATASET, root)
+
+
+class _SmallReads(io.BufferedReader):
+    def read(self, size: int | None = -1) -> bytes:
+        if size is None or not 0 <= size <= MAX_TEXT_BYTES:
+            raise tarfile.ReadError(f"a header or label claims {size} bytes")
+        return super().read(size)
+
+
+def _scan(path: Path, shard: Path) -> Rows:
+    rows = Rows()
+    with _SmallReads(io.FileIO(path)) as file:
+        try:
+            for key, members in _samples(_members(file), shard):
+                _add_sample(rows, file, members, f"Sample {key} of {shard}")
+        except (tarfile.TarError, ValueError, OverflowError, RecursionError, IndexError) as error:
+            raise damaged_shard(shard, first_line(error)) from None
+    return rows
+
+
+def _members(file: _SmallReads) -> list[tarfile.TarInfo]:
+    members: list[tarfile.TarInfo] = []
+    with tarfile.open(fileobj=file, mode="r:") as archive:
+        for member in archive:
+            if member.size < 0 or archive.offset <= member.offset:
+                raise tarfile.ReadError("a member has a negative size")
+            members.append(member)
+        file.seek(archive.offset)
+    # tarfile stops without a word at a bad header, at a cut between members, and at any zeros.
+    end = file.read(tarfile.BLOCKSIZE)
+    if len(end) < tarfile.BLOCKSIZE:
+        raise tarfile.ReadError("it has no end marker, so it was cut short")
+    while end:
+        if end.strip(b"\0"):
+            raise tarfile.ReadError(f"it cannot be read past byte {archive.offset:,}")
+        end = file.read(1 << 20)
+    return members
+
+
+def _samples(members: list[tarfile.TarInfo], shard: Path) -> list[tuple[str, Members]]:
+    """In the order of their first members, which need not be next to the others."""
+    samples: list[tuple[str, Members]] = []
+    latest: dict[str, Members] = {}
+    files: dict[str, tarfile.TarInfo] = {}
+    for member in members:
+        files[member.name] = member
+        *folders, file_name = (part for part in f"_/{member.name}".split("/") if part != ".")
+        stem, _, extension = file_name.partition(".")
+        if member.isdir() or not extension or any(map(is_clutter, [*folders, file_name])):
+            continue
+        if member.islnk() and member.linkname in files:  # tar stores a repeated file once
+            original = files[member.linkname]
+            member.offset_data, member.size = original.offset_data, original.size
+        elif not member.isreg() or member.issparse():
+            raise DatasetError(
+                f"{member.name} in {shard} is a link or a special file. Write the shard again "
+                "with the files themselves (tar --dereference)."
+            )
+        key, extension = "/".join([*folders[1:], stem]), extension.lower()
+        if key not in latest or extension in latest[key]:
+            samples.append((key, {}))
+            latest[key] = samples[-1][1]
+        latest[key][extension] = member
+    return samples
+
+
+def _of_kind(members: Members, kinds: Any) -> list[tarfile.TarInfo]:
+    """`a.jpg` outranks `a.mask.png`."""
+    plain = [member for extension, member in members.items() if extension in kinds]
+    return plain or [m for extension, m in members.items() if extension.split(".")[-1] in kinds]
+
+
+def _add_sample(rows: Rows, file: _SmallReads, members: Members, place: str) -> None:
+    images = _of_kind(members, EXTENSIONS) or _of_kind(members, ("pth",))
+    notes = [_json(file, member, place) for member in _of_kind(members, ("json",))]
+    note = notes[0] if notes and isinstance(notes[0], dict) else {}
+    labels = [_text(file, member) for member in _of_kind(members, LABEL_MEMBERS)]
+    labels += [note[key] for key in LABEL_KEYS if note.get(key) is not None]
+    pickled = _of_kind(members, PICKLES)
+    if not (images or labels or pickled):
+        return  # such as a README
+    if len(images) != 1 or not labels:
+        problem = "no label" if len(images) == 1 else f"{len(images) or 'no'} images"
+        never = " Pickled members are never opened." if pickled else ""
+        raise DatasetError(
+            f"{place} has {problem} (its members end in {', '.join(members)}). Each sample needs "
+            f'one image, and a .cls member or a "label" in its .json.{never}'
+        )
+    label = _label(labels[0], place)
+    check_record(images[0].size, label, place)
+    rows.names.append(images[0].name)
+    rows.labels.append(label)
+    rows.offsets.append(images[0].offset_data)
+    rows.sizes.append(images[0].size)
+    rows.boxes.append(list(_boxes(note.get("boxes") or note.get("bbox"), place)))
+
+
+def _text(file: _SmallReads, member: tarfile.TarInfo) -> str:
+    file.seek(member.offset_data)
+    return file.read(member.size).decode("utf-8-sig", errors="replace")
+
+
+def _json(file: _SmallReads, member: tarfile.TarInfo, place: str) -> Any:
+    try:
+        return json.loads(_text(file, member))
+    except ValueError as error:
+        raise DatasetError(f"{place} has bad JSON ({error}). Write the shard again.") from None
+
+
+def _label(value: Any, place: str) -> int:
+    try:
+        if float(value).is_integer():
+            return int(float(value))
+    except (TypeError, ValueError):
+        pass
+    raise DatasetError(
+        f"{place} has the label {str(value)[:40]!r}. Write the shard with class numbers from 0."
+    )
+
+
+def _boxes(value: Any, place: str) -> Iterator[list[float]]:
+    if value:
+        several = isinstance(value, list) and isinstance(value[0], list)
+        for box in value if several else [value]:
+            yield from checked_box(box, place)
+
+
+def _extract(data: memoryview, name: str, shard: Path) -> Any:
+    if name[-4:].lower() != ".pth":
+        return data
+    try:
+        return decode_tensor(data)
+    except DamagedImage as error:
+        return error
+
+
+def _is_plain(start: bytes) -> bool:
+    return start[257:262] == b"ustar"
+
+
+WEBDATASET = ShardFormat("webdataset", r"\.tar|\.tgz", _is_plain, _scan, _extract)

@@ -1,0 +1,1 @@
+"""Whole-dataset jobs: checking, packing and plotting."""

@@ -1,0 +1,225 @@
+"""Writing a dataset as WebDataset or TFRecord shards."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import io
+import json
+import logging
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from headrace.datasets.decode import native
+from headrace.datasets.decode.pillow import decode, open_image
+from headrace.datasets.loading.batches import even_slices
+from headrace.datasets.parallel import in_order, progress
+from headrace.datasets.sources import UNFINISHED_MARKER
+from headrace.datasets.sources.base import Source
+from headrace.datasets.sources.formats.tfrecords import BOX_FEATURES
+from headrace.datasets.sources.metadata import PACK_FORMAT_VERSION
+from headrace.datasets.transforms.pipeline import Pipeline, parse_step
+from headrace.datasets.transforms.steps import CenterCrop
+from headrace.errors import DamagedImage, DatasetError, SettingsError, first_line
+from headrace.files import sync, write_text
+
+log = logging.getLogger(__name__)
+
+TILE_WIDTH = 32
+"""Pixels between restart markers."""
+
+
+@dataclass(frozen=True)
+class PackOptions:
+    format: str = "webdataset"
+    shard_size: int = 1000
+    steps: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """By split."""
+    jpeg_quality: int | None = None
+    """For images that steps have changed. None stores them losslessly, as PNG."""
+    tiles: bool = True
+    skip_damaged: bool = False
+    workers: int = 1
+
+
+class Sample(NamedTuple):
+    key: str
+    name: str
+    extension: str
+    data: bytes
+    label: int
+    class_name: str
+    boxes: list[list[float]]
+
+
+def pack(sources: Mapping[str, Source], target: Path, options: PackOptions) -> dict[str, Any]:
+    """Write each split, and return the metadata. `target` appears only once it is whole."""
+    pipelines = {split: _pipeline(options.steps.get(split, ())) for split in sources}
+    metadata: dict[str, Any] = {"format_version": PACK_FORMAT_VERSION, "format": "img"}
+    try:
+        with _building(target) as folder:
+            for split, source in sources.items():
+                lengths = _pack_split(source, split, pipelines[split], folder, options)
+                applied = [*source.applied_steps, *map(repr, pipelines[split].transforms)]
+                metadata[f"{split}_length"] = sum(lengths)
+                metadata[f"{split}_shard_lengths"] = lengths
+                metadata[f"{split}_transform_pipeline"] = applied
+                metadata["classes"] = source.classes
+            write_text(folder / "metadata.json", json.dumps(metadata, indent=1) + "\n")
+    except OSError as error:
+        raise DatasetError(
+            f"Cannot write {target}: {first_line(error)}. Choose a writable folder with room."
+        ) from None
+    return metadata
+
+
+def _pipeline(texts: Sequence[str]) -> Pipeline:
+    for text in texts:
+        if parse_step(text) is None:
+            raise SettingsError(
+                f"'{text}' is not a step that can be applied ahead of time. "
+                "Use Resize(256), Resize(256, bicubic) or CenterCrop(224), with any size."
+            )
+    return Pipeline([parse_step(text) for text in texts])
+
+
+@contextlib.contextmanager
+def _building(target: Path) -> Iterator[Path]:
+    """A folder that exists is filled, not replaced: it may be a mount point, or a shell's own."""
+    target = target.resolve()
+    exists, unfinished = target.exists(), (target / UNFINISHED_MARKER).exists()
+    partial = (target if exists else target.parent) / f".{target.name}.partial"
+    if exists and not unfinished and (not target.is_dir() or set(target.iterdir()) - {partial}):
+        raise DatasetError(f"{target} already holds something. Give a new or empty folder.")
+    partial.mkdir(parents=True, exist_ok=True)
+    with open(partial / UNFINISHED_MARKER, "w") as marker:
+        try:
+            fcntl.lockf(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            raise DatasetError(f"Another pack is writing {target}. Wait for it.") from None
+        try:
+            stale = set(partial.iterdir()) - {partial / UNFINISHED_MARKER}
+            for leftover in [*stale, *(_packed_files(target) if exists else ())]:
+                leftover.unlink()
+            yield partial
+            if exists:
+                write_text(target / UNFINISHED_MARKER, "")
+                for file in _packed_files(partial):
+                    os.replace(file, target / file.name)
+                (target / UNFINISHED_MARKER).unlink()
+            else:
+                (partial / UNFINISHED_MARKER).unlink()
+                os.replace(partial, target)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+
+def _packed_files(folder: Path) -> list[Path]:
+    ours = r"metadata\.json|(train|validation)-\d+(\.tar|-of-\d+)"
+    return [file for file in folder.iterdir() if re.fullmatch(ours, file.name)]
+
+
+def _pack_split(
+    source: Source, split: str, pipeline: Pipeline, folder: Path, options: PackOptions
+) -> list[int]:
+    parts = even_slices(len(source), options.shard_size)
+    write, pattern = WRITERS[options.format]
+    lengths = []
+    with ThreadPoolExecutor(options.workers) as pool:
+        samples = in_order(
+            pool, lambda i: _prepare(source, i, pipeline, options), range(len(source)), 64
+        )
+        shown = progress(samples, len(source), f"Packing {split}", "image")
+        for number, part in enumerate(parts):
+            path = folder / pattern.format(split=split, number=number, total=len(parts))
+            taken = (next(shown) for _ in range(part.start, part.stop))
+            lengths.append(write(path, filter(None, taken)))
+            sync(path)
+    return lengths
+
+
+def _prepare(source: Source, index: int, pipeline: Pipeline, options: PackOptions) -> Sample | None:
+    stored = source.read(np.array([index]))[0]
+    try:
+        image = decode(stored, source.exif_rotation)
+    except DamagedImage as error:
+        if options.skip_damaged:
+            log.warning(f"Leaving out {source.name(index)}: {error}.")
+            return None
+        raise DamagedImage(
+            f"Cannot pack {source.name(index)}: {error}. Replace it, or pass --skip-damaged."
+        ) from None
+    boxes = source.boxes(index)
+    for step in pipeline.transforms:
+        before, image = image.size, step(image)
+        if isinstance(step, CenterCrop):
+            boxes = _boxes_after_crop(boxes, before, step.size)
+    changed = pipeline.transforms or isinstance(stored, np.ndarray)
+    data = _encode(image, options.jpeg_quality) if changed else bytes(stored)
+    if options.tiles and native.kernel():
+        data = native.kernel().tile(data, TILE_WIDTH) or data
+    kind = (open_image(data).format or "").lower()
+    extension = {"jpeg": "jpg", "mpo": "jpg", "jpeg2000": "jp2"}.get(kind, kind)
+    label, name = int(source.labels[index]), os.path.basename(source.name(index))
+    key = f"{index:09d}"
+    return Sample(key, name, extension, data, label, source.classes[label], boxes.tolist())
+
+
+def _boxes_after_crop(boxes: np.ndarray, size: tuple[int, int], side: int) -> np.ndarray:
+    corners = ((boxes.reshape(-1, 2, 2) - 0.5) * size / side + 0.5).clip(0, 1)
+    return corners[(corners[:, 1] > corners[:, 0]).all(axis=1)].reshape(-1, 4)
+
+
+def _encode(image: Image.Image, quality: int | None) -> bytes:
+    buffer = io.BytesIO()
+    image = Image.fromarray(np.asarray(image))  # without the original's EXIF or colour profile
+    if quality is None:
+        image.save(buffer, "PNG")
+    else:
+        image.save(buffer, "JPEG", quality=quality, subsampling=0)
+    return buffer.getvalue()
+
+
+def _write_tar(path: Path, samples: Iterable[Sample]) -> int:
+    import webdataset
+
+    count = 0
+    with open(path, "wb") as file, webdataset.TarWriter(file, mtime=0) as writer:
+        for count, s in enumerate(samples, 1):  # noqa: B007
+            note = {"filename": s.name, "bbox": s.boxes[0] if s.boxes else None, "boxes": s.boxes}
+            writer.write({"__key__": s.key, s.extension: s.data, "cls": s.label, "json": note})
+    return count
+
+
+def _write_tfrecord(path: Path, samples: Iterable[Sample]) -> int:
+    from tfrecord import TFRecordWriter
+
+    count = 0
+    with contextlib.closing(TFRecordWriter(str(path))) as writer:
+        for count, s in enumerate(samples, 1):  # noqa: B007
+            features = {
+                "image/encoded": (s.data, "byte"),
+                "image/filename": (os.fsencode(s.name), "byte"),
+                "image/class/label": (s.label + 1, "int"),
+                "image/class/synset": (os.fsencode(s.class_name), "byte"),
+            }
+            corners = {
+                k: ([box[i] for box in s.boxes], "float") for i, k in enumerate(BOX_FEATURES)
+            }
+            writer.write({**features, **corners})
+    return count
+
+
+WRITERS: dict[str, tuple[Callable[[Path, Iterable[Sample]], int], str]] = {
+    "webdataset": (_write_tar, "{split}-{number:06d}.tar"),
+    "tfrecord": (_write_tfrecord, "{split}-{number:05d}-of-{total:05d}"),
+}

@@ -1,0 +1,1 @@
+"""Preprocessing steps, the pipelines that they form, and the plan that fuses them."""

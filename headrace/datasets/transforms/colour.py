@@ -1,0 +1,136 @@
+"""Steps that change an image's values once it has its final size."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from headrace.datasets.decode import native
+from headrace.datasets.order import Draws
+from headrace.datasets.transforms.steps import Step, as_image
+
+# The operations of kernel/colour.c.
+KEEP, BRIGHTNESS, CONTRAST, SATURATION, HUE, GREYSCALE, BLUR, SOLARIZE = range(8)
+MAX_BLUR_RADIUS = 64
+
+
+class Photometric(Step):
+    def apply(self, images: np.ndarray, draws: Draws) -> None:
+        """Change NHWC bytes in place."""
+        raise NotImplementedError
+
+    def __call__(self, sample: Any) -> Image.Image:
+        images = np.array(as_image(sample))[None]
+        self.apply(images, Draws.from_torch())
+        return Image.fromarray(images[0])
+
+
+class Colour(Photometric):
+    """A step made of the kernel's operations. Neighbouring ones run in one call."""
+
+    def operations(self, draws: Draws) -> np.ndarray:
+        """(operation, amount) pairs, of shape (samples, count, 2)."""
+        raise NotImplementedError
+
+    def apply(self, images: np.ndarray, draws: Draws) -> None:
+        adjust(images, self.operations(draws))
+
+
+def _sometimes(probability: float, draws: Draws, codes: Any, amounts: Any) -> np.ndarray:
+    chosen = draws.uniform(1) < probability
+    return np.stack(np.broadcast_arrays(np.where(chosen, codes, KEEP), amounts), axis=2)
+
+
+@dataclass(frozen=True, repr=False)
+class ColorJitter(Colour):
+    """The four changes come in a random order."""
+
+    brightness: float
+    contrast: float
+    saturation: float
+    hue: float
+    probability: float = 1.0
+
+    def operations(self, draws: Draws) -> np.ndarray:
+        reach = np.array([self.brightness, self.contrast, self.saturation, self.hue])
+        high = reach + np.array([1, 1, 1, 0])
+        low = np.maximum(high - 2 * reach, [0, 0, 0, -0.5])
+        amounts = low + (high - low) * draws.uniform(4)
+        order = draws.uniform(4).argsort(axis=1)
+        codes = np.where(reach[order] > 0, BRIGHTNESS + order, KEEP)
+        return _sometimes(self.probability, draws, codes, np.take_along_axis(amounts, order, 1))
+
+
+@dataclass(frozen=True, repr=False)
+class RandomGrayscale(Colour):
+    probability: float
+
+    def operations(self, draws: Draws) -> np.ndarray:
+        return _sometimes(self.probability, draws, GREYSCALE, 0.0)
+
+
+@dataclass(frozen=True, repr=False)
+class GaussianBlur(Colour):
+    """Reaches three deviations each way, and reflects at the edges."""
+
+    sigma: tuple[float, float]
+    probability: float = 1.0
+
+    def operations(self, draws: Draws) -> np.ndarray:
+        sigmas = self.sigma[0] + (self.sigma[1] - self.sigma[0]) * draws.uniform(1)
+        return _sometimes(self.probability, draws, BLUR, sigmas)
+
+
+@dataclass(frozen=True, repr=False)
+class RandomSolarize(Colour):
+    probability: float
+    threshold: int = 128
+
+    def operations(self, draws: Draws) -> np.ndarray:
+        return _sometimes(self.probability, draws, SOLARIZE, float(self.threshold))
+
+
+def apply_all(steps: Sequence[Photometric], images: np.ndarray, draws: Draws) -> None:
+    colours = [step for step in steps if isinstance(step, Colour)]
+    if colours and len(colours) == len(steps):
+        adjust(images, np.concatenate([step.operations(draws) for step in colours], axis=1))
+    else:
+        for step in steps:
+            step.apply(images, draws)
+
+
+def adjust(images: np.ndarray, operations: np.ndarray) -> None:
+    operations = np.ascontiguousarray(operations, np.float32)
+    if native.kernel():
+        native.kernel().adjust(images, operations, operations.shape[1], native.use_simd())
+        return
+    import torch
+
+    for image, pairs in zip(torch.from_numpy(images).permute(0, 3, 1, 2), operations.tolist()):
+        image.copy_(functools.reduce(_adjust_plainly, pairs, image))
+
+
+def _adjust_plainly(image: Any, pair: Sequence[float]) -> Any:
+    from torchvision.transforms import functional
+
+    code, amount = int(pair[0]), pair[1]
+    if code == KEEP or (code == BLUR and amount <= 0):
+        return image
+    if code == GREYSCALE:
+        return functional.rgb_to_grayscale(image, 3)
+    if code == BLUR:
+        radius = min(math.ceil(3 * amount), MAX_BLUR_RADIUS, min(image.shape[1:]) - 1)
+        return functional.gaussian_blur(image, 2 * radius + 1, amount)
+    return {
+        BRIGHTNESS: functional.adjust_brightness,
+        CONTRAST: functional.adjust_contrast,
+        SATURATION: functional.adjust_saturation,
+        HUE: functional.adjust_hue,
+        SOLARIZE: functional.solarize,
+    }[code](image, amount)

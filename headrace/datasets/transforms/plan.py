@@ -1,0 +1,220 @@
+"""A pipeline made ready for one dataset: stripped, and fused into calls on whole chunks."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from headrace.datasets.decode import native
+from headrace.datasets.decode.pillow import MAX_PIXELS, check_pixels, decode
+from headrace.datasets.order import Draws
+from headrace.datasets.transforms import colour, geometry, steps
+from headrace.datasets.transforms.pipeline import (
+    MultiCropPipeline,
+    Pipeline,
+    match_preprocess,
+    mismatch,
+)
+from headrace.errors import DamagedImage, DatasetError, SettingsError
+
+log = logging.getLogger(__name__)
+
+_BLACK = np.zeros((1, 1, 3), np.uint8)
+
+
+@dataclass(frozen=True)
+class View:
+    """One output of a plan."""
+
+    size: int
+    interpolation: str
+    geometric: tuple[steps.Geometric, ...]
+    photometric: tuple[colour.Photometric, ...]
+    conversion: tuple[steps.Conversion, ...]
+    stripped: tuple[steps.Step, ...]
+
+    @property
+    def table(self) -> np.ndarray | None:
+        """The converted value of each channel and level; None if bytes stay bytes."""
+        return _table(self.conversion)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(np.uint8) if self.table is None else self.table.dtype
+
+
+@functools.lru_cache(maxsize=32)
+def _table(conversion: tuple[steps.Conversion, ...]) -> np.ndarray | None:
+    if conversion == (steps.ToByte(),):
+        return None
+    levels = Image.fromarray(np.arange(256, dtype=np.uint8)[None])
+    return Pipeline(list(conversion))(levels).numpy().reshape(3, 256)
+
+
+def _fuse(pipeline: Pipeline) -> View | None:
+    """None if the steps are not ours, or not in the order that the kernel runs them."""
+    kinds = (steps.Geometric, colour.Photometric, steps.Conversion)
+    given = [step for step in pipeline.transforms if step != steps.IgnoreBboxIfPresent()]
+    groups: list[list[Any]] = [[step for step in given if isinstance(step, k)] for k in kinds]
+    shaping, colouring, converting = groups
+    in_order = given == [*shaping, *colouring, *converting] and all(
+        before.stage < after.stage for before, after in zip(shaping, shaping[1:])
+    )
+    sized: list[Any] = [s for s in (*pipeline.stripped, *shaping) if hasattr(s, "size")]
+    if not (in_order and converting and sized) or isinstance(sized[-1], steps.Resize):
+        return None
+    interpolation = getattr(shaping[0], "interpolation", "bilinear") if shaping else "bilinear"
+    parts: list[Any] = [shaping, colouring, converting, pipeline.stripped]
+    return View(sized[-1].size, interpolation, *map(tuple, parts))
+
+
+class Plan:
+    """`views` is empty where the transform must be called in Python, one image at a time."""
+
+    def __init__(
+        self, transform: Any, applied_steps: Sequence[str] = (), reduced_decode: bool = False
+    ) -> None:
+        if not callable(transform):
+            raise SettingsError(
+                f"A pipeline must be callable, and {type(transform).__name__} is not. "
+                "Use get_preprocessing_pipeline(), or any function of a PIL image."
+            )
+        self.multi_view = isinstance(transform, MultiCropPipeline)
+        self.reduced_decode = reduced_decode
+        pipelines = transform.views if self.multi_view else [transform]
+        self.views: list[View] = []
+        if all(isinstance(pipeline, Pipeline) for pipeline in pipelines):
+            pipelines = [match_preprocess(pipeline, applied_steps) for pipeline in pipelines]
+            warning = mismatch(pipelines[0], applied_steps)
+            if warning:
+                _warn_once(warning)
+            transform = MultiCropPipeline(pipelines) if self.multi_view else pipelines[0]
+            views = [view for view in map(_fuse, pipelines) if view]
+            self.views = views if len(views) == len(pipelines) else []
+        self.transform = transform
+
+    @property
+    def uses_boxes(self) -> bool:
+        pipelines = self.transform.views if self.multi_view else [self.transform]
+        lists = [pipeline.transforms for pipeline in pipelines if isinstance(pipeline, Pipeline)]
+        return any(getattr(step, "use_boxes", False) for step in itertools.chain(*lists))
+
+    def __str__(self) -> str:
+        if not self.views:
+            return f"in Python: {self.transform!r}"
+        lines = []
+        for view, copies in itertools.groupby(self.views):
+            if self.multi_view:
+                lines.append(f"{len(list(copies))} × view")
+            decoding = "Decode(reduced)" if self.reduced_decode else "Decode()"
+            parts: dict[str, Sequence[object]] = {
+                "stripped": view.stripped,
+                "fused": (decoding, *view.geometric),
+                "then": (*view.photometric, *view.conversion),
+            }
+            lines += [f"{k:<9}{', '.join(map(str, v))}" for k, v in parts.items() if v]
+        return "\n".join(lines)
+
+    def render(
+        self,
+        stored: Sequence[Any],
+        boxes: Sequence[np.ndarray],
+        keys: np.ndarray,
+        exif_rotation: bool,
+        outputs: Sequence[np.ndarray],
+    ) -> dict[int, DamagedImage]:
+        """Fill one NHWC array per view, and return the rows whose image is damaged."""
+        chunk = _Chunk(stored, exif_rotation)
+        draws = Draws(keys)
+        placements = np.stack([geometry.whole_images(chunk.sizes)] * len(self.views))
+        for view, placement in zip(self.views, placements):
+            _check_stored_size(view, chunk)
+            for step in view.geometric:
+                step.place(placement, draws, boxes)
+        levels = [
+            out if out.dtype == np.uint8 else np.empty(out.shape, np.uint8) for out in outputs
+        ]
+        for row in self._draw(chunk.images, placements, levels, exif_rotation):
+            one = slice(row, row + 1)
+            chunk.decode_plainly(row)
+            if row not in chunk.damaged and self._draw(
+                chunk.images[one], placements[:, one], [each[one] for each in levels], False
+            ):
+                chunk.damaged[row] = DamagedImage("it does not decode to the size that it states")
+        for view, pixels, out in zip(self.views, levels, outputs):
+            pixels[list(chunk.damaged)] = 0
+            colour.apply_all(view.photometric, pixels, draws)
+            if view.table is not None and native.kernel():
+                native.kernel().look_up(pixels, view.table, out)
+            elif view.table is not None:
+                out[...] = view.table[np.arange(3), pixels]
+        return chunk.damaged
+
+    def _draw(
+        self, images: list[Any], placements: np.ndarray, levels: list[np.ndarray], exif: bool
+    ) -> list[int]:
+        """Crop, resize and flip. Returns the rows that the kernel declined."""
+        if native.kernel():
+            filters = bytes(view.interpolation == "bicubic" for view in self.views)
+            options = exif, self.reduced_decode, native.use_simd()
+            placements = np.ascontiguousarray(placements)
+            done = native.kernel().render(images, placements, levels, filters, *options)
+            return [row for row, drawn in enumerate(done) if not drawn]
+        for view, rows, out in zip(self.views, placements, levels):
+            for row, image in enumerate(images):
+                out[row] = geometry.draw(image, rows[row], (view.size,) * 2, view.interpolation)
+        return []
+
+
+class _Chunk:
+    """Images, each either a JPEG that the kernel expects to take or decoded pixels."""
+
+    def __init__(self, stored: Sequence[Any], exif_rotation: bool) -> None:
+        self._stored, self._exif_rotation = stored, exif_rotation
+        self.images: list[Any] = [
+            None if isinstance(each, DamagedImage) else each for each in stored
+        ]
+        self.damaged: dict[int, DamagedImage] = {}
+        self.sizes = np.zeros((len(stored), 2), np.int32)
+        if native.kernel():
+            native.kernel().measure(self.images, exif_rotation, self.sizes)
+        pixels = self.sizes.prod(axis=1, dtype=np.int64)
+        for row in np.flatnonzero((pixels == 0) | (pixels > MAX_PIXELS)).tolist():
+            self.decode_plainly(row)
+
+    def decode_plainly(self, row: int) -> None:
+        try:
+            check_pixels(*self.sizes[row].tolist())
+            self.images[row] = np.asarray(decode(self._stored[row], self._exif_rotation))
+        except DamagedImage as error:
+            self.damaged[row] = error
+            self.images[row] = _BLACK
+        self.sizes[row] = self.images[row].shape[1::-1]
+
+
+def _check_stored_size(view: View, chunk: _Chunk) -> None:
+    """Stripping trusts the metadata, and would crop or pad in silence if that were wrong."""
+    last: Any = view.stripped[-1] if view.stripped else None
+    if last is None:
+        return
+    sides = (
+        chunk.sizes.min(axis=1, keepdims=True) if isinstance(last, steps.Resize) else chunk.sizes
+    )
+    for row in np.flatnonzero((sides != last.size).any(axis=1)).tolist():
+        if row not in chunk.damaged:
+            raise DatasetError(
+                f"The dataset's metadata.json says that {last} was applied, but an image is "
+                f"{chunk.sizes[row, 0]} × {chunk.sizes[row, 1]}. Correct the steps that it lists."
+            )
+
+
+@functools.lru_cache(maxsize=None)
+def _warn_once(message: str) -> None:
+    log.warning(message)

@@ -1,0 +1,1 @@
+"""Losses, with the parameters and the state that they need."""

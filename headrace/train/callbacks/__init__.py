@@ -1,0 +1,1 @@
+"""All that watches a run and is not the loop."""
