@@ -1,4 +1,4 @@
-"""Mistakes that a user can mend. Each message names the cause and the cure."""
+"""Mistakes that a user can fix. Each message names the cause and the cure."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ class SettingsError(HeadraceError, ValueError):
 
 
 class DatasetError(HeadraceError):
-    """A dataset is missing, damaged or contradicts itself."""
+    """A dataset is missing, corrupt or contradicts itself."""
 
 
-class DamagedImage(DatasetError):
+class CorruptImage(DatasetError):
     """One image cannot be read or decoded. The rest of its dataset may be sound."""
 
 

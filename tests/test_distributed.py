@@ -23,7 +23,7 @@ from runs_for_tests import (
     wait_until,
 )
 
-from headrace.backends.distributed.ddp import meeting_place
+from headrace.backends.distributed.ddp import rendezvous_address
 from headrace.config.launch import Launch
 
 GROUP_NORM = ["--norm-type", "group", "--norm-num-groups", "2"]
@@ -139,12 +139,12 @@ def test_gradients_are_exchanged_once_per_update(photos, monkeypatch):
     exchanges = []
 
     class Counting(DdpCluster):
-        def exchange(self, module):
+        def gradient_sync(self, module):
             def count(state, bucket):
                 exchanges.append(bucket.index())
                 return allreduce_hook(state, bucket)
 
-            exchange = super().exchange(module)
+            exchange = super().gradient_sync(module)
             exchange.module.register_comm_hook(None, count)
             return exchange
 
@@ -201,4 +201,4 @@ def test_horovod_scores_each_image_once(cli, photos):
 def test_slurm_ranks_meet_at_the_first_node(monkeypatch, nodes, first):
     monkeypatch.setenv("SLURM_STEP_NODELIST", nodes)
     monkeypatch.setenv("SLURM_JOB_ID", "123456")
-    assert meeting_place(Launch("slurm", 0, 8, 0, 4)) == (first, "23456")
+    assert rendezvous_address(Launch("slurm", 0, 8, 0, 4)) == (first, "23456")

@@ -256,11 +256,11 @@ def edited(**changes):
     ("changes", "words"),
     [
         ({"format_version": 2}, "Upgrade Headrace"),
-        ({"files": {"../other": ""}}, "is damaged"),
+        ({"files": {"../other": ""}}, "is corrupt"),
         ({"files": {"int8.onnx": "0"}}, "not the file that was exported"),
     ],
 )
-def test_a_newer_or_damaged_export_is_refused(cli, photos, changes, words):
+def test_a_newer_or_corrupt_export_is_refused(cli, photos, changes, words):
     assert words in cli("predict", "--checkpoint", edited(**changes), photos, status=1).err
 
 

@@ -173,7 +173,7 @@ def test_the_index_is_reused_until_a_folder_changes(root, monkeypatch):
     assert contents(pickle.loads(pickle.dumps(early))) == expected_contents()
 
 
-def test_a_damaged_or_unwritable_cache_is_no_obstacle(root, tmp_path, monkeypatch, caplog):
+def test_a_corrupt_or_unwritable_cache_is_no_obstacle(root, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(index, "SETTLING_SECONDS", 0)
     monkeypatch.setenv("HEADRACE_CACHE", str(tmp_path / "cache"))
     open_dataset(root)
@@ -233,7 +233,7 @@ def claiming(width, height):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_damaged_image_is_named_by_check_and_by_the_loader(root, cli, data, reason):
+def test_a_corrupt_image_is_named_by_check_and_by_the_loader(root, cli, data, reason):
     write(root / "train/bee/bad.jpg", data)
     (problem,) = cli("check", root, "--json", status=1).json["problems"]
     assert "bad.jpg" in problem and reason in problem

@@ -101,24 +101,24 @@ def test_halves_are_normalised_on_the_host_where_asked(poptorch, photos):
 
 
 @pytest.fixture
-def damaged(tmp_path):
-    root = write_folder(tmp_path / "damaged", train=24, validation=7)
+def corrupt(tmp_path):
+    root = write_folder(tmp_path / "corrupt", train=24, validation=7)
     for split in ("train", "validation"):
         (root / split / "ant" / f"{split}0001.jpg").write_bytes(b"not an image")
     return root
 
 
-def test_a_damaged_image_is_named_once_and_counted(poptorch, train, damaged):
-    train("cpu", data_path=damaged)
-    outcome = train("ipu", None, "--json", data_path=damaged, workers=1)
+def test_a_corrupt_image_is_named_once_and_counted(poptorch, train, corrupt):
+    train("cpu", data_path=corrupt)
+    outcome = train("ipu", None, "--json", data_path=corrupt, workers=1)
     assert outcome.err.count("train0001.jpg") == outcome.err.count("validation0001.jpg") == 1
     assert [outcome.json["validation"][key] for key in ("samples", "skipped")] == [6, 1]
     assert weight_gap("cpu", "ipu") < 1e-4
 
 
 @pytest.mark.slow
-def test_a_fatal_image_is_named_and_the_workers_end(poptorch, train, damaged):
-    error = train("ipu", data_path=damaged, workers=1, max_damaged=0, status=1).err
+def test_a_fatal_image_is_named_and_the_workers_end(poptorch, train, corrupt):
+    error = train("ipu", data_path=corrupt, workers=1, max_damaged=0, status=1).err
     assert "error: Cannot use" in error and "train0001.jpg" in error
     assert [loader.process.is_alive() for loader in poptorch._loader.created] == [False]
 

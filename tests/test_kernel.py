@@ -201,7 +201,7 @@ def test_real_photos_in_every_subsampling_and_orientation(tmp_path):
     plain = transforms.Compose([transforms.Resize(256), transforms.CenterCrop(224)])
     centres = np.stack([plain(upright(jpeg)) for jpeg in jpegs])
     sizes = np.array([upright(jpeg).size for jpeg in jpegs])
-    draws = order.Draws(order.keys_for(np.arange(len(jpegs)), "sample", 0, 0))
+    draws = order.SampleRng(order.keys_for(np.arange(len(jpegs)), "sample", 0, 0))
     boxes = geometry.random_crops(sizes, (0.08, 1), (3 / 4, 4 / 3), draws).tolist()
     placements = [[*box, 224, 224, 0, 0, flip] for box, flip in zip(boxes, draws.uniform() < 0.5)]
     crops = np.stack([by_pillow(j, p, (224, 224)) for j, p in zip(jpegs, placements)])

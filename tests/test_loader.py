@@ -257,7 +257,7 @@ def test_a_script_needs_no_main_guard(tmp_path):
 
 
 @pytest.fixture
-def damaged(tmp_path):
+def corrupt(tmp_path):
     write_folder(tmp_path, train=30, validation=9)
     for file in ("train/ant/train0003.jpg", "validation/ant/validation0001.jpg"):
         (tmp_path / file).write_bytes((tmp_path / file).read_bytes()[:900])
@@ -265,8 +265,8 @@ def damaged(tmp_path):
 
 
 @pytest.mark.parametrize("pipeline", [CENTRE, lambda image: CENTRE(image)])
-def test_a_damaged_image_is_fatal_replaced_or_skipped(damaged, pipeline, caplog):
-    source = open_dataset(damaged)
+def test_a_corrupt_image_is_fatal_replaced_or_skipped(corrupt, pipeline, caplog):
+    source = open_dataset(corrupt)
     with pytest.raises(HeadraceError, match=r"train0003\.jpg.*Remove or replace"):
         list(Loader(source, pipeline, 8, workers=0))
     sound = {CENTRE(source[i][0]).numpy().tobytes(): source[i][1] for i in range(30) if i != 3}
@@ -284,19 +284,19 @@ def test_a_damaged_image_is_fatal_replaced_or_skipped(damaged, pipeline, caplog)
     assert "Replacing" in caplog.text and "train0003.jpg" in caplog.text
 
 
-def test_too_many_damaged_images_stop_the_run(damaged):
-    for file in list(damaged.glob("train/bee/*"))[:4]:
+def test_too_many_corrupt_images_stop_the_run(corrupt):
+    for file in list(corrupt.glob("train/bee/*"))[:4]:
         file.write_bytes(b"")
     with pytest.raises(HeadraceError, match=r"3 of 30 images are unreadable.*max_damaged \(5"):
-        list(Loader(open_dataset(damaged), TRAIN, 8, on_damage="replace"))
+        list(Loader(open_dataset(corrupt), TRAIN, 8, on_damage="replace"))
 
 
-def test_get_data_replaces_in_training_and_skips_in_validation(damaged, caplog):
-    config = headrace.load_config(data_path=damaged, image_size=16, micro_batch_size=5)
+def test_get_data_replaces_in_training_and_skips_in_validation(corrupt, caplog):
+    config = headrace.load_config(data_path=corrupt, image_size=16, micro_batch_size=5)
     with caplog.at_level(logging.WARNING):
         assert len(joined(headrace.get_data(config))[1]) == 30
         assert len(joined(headrace.get_data(config, train=False, return_remaining=True))[1]) == 8
-    strict = headrace.load_config(data_path=damaged, micro_batch_size=5, max_damaged=0)
+    strict = headrace.load_config(data_path=corrupt, micro_batch_size=5, max_damaged=0)
     with pytest.raises(HeadraceError, match=r"train0003\.jpg"):
         list(headrace.get_data(strict))
 
@@ -319,7 +319,7 @@ def test_get_data_deals_micro_batches_unevenly_from_one_order(photos, monkeypatc
 
 
 @pytest.mark.parametrize("data", ["generated", "synthetic", "real"])
-def test_made_up_data_has_the_stated_length(data):
+def test_synthetic_data_has_the_stated_length(data):
     settings = {"replicas": 1, "gradient_accumulation": 2, "iterations": 3}
     config = headrace.load_config("resnet50_pod16", data=data, **settings)
     batches = list(headrace.get_data(config))

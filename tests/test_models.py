@@ -18,8 +18,8 @@ from torch import nn
 
 from headrace import HeadraceError, get_preprocessing_pipeline, load_config
 from headrace.models import factory, weights
-from headrace.models.module_paths import find_places
-from headrace.models.recompute import kept_places, recomputing
+from headrace.models.module_paths import find_modules
+from headrace.models.recompute import kept_modules, recomputing
 
 
 def build(name, classes=10, **settings):
@@ -93,11 +93,11 @@ def test_a_group_norm_keeps_the_activation_that_timm_folded_in():
 )
 def test_graphcores_names_for_places(model, names):
     built = build(model)
-    assert {name: find_places(built, name, "x") for name in names} == {
+    assert {name: find_modules(built, name, "x") for name in names} == {
         k: [v] for k, v in names.items()
     }
     with pytest.raises(HeadraceError, match="pipeline_splits names 'block/3/0x'"):
-        find_places(built, "block/3/0x", "pipeline_splits")
+        find_modules(built, "block/3/0x", "pipeline_splits")
 
 
 @pytest.mark.parametrize("name", ["resnet18", "test_vit", "test_efficientnet"])
@@ -108,7 +108,7 @@ def test_recomputation_stores_less_and_changes_nothing(name):
         hooks = torch.autograd.graph.saved_tensors_hooks(
             lambda t: stored.append(t.numel()) or t, lambda t: t
         )
-        with recomputing(model, kept_places(model, mode, ())):
+        with recomputing(model, kept_modules(model, mode, ())):
             with hooks:
                 loss = model(torch.randn(4, 3, 64, 64)).square().sum()
             loss.backward()

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from headrace.datasets.order import Dealing, Draws, keys_for, shuffled
+from headrace.datasets.order import BatchSampler, SampleRng, keys_for, shuffled
 
 seeds = st.integers(0, 2**64)
 
@@ -26,7 +26,7 @@ def test_every_permutation_of_a_small_set_is_equally_likely():
 def test_neighbouring_seeds_and_epochs_share_nothing():
     positions = np.arange(20000)
     orders = [shuffled(positions, 20000, seed, epoch) for seed in (0, 1) for epoch in (0, 1)]
-    numbers = [Draws(keys_for(positions, s, e)).uniform(2).T for s in (0, 1) for e in (0, 1)]
+    numbers = [SampleRng(keys_for(positions, s, e)).uniform(2).T for s in (0, 1) for e in (0, 1)]
     rows = [positions, np.roll(orders[0], 1), *orders, *np.concatenate(numbers)]
     assert np.abs(np.corrcoef(rows) - np.eye(len(rows))).max() < 0.03
     assert stats.kstest(np.ravel(numbers), "uniform").pvalue > 0.001
@@ -42,8 +42,8 @@ def test_neighbouring_seeds_and_epochs_share_nothing():
 )
 def test_the_ranks_shares_join_into_each_step(length, unit, units, world, drop_last, start):
     start, size = min(start, length), unit * units
-    dealings = [Dealing(size, unit, rank, world, drop_last) for rank in range(world)]
-    shares = [[span for span, _ in dealing.steps(start, length)] for dealing in dealings]
+    samplers = [BatchSampler(size, unit, rank, world, drop_last) for rank in range(world)]
+    shares = [[span for span, _ in sampler.steps(start, length)] for sampler in samplers]
     rest = list(range(start, length))
     steps = [rest[i : i + size] for i in range(0, len(rest), size)]
     steps = [step for step in steps if len(step) == size or not drop_last]

@@ -113,7 +113,7 @@ def test_an_interrupted_pack_is_never_taken_for_a_whole_one(boxed, cli, tmp_path
     assert "already holds" in cli("pack", boxed, "packed", status=1).err
 
 
-def test_a_damaged_image_stops_a_pack_unless_told_otherwise(boxed, cli):
+def test_a_corrupt_image_stops_a_pack_unless_told_otherwise(boxed, cli):
     write(boxed / "train/bee/bad.jpg", b"")
     assert "bad.jpg" in cli("pack", boxed, "packed", status=1).err
     assert "bad.jpg" in cli("pack", boxed, "packed", "--skip-damaged").err

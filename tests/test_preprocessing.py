@@ -9,7 +9,7 @@ from torchvision import transforms
 from torchvision.transforms import functional
 
 import headrace
-from headrace.datasets.order import Draws, keys_for
+from headrace.datasets.order import SampleRng, keys_for
 from headrace.datasets.transforms import colour, geometry, policies, steps
 from headrace.datasets.transforms.pipeline import Pipeline
 
@@ -20,7 +20,7 @@ STANDARD = transforms.Compose(
 
 
 def draws(count, seed=0):
-    return Draws(keys_for(np.arange(count), seed))
+    return SampleRng(keys_for(np.arange(count), seed))
 
 
 @pytest.mark.parametrize("size", [(500, 375), (333, 501), (100, 700), (256, 257), (31, 17)])

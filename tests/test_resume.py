@@ -160,7 +160,7 @@ def flip_a_weight(data):
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:999], lambda data: b"", flip_a_weight])
-def test_a_damaged_checkpoint_falls_back_to_the_one_before(cli, photos, unbroken, stop_at, damage):
+def test_a_corrupt_checkpoint_falls_back_to_the_one_before(cli, photos, unbroken, stop_at, damage):
     stop_at(10, *eventful(photos))
     last = Path("run/checkpoints/last.pt")
     write(last, damage(last.read_bytes()))
@@ -170,9 +170,9 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(cli, photos, unbroken
 
 def test_with_no_sound_checkpoint_nothing_is_overwritten(cli, photos, stop_at):
     stop_at(2, *eventful(photos))
-    write(Path("run/checkpoints/last.pt"), b"damaged")
+    write(Path("run/checkpoints/last.pt"), b"corrupt")
     assert "no sound checkpoint" in cli("train", *eventful(photos), "--resume", status=1).err
-    assert Path("run/checkpoints/last.pt").read_bytes() == b"damaged"
+    assert Path("run/checkpoints/last.pt").read_bytes() == b"corrupt"
 
 
 def test_the_stated_number_of_checkpoints_is_kept(cli, photos):

@@ -1,4 +1,4 @@
-"""WebDataset, TFRecord and CIFAR files, sound and damaged."""
+"""WebDataset, TFRecord and CIFAR files, sound and corrupt."""
 
 import bz2
 import codecs
@@ -85,7 +85,7 @@ def test_compressed_shards_are_unpacked_once(tmp_path, format, packer, monkeypat
         patch.setattr(unpacking, "replacing", None)
         assert contents(open_dataset(tmp_path)) == expected_contents()
     shard.write_bytes(shard.read_bytes()[:-9])
-    with pytest.raises(HeadraceError, match=f"{shard.name} is damaged"):
+    with pytest.raises(HeadraceError, match=f"{shard.name} is corrupt"):
         open_dataset(tmp_path)
 
 

@@ -51,7 +51,7 @@ def get_data(
 
 
 def _shaped_by(opts: Any, config: Config) -> Config:
-    """Made-up data is measured in host calls, so its length depends on these."""
+    """Synthetic data is measured in host calls, so its length depends on these."""
     if not isinstance(opts, sdk.load().Options):
         raise SettingsError(
             f"opts must be a poptorch.Options, not {type(opts).__name__}. Leave it out off the IPU."

@@ -21,7 +21,7 @@ from headrace.models.objective import Objective
 
 
 class Logits(NamedTuple):
-    """For consecutive samples, on the host. A damaged sample has the label SKIPPED."""
+    """For consecutive samples, on the host. A corrupt sample has the label SKIPPED."""
 
     position: int
     labels: torch.Tensor

@@ -26,7 +26,7 @@ from headrace.datasets.loading.stream import Stream
 from headrace.datasets.order import deal, derive
 from headrace.errors import SettingsError
 from headrace.models.objective import Objective
-from headrace.models.recompute import kept_places, recomputing
+from headrace.models.recompute import kept_modules, recomputing
 
 log = logging.getLogger(__name__)
 
@@ -72,10 +72,10 @@ class TorchDevice(Device):
         self._place(objective.train())
         self._model = objective.classifier.model
         self.cluster.broadcast_tensors(list(self._model.state_dict().values()))
-        kept = kept_places(self._model, config.recompute_mode, config.recompute_checkpoints)
+        kept = kept_modules(self._model, config.recompute_mode, config.recompute_checkpoints)
         self._phase.enter_context(recomputing(self._model, kept))
-        self._exchange = self.cluster.exchange(objective)
-        module = self._exchange.module
+        self._sync = self.cluster.gradient_sync(objective)
+        module = self._sync.module
         self._forward: Any = torch.compile(module) if config.compile else module
         self._optimizer = create_optimizer(self._model, config, self._device.type == "cuda")
         self._scaler = self._create_scaler(config) if self._compute == torch.float16 else None
@@ -99,13 +99,13 @@ class TorchDevice(Device):
         for remaining in reversed(range(count)):
             key, inputs = next(self._inputs)
             self._seed(key)
-            with self._exchange.holding() if remaining else contextlib.nullcontext():
+            with self._sync.no_sync() if remaining else contextlib.nullcontext():
                 with self._autocast():
                     loss = self._forward(*inputs)
                 share = loss * (self.cluster.size / total)  # the exchange takes a mean over ranks
                 (self._scaler.scale(share) if self._scaler else share * loss_scale).backward()
             losses.append(loss.detach())
-        self._exchange.finish()
+        self._sync.finish()
         self._update(rate, loss_scale)
         return torch.stack(losses).sum(0, keepdim=True) / total
 
@@ -153,7 +153,7 @@ class TorchDevice(Device):
     def finish_phase(self) -> None:
         self._epoch.close()
         self._phase.close()
-        for name in ("_exchange", "_forward", "_optimizer"):  # DDP's hooks go with its wrapper
+        for name in ("_sync", "_forward", "_optimizer"):  # DDP's hooks go with its wrapper
             vars(self).pop(name, None)
 
     def classify(self, classifier: nn.Module, config: Config, stream: Stream) -> Iterator[Logits]:

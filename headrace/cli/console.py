@@ -18,7 +18,7 @@ class _Handler(logging.Handler):
 
 @contextlib.contextmanager
 def logging_to_stderr(rank: int) -> Iterator[None]:
-    """Other ranks speak only of damaged images, which rank 0 does not see."""
+    """Other ranks speak only of corrupt images, which rank 0 does not see."""
     logger, handler = logging.getLogger("headrace"), _Handler()
     handler.addFilter(lambda record: rank == 0 or record.name == "headrace.datasets.loading.stream")
     before = logger.level, logger.propagate

@@ -17,7 +17,7 @@ from headrace.cli.tuning import tune_process
 from headrace.cli.validate import open_for
 from headrace.config.launch import detect_launch
 from headrace.config.phases import with_preprocessing
-from headrace.config.settings import MADE_UP_DATA
+from headrace.config.settings import SYNTHETIC_DATA
 from headrace.errors import SettingsError
 from headrace.export import folder as folders
 from headrace.export.options import Options, require_extra
@@ -108,11 +108,11 @@ def _read(trained: Trained, stated: Mapping[str, Any], most: int) -> Data:
     else:
         has_second = len(splits) > 1
     scored = open_for(trained, stated, "validation") if has_second else first
-    labelled = config.data not in MADE_UP_DATA
+    labelled = config.data not in SYNTHETIC_DATA
     if labelled:
         scored = under_classes(scored, trained.classes)
     else:
-        log.warning("These images are made up. To verify on real ones, give --data-path.")
+        log.warning("These images are synthetic. To verify on real ones, give --data-path.")
     if has_second:
         return read_images(config, first, scored, most, labelled)
     return read_images(config, scored, None, most, labelled)

@@ -8,7 +8,7 @@ from typing import Any
 
 FORMAT_VERSION = 1
 
-MADE_UP_DATA = ("generated", "synthetic", "real")
+SYNTHETIC_DATA = ("generated", "synthetic", "real")
 IMAGENET_DATA = ("imagenet", "imagenet1k", "imagenet21k")
 STORED_DATA = ("auto", "folder", "webdataset", "tfrecord", *IMAGENET_DATA, "cifar10", "cifar100")
 OPTIMIZERS = ("sgd", "sgd_combined", "adam", "adamw", "rmsprop", "rmsprop_tf", "lamb")
@@ -42,7 +42,7 @@ class Config:
     data: str = setting(
         "auto",
         "the kind of dataset; auto detects it from data_path",
-        choices=(*STORED_DATA, "shapes", *MADE_UP_DATA),
+        choices=(*STORED_DATA, "shapes", *SYNTHETIC_DATA),
         free=True,
     )
     data_path: str | None = setting(None, "the dataset's folder", free=True)
@@ -87,7 +87,9 @@ class Config:
         None, "share of the short side that validation keeps; unset, 0.875", above=0, most=1
     )
     mean: tuple[float, ...] | None = setting(None, "per-channel mean; unset, ImageNet's")
-    std: tuple[float, ...] | None = setting(None, "per-channel deviation, likewise", above=0)
+    std: tuple[float, ...] | None = setting(
+        None, "per-channel standard deviation, likewise", above=0
+    )
     train_crop: str = setting(
         "resized",
         "a random resized crop, a random shift of up to an eighth, or validation's centre crop",

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from headrace.config.phases import with_preprocessing
-from headrace.config.settings import MADE_UP_DATA, Config
+from headrace.config.settings import SYNTHETIC_DATA, Config
 from headrace.datasets.loading.stream import Stream
-from headrace.datasets.order import Dealing
+from headrace.datasets.order import BatchSampler
 from headrace.datasets.sources import FORMATS, find_splits, open_dataset
 from headrace.datasets.sources.base import Source, hold_out
 from headrace.datasets.sources.formats import cifar, synthetic
@@ -19,7 +19,7 @@ from headrace.datasets.sources.formats.shapes import shapes_folder
 from headrace.datasets.sources.index import cache_folder
 from headrace.datasets.transforms import pipeline, policies, steps
 from headrace.datasets.transforms.plan import Plan
-from headrace.errors import DamagedImage, SettingsError
+from headrace.errors import CorruptImage, SettingsError
 
 if TYPE_CHECKING:
     from headrace.datasets.loading.loader import UpdateLoader
@@ -28,8 +28,8 @@ log = logging.getLogger(__name__)
 
 
 def open_split(config: Config, split: str) -> Source:
-    if config.data in MADE_UP_DATA:
-        return _made_up(with_preprocessing(config), split)
+    if config.data in SYNTHETIC_DATA:
+        return _synthetic(with_preprocessing(config), split)
     path, format = _locate(config)
     held_out = is_held_out(config)
     source = open_dataset(
@@ -48,13 +48,13 @@ def open_split(config: Config, split: str) -> Source:
 
 def is_held_out(config: Config) -> bool:
     """Whether the validation images are taken from the training split."""
-    if config.data in MADE_UP_DATA or not config.holdout:
+    if config.data in SYNTHETIC_DATA or not config.holdout:
         return False
     return "validation" not in find_splits(*_locate(config))
 
 
 def has_validation(config: Config) -> bool:
-    if config.data in MADE_UP_DATA or config.holdout:
+    if config.data in SYNTHETIC_DATA or config.holdout:
         return True
     return "validation" in find_splits(*_locate(config))
 
@@ -90,11 +90,11 @@ def make_plan(config: Config, augment: bool, applied_steps: tuple[str, ...] = ()
 def make_stream(config: Config, source: Source, train: bool, fine_tuning: bool = False) -> Stream:
     plan = make_plan(config, train and not fine_tuning, source.applied_steps)
     return Stream(
-        source, plan, train, config.seed, replace_damaged=train and config.max_damaged > 0
+        source, plan, train, config.seed, replace_corrupt=train and config.max_damaged > 0
     )
 
 
-def damage_limit(config: Config, train: bool) -> float:
+def corruption_limit(config: Config, train: bool) -> float:
     """Validation reports what it skips, and so needs no limit unless the first is to be fatal."""
     return config.max_damaged if train or not config.max_damaged else 1.0
 
@@ -118,11 +118,11 @@ def make_loader(
 
     if drop_last:
         require_one_update(config, stream.source)
-    dealing = Dealing(
+    sampler = BatchSampler(
         config.global_batch_size, config.micro_batch_size, rank, world_size, drop_last
     )
-    limit = damage_limit(config, train=stream.shuffle)
-    return UpdateLoader(stream, dealing, config.workers, limit, config.dataloader_rebatch_size)
+    limit = corruption_limit(config, train=stream.shuffle)
+    return UpdateLoader(stream, sampler, config.workers, limit, config.dataloader_rebatch_size)
 
 
 def _locate(config: Config) -> tuple[str | Path, str | None]:
@@ -151,7 +151,7 @@ def _is_vacant(path: Path) -> bool:
     return all(entry.name == "lock" or entry.name.startswith(".") for entry in path.iterdir())
 
 
-def _made_up(config: Config, split: str) -> Source:
+def _synthetic(config: Config, split: str) -> Source:
     assert config.image_size
     length = config.iterations * config.device_iterations * config.global_batch_size
     if config.data != "real":
@@ -160,6 +160,6 @@ def _made_up(config: Config, split: str) -> Source:
     if config.data_path:
         photos = open_dataset(config.data_path)
         chosen = np.linspace(0, len(photos) - 1, synthetic.DISTINCT_JPEGS).astype(np.int64)
-        stored = [each for each in photos.read(chosen) if not isinstance(each, DamagedImage)]
+        stored = [each for each in photos.read(chosen) if not isinstance(each, CorruptImage)]
         jpegs = [each.tobytes() if isinstance(each, memoryview) else each for each in stored]
     return synthetic.RepeatedSource(split, length, jpegs)

@@ -51,7 +51,7 @@ def shuffled(positions: np.ndarray, length: int, seed: int, epoch: int) -> np.nd
     return indices
 
 
-class Draws:
+class SampleRng:
     """A separate sequence of random numbers for each of several samples.
 
     A step must ask for the same count whatever the images are, or else `fork`. Otherwise a
@@ -63,16 +63,16 @@ class Draws:
         self._drawn = 0
 
     @classmethod
-    def from_torch(cls) -> Draws:
+    def from_torch(cls) -> SampleRng:
         """For one sample outside a loader, where `torch.manual_seed` is expected to rule."""
         import torch
 
         return cls(torch.randint(2**62, (1,)).numpy().astype(np.uint64))
 
-    def fork(self) -> Draws:
+    def fork(self) -> SampleRng:
         """Other sequences for the same samples, from which any count may be drawn."""
         self._drawn += 1
-        return Draws(scramble(self._keys ^ np.uint64(derive("fork", self._drawn))))
+        return SampleRng(scramble(self._keys ^ np.uint64(derive("fork", self._drawn))))
 
     def uniform(self, *shape: int) -> np.ndarray:
         """Numbers in [0, 1), of shape (samples, *shape)."""
@@ -91,7 +91,7 @@ def deal(count: int, rank: int, world_size: int) -> range:
 
 
 @dataclass(frozen=True)
-class Dealing:
+class BatchSampler:
     """How an epoch is cut into steps, and each step dealt among the ranks in whole units."""
 
     step_size: int

@@ -25,7 +25,7 @@ def export_classifier(
     preprocessing = preprocessing_of(trained.config)
     facts = {
         "classes": trained.classes,
-        # The mean and deviation are inside the model, and must not tempt a reader to apply them.
+        # mean and std are inside the model, and must not tempt a reader to apply them.
         "preprocessing": {k: v for k, v in preprocessing.items() if k not in ("mean", "std")},
         "settings": trained.config.as_dict(),
         "dataset": trained.dataset,

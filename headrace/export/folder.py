@@ -79,7 +79,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         is_sound = False
     if not is_sound:
         raise HeadraceError(
-            f"{folder / MANIFEST} is damaged, or is not Headrace's. Export to a new folder."
+            f"{folder / MANIFEST} is corrupt, or is not Headrace's. Export to a new folder."
         )
     return manifest
 

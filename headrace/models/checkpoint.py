@@ -22,7 +22,7 @@ from headrace.models.objective import Classifier
 CHECKPOINT_VERSION = 1
 
 
-class DamagedCheckpoint(HeadraceError):
+class CorruptCheckpoint(HeadraceError):
     pass
 
 
@@ -89,8 +89,8 @@ def read_file(path: Path) -> Any:
                     raise zipfile.BadZipFile
         return torch.load(path, map_location="cpu", weights_only=True)
     except Exception:
-        raise DamagedCheckpoint(
-            f"{path} is damaged, or holds more than tensors and plain values. "
+        raise CorruptCheckpoint(
+            f"{path} is corrupt, or holds more than tensors and plain values. "
             "Use another checkpoint, or a plain state dict."
         ) from None
 
@@ -103,7 +103,7 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
     file = locate(path)
     content = read_file(file)
     if not is_ours(content):
-        raise DamagedCheckpoint(
+        raise CorruptCheckpoint(
             f"{file} is not a Headrace checkpoint. For plain weights, give --model and --weights."
         )
     if content["format_version"] > CHECKPOINT_VERSION:

@@ -24,7 +24,7 @@ _folders: dict[str, str] = {}
 """Where each model file was last imported from, by its module's name."""
 
 
-def build_own(name: str, num_classes: int, image_size: int) -> nn.Module:
+def build_custom(name: str, num_classes: int, image_size: int) -> nn.Module:
     place, _, function = name.rpartition(":")
     module = _import(name)
     build = getattr(module, function, None)
@@ -59,7 +59,7 @@ def _import(name: str) -> ModuleType:
         _look_in(os.getcwd())
         return importlib.import_module(place)
     except Exception as error:
-        cure = "Mend or rename the file" if file else "Run from its folder, or set PYTHONPATH"
+        cure = "Fix or rename the file" if file else "Run from its folder, or set PYTHONPATH"
         raise SettingsError(
             f"Cannot import {place} for the model {name}: {_describe(error)}. {cure}."
         ) from error

@@ -11,7 +11,7 @@ from torch import nn
 from headrace.config.model_names import SHORT_NAMES, is_user_model, natural_size, timm_name
 from headrace.config.settings import Config
 from headrace.errors import HeadraceError, SettingsError, first_line, some_of, suggest
-from headrace.models.custom import build_own
+from headrace.models.custom import build_custom
 from headrace.models.efficientnet import EFFICIENTNET_SCALES, scaled_efficientnet
 from headrace.models.norms import replace_norms
 
@@ -22,7 +22,7 @@ def create_model(config: Config, num_classes: int, from_hub: bool = False) -> nn
         torch.default_generator.manual_seed(config.seed % 2**64)
         if is_user_model(config.model):
             size = config.image_size or natural_size(config.model)
-            model = build_own(config.model, num_classes, size)
+            model = build_custom(config.model, num_classes, size)
         else:
             model = _timm_model(config, num_classes, from_hub)
         if config.small_stem:

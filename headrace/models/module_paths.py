@@ -29,7 +29,7 @@ def blocks_of(model: nn.Module) -> list[str]:
     return [path for path in paths if not any(path.startswith(f"{other}.") for other in paths)]
 
 
-def find_places(model: nn.Module, name: str, setting: str) -> list[str]:
+def find_modules(model: nn.Module, name: str, setting: str) -> list[str]:
     """The dotted paths of the modules that `name` stands for, in the model's order.
 
     A name is a path with slashes or dots, a regular expression over such paths, `add_N` for the
@@ -73,7 +73,7 @@ def _in_mobilenet(model: nn.Module, name: str, blocks: list[str]) -> list[str]:
 
 def freeze_before(model: nn.Module, name: str) -> list[nn.Module]:
     """Stop training whatever comes before a place. Returns the modules to keep in eval mode."""
-    first = find_places(model, name, "fine_tune_first_trainable_layer")[0]
+    first = find_modules(model, name, "fine_tune_first_trainable_layer")[0]
     frozen = []
     for path, module in model.named_modules():
         if path == first:

@@ -12,14 +12,14 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from headrace.models.module_paths import blocks_of, find_places
+from headrace.models.module_paths import blocks_of, find_modules
 
 
-def kept_places(model: nn.Module, mode: str, names: Sequence[str]) -> list[str]:
+def kept_modules(model: nn.Module, mode: str, names: Sequence[str]) -> list[str]:
     """The modules whose outputs are stored."""
     if mode != "manual":
         return blocks_of(model) if mode == "auto" else []
-    return [path for name in names for path in find_places(model, name, "recompute_checkpoints")]
+    return [path for name in names for path in find_modules(model, name, "recompute_checkpoints")]
 
 
 @contextlib.contextmanager

@@ -18,14 +18,14 @@ from headrace.backends import open_backend
 from headrace.backends.device import Device
 from headrace.config.model_names import model_file
 from headrace.config.phases import phases_of
-from headrace.config.settings import MADE_UP_DATA, Config
+from headrace.config.settings import SYNTHETIC_DATA, Config
 from headrace.datasets import factory
 from headrace.datasets.decode import native
 from headrace.datasets.sources.base import Source
 from headrace.errors import DatasetError, HeadraceError, SettingsError, first_line
 from headrace.models.checkpoint import restored_model
-from headrace.models.module_paths import find_places
-from headrace.models.recompute import kept_places
+from headrace.models.module_paths import find_modules
+from headrace.models.recompute import kept_modules
 from headrace.models.weights import (
     starting_model,
     warn_of_seen_validation,
@@ -109,7 +109,7 @@ def _with_absolute_paths(config: Config) -> Config:
 
 def _open_data(config: Config, device: Device) -> tuple[Source, Source | None]:
     training_set = factory.open_split(config, "train")
-    if config.data not in MADE_UP_DATA:
+    if config.data not in SYNTHETIC_DATA:
         _require_classes(training_set, Path(config.run_dir or ""))
     for phase in phases_of(config):
         factory.require_one_update(phase.config, training_set, device.updates_per_call)
@@ -146,9 +146,9 @@ def _build_model(
     else:
         model = starting_model(config, classes)
     # A misspelt place should fail now, and not when its phase begins.
-    kept_places(model, config.recompute_mode, config.recompute_checkpoints)
+    kept_modules(model, config.recompute_mode, config.recompute_checkpoints)
     if config.fine_tune_first_trainable_layer:
-        find_places(
+        find_modules(
             model, config.fine_tune_first_trainable_layer, "fine_tune_first_trainable_layer"
         )
     return model

@@ -17,7 +17,7 @@ import torch
 
 from headrace.errors import HeadraceError, SettingsError, first_line
 from headrace.files import replacing, write_text
-from headrace.models.checkpoint import DamagedCheckpoint, read_checkpoint
+from headrace.models.checkpoint import CorruptCheckpoint, read_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -88,15 +88,15 @@ class RunFolder:
     def latest_checkpoint(self) -> dict[str, Any] | None:
         files = [file for file in (self.last, *reversed(self._earlier())) if file.exists()]
         for file in files:
-            with contextlib.suppress(DamagedCheckpoint):
+            with contextlib.suppress(CorruptCheckpoint):
                 content = read_checkpoint(file)
                 if file != self.last:
-                    state = "damaged" if self.last.exists() else "missing"
+                    state = "corrupt" if self.last.exists() else "missing"
                     log.warning(f"{self.last} is {state}, so the run falls back to {file.name}.")
                 return content
         if files or (self.path / "summary.json").exists():
             raise HeadraceError(
-                f"{self.last} is damaged or missing, and there is no sound checkpoint before it. "
+                f"{self.last} is corrupt or missing, and there is no sound checkpoint before it. "
                 f"Start a new run in another --run-dir, with --weights {self.best} if that opens."
             )
         return None

@@ -20,13 +20,13 @@ _LOST_PEER = re.compile(
 )
 
 
-class Exchange:
+class GradientSync:
     """A module whose gradients are averaged over the ranks, once per update."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
 
-    def holding(self) -> ContextManager[Any]:
+    def no_sync(self) -> ContextManager[Any]:
         """Wraps every micro-batch of an update but this rank's last."""
         return contextlib.nullcontext()
 
@@ -54,8 +54,8 @@ class Cluster:
     def broadcast_tensors(self, tensors: Sequence[torch.Tensor]) -> None:
         """Overwrite each tensor with rank 0's."""
 
-    def exchange(self, module: nn.Module) -> Exchange:
-        return Exchange(module)
+    def gradient_sync(self, module: nn.Module) -> GradientSync:
+        return GradientSync(module)
 
     def any(self, flag: bool) -> bool:
         return bool(self.sum(torch.tensor([int(flag)]))) if self.size > 1 else flag

@@ -15,17 +15,17 @@ import torch
 from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from headrace.backends.distributed.cluster import Cluster, Exchange
+from headrace.backends.distributed.cluster import Cluster, GradientSync
 from headrace.config.launch import Launch
 from headrace.errors import HeadraceError, SettingsError, first_line
 
 T = TypeVar("T")
 
 
-class DdpExchange(Exchange):
+class DdpGradientSync(GradientSync):
     module: DistributedDataParallel
 
-    def holding(self) -> ContextManager[Any]:
+    def no_sync(self) -> ContextManager[Any]:
         return self.module.no_sync()
 
 
@@ -34,7 +34,7 @@ class DdpCluster(Cluster):
         self.rank, self.size, self._gpu = launch.rank, launch.size, gpu
         backend = "gloo" if gpu is None else "nccl"
         self.name = f"{self.size} processes (DDP, {backend})"
-        address, port = meeting_place(launch)
+        address, port = rendezvous_address(launch)
         os.environ.update(MASTER_ADDR=address, MASTER_PORT=port)
         patience = datetime.timedelta(seconds=timeout)
         try:
@@ -70,7 +70,7 @@ class DdpCluster(Cluster):
             distributed.broadcast(dense, 0, group=None if tensor.is_cuda else self._host)
             tensor.detach().copy_(dense)
 
-    def exchange(self, module: nn.Module) -> Exchange:
+    def gradient_sync(self, module: nn.Module) -> GradientSync:
         # Buffers are not broadcast in each forward pass, because ranks may run unequal numbers of
         # those. Looking for unused parameters also keeps DDP from regrouping its buckets after
         # one update, which would make a resumed run add its gradients in another order.
@@ -80,7 +80,7 @@ class DdpCluster(Cluster):
             "find_unused_parameters": True,
             "device_ids": None if self._gpu is None else [self._gpu],
         }
-        return DdpExchange(DistributedDataParallel(module, **options))
+        return DdpGradientSync(DistributedDataParallel(module, **options))
 
     def leave(self) -> None:
         distributed.barrier(self._host)
@@ -111,7 +111,7 @@ def _fresh_store(launch: Launch, patience: datetime.timedelta) -> distributed.St
     return distributed.PrefixStore(token, store)
 
 
-def meeting_place(launch: Launch) -> tuple[str, str]:
+def rendezvous_address(launch: Launch) -> tuple[str, str]:
     """Rank 0's host and port, for launchers that do not name them."""
     job = re.sub(r"\D", "", os.environ.get("SLURM_JOB_ID", "")) or "9500"
     port = os.environ.get("MASTER_PORT", str(20000 + int(job) % 10000))

@@ -9,14 +9,14 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from headrace.backends.distributed.cluster import Cluster, Exchange
+from headrace.backends.distributed.cluster import Cluster, GradientSync
 from headrace.config.launch import Launch
 from headrace.errors import SettingsError, first_line
 
 T = TypeVar("T")
 
 
-class HorovodExchange(Exchange):
+class HorovodGradientSync(GradientSync):
     def __init__(self, module: nn.Module, horovod: Any) -> None:
         super().__init__(module)
         self._horovod = horovod
@@ -66,8 +66,8 @@ class HorovodCluster(Cluster):
         for tensor, received in zip(tensors, dense.values()):
             tensor.detach().copy_(received)
 
-    def exchange(self, module: nn.Module) -> Exchange:
-        return HorovodExchange(module, self._horovod)
+    def gradient_sync(self, module: nn.Module) -> GradientSync:
+        return HorovodGradientSync(module, self._horovod)
 
     def leave(self) -> None:
         self.sum(torch.zeros(1))  # no rank may shut Horovod down while another still needs it

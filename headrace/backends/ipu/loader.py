@@ -14,11 +14,11 @@ import torch
 from headrace.backends.ipu import sdk
 from headrace.backends.ipu.rows import Chunk, Layout, Rows, already_batched, fill
 from headrace.config.settings import Config
-from headrace.datasets.factory import damage_limit
+from headrace.datasets.factory import corruption_limit
 from headrace.datasets.loading.loader import Loader
 from headrace.datasets.loading.stream import SKIPPED, Stream
 from headrace.datasets.loading.threads import PREFETCH_BYTES, sample_bytes
-from headrace.datasets.order import Dealing
+from headrace.datasets.order import BatchSampler
 from headrace.errors import HeadraceError, first_line
 
 LARGEST_REBATCH = 1024
@@ -42,8 +42,8 @@ def replicas_of(options: Any) -> int:
 def layout_of(options: Any, micro_batch_size: int, length: int, drop_last: bool) -> Layout:
     step = micro_batch_size * options.Training.gradient_accumulation * replicas_of(options)
     rank, size = options.Distributed.processId, options.Distributed.numProcesses
-    dealing = Dealing(step, micro_batch_size, rank, size, drop_last)
-    return Layout(dealing, options.device_iterations, length)
+    sampler = BatchSampler(step, micro_batch_size, rank, size, drop_last)
+    return Layout(sampler, options.device_iterations, length)
 
 
 class IpuLoader(Loader):
@@ -57,9 +57,9 @@ class IpuLoader(Loader):
         self.layout = layout_of(options, config.micro_batch_size, len(stream.source), drop_last)
         self._configure(
             stream,
-            Dealing(self.layout.call_size, drop_last=drop_last),
+            BatchSampler(self.layout.call_size, drop_last=drop_last),
             config.workers if asynchronous else 0,
-            damage_limit(config, train=stream.shuffle),
+            corruption_limit(config, train=stream.shuffle),
             config.dataloader_rebatch_size,
         )
         self._started = contextlib.ExitStack()
@@ -79,7 +79,7 @@ class IpuLoader(Loader):
         self.close()
 
     def calls(self, epoch: int, start: int = 0) -> Generator[Call, None, None]:
-        """Padding, and a damaged image that is not replaced, have the label SKIPPED."""
+        """Padding, and a corrupt image that is not replaced, have the label SKIPPED."""
         epoch = epoch if self._stream.shuffle else 0
         positions = self.layout.calls(start)
         for position in positions:
@@ -91,7 +91,7 @@ class IpuLoader(Loader):
             rows = np.flatnonzero(chunk.troubled.numpy())
             if len(rows):
                 own = self.layout.positions(position)[rows]
-                self._damage.record(fill(self._stream, epoch, own, chunk, rows))
+                self._corruptions.record(fill(self._stream, epoch, own, chunk, rows))
             self._upcoming = epoch, position + positions.step
             if position == positions[-1]:
                 self._upcoming = epoch + self._stream.shuffle, 0
@@ -111,7 +111,7 @@ class IpuLoader(Loader):
             loader = sdk.load().DataLoader(
                 self.options,
                 Rows(self._stream, self.layout, epoch, position),
-                batch_size=self.layout.dealing.unit,
+                batch_size=self.layout.sampler.unit,
                 auto_distributed_partitioning=False,
                 collate_fn=already_batched,
                 **arguments,
@@ -125,7 +125,7 @@ class IpuLoader(Loader):
 
     def _asynchronous_arguments(self) -> dict[str, Any]:
         modes, rows = sdk.load().DataLoaderMode, self.layout.rows
-        usual = max(min(LARGEST_REBATCH, rows) // self.layout.dealing.world_size, 1)
+        usual = max(min(LARGEST_REBATCH, rows) // self.layout.sampler.world_size, 1)
         rebatch, size = min(self._chunk_size or usual, rows), sample_bytes(self._stream)
         buffers = 3 if rows * size <= PREFETCH_BYTES else 2
         ahead = 2 if self._workers * rebatch * size <= PREFETCH_BYTES else 1

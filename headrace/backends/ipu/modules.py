@@ -19,7 +19,7 @@ from headrace.config.settings import Config
 from headrace.errors import SettingsError
 from headrace.models.norms import GroupNorm
 from headrace.models.objective import Classifier, Objective
-from headrace.models.recompute import kept_places
+from headrace.models.recompute import kept_modules
 
 
 class MarkedLoss(nn.Module):
@@ -35,7 +35,7 @@ def for_training(objective: Objective, config: Config, image_size: int) -> Marke
     objective = copy.deepcopy(objective)
     _adapt(objective.classifier, config, image_size)
     model = objective.classifier.model
-    for path in set(kept_places(model, config.recompute_mode, config.recompute_checkpoints)):
+    for path in set(kept_modules(model, config.recompute_mode, config.recompute_checkpoints)):
         model.get_submodule(path).register_forward_hook(_keep_output)
     return MarkedLoss(objective).train()
 

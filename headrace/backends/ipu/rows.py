@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from headrace.datasets.loading.stream import SKIPPED, Damage, Stream
-from headrace.datasets.order import Dealing
+from headrace.datasets.loading.stream import SKIPPED, Corruption, Stream
+from headrace.datasets.order import BatchSampler
 
 ENDLESS = 1 << 60
 PADDING = -1
@@ -27,14 +27,14 @@ PADDING = -1
 class Layout:
     """Where the samples of a host call lie: its iterations in turn, each in `share` rows."""
 
-    dealing: Dealing
+    sampler: BatchSampler
     """Of one iteration."""
     iterations: int
     length: int
 
     @property
     def share(self) -> int:
-        return self.dealing.step_size // self.dealing.world_size
+        return self.sampler.step_size // self.sampler.world_size
 
     @property
     def rows(self) -> int:
@@ -43,16 +43,16 @@ class Layout:
     @property
     def call_size(self) -> int:
         """Samples of all the instances."""
-        return self.dealing.step_size * self.iterations
+        return self.sampler.step_size * self.iterations
 
     def calls(self, start: int) -> range:
         """The position at which each call begins, for the rest of an epoch."""
-        last = self.length - (self.call_size if self.dealing.drop_last else 1)
+        last = self.length - (self.call_size if self.sampler.drop_last else 1)
         return range(start, last + 1, self.call_size)
 
     def spans(self, call: int) -> list[range]:
         """This instance's positions in each iteration. Where they run out, rows are padding."""
-        steps = self.dealing.steps(call, self.length)
+        steps = self.sampler.steps(call, self.length)
         return [next(steps, (range(0), 0))[0] for _ in range(self.iterations)]
 
     def positions(self, call: int) -> np.ndarray:
@@ -98,13 +98,13 @@ class Rows(Dataset):
             positions = self._layout.positions(call)[offsets[own]]
             own, positions = own[positions != PADDING], positions[positions != PADDING]
             try:
-                damaged = [each.sample for each in fill(self._stream, epoch, positions, chunk, own)]
+                corrupt = [each.sample for each in fill(self._stream, epoch, positions, chunk, own)]
             except Exception:  # PopTorch would report it as an AssertionError with no cause
                 chunk.troubled.numpy()[own] = True
                 continue
-            if damaged:
+            if corrupt:
                 indices = self._stream.indices(epoch, positions)
-                chunk.troubled.numpy()[own] = np.isin(indices, damaged)
+                chunk.troubled.numpy()[own] = np.isin(indices, corrupt)
         return chunk
 
     def _place(self, number: int) -> tuple[int, int]:
@@ -124,17 +124,19 @@ def blank_chunk(stream: Stream, count: int) -> Chunk:
 
 def fill(
     stream: Stream, epoch: int, positions: np.ndarray, chunk: Chunk, rows: np.ndarray
-) -> list[Damage]:
+) -> list[Corruption]:
     """PopTorch takes only dense NCHW, and would otherwise convert in the trainer's process."""
     if not len(positions):
         return []
     indices = stream.indices(epoch, positions)
     outputs = [np.empty(shape, dtype) for shape, dtype in stream.shapes(len(positions))]
     labels = np.empty(len(positions), np.int64)
-    damages = stream.fill(epoch, positions, indices, stream.source.read(indices), outputs, labels)
+    corruptions = stream.fill(
+        epoch, positions, indices, stream.source.read(indices), outputs, labels
+    )
     chunk.images.numpy()[rows] = outputs[0].transpose(0, 3, 1, 2)
     chunk.labels.numpy()[rows] = labels
-    return damages
+    return corruptions
 
 
 def already_batched(chunk: Chunk) -> tuple[torch.Tensor, ...]:

@@ -10,7 +10,7 @@ from torch import nn
 
 from headrace.backends.ipu import sdk
 from headrace.errors import SettingsError, some_of
-from headrace.models.module_paths import find_places
+from headrace.models.module_paths import find_modules
 
 
 def split_into_stages(model: nn.Module, names: Sequence[str], image_size: int) -> None:
@@ -33,7 +33,7 @@ def split_into_stages(model: nn.Module, names: Sequence[str], image_size: int) -
 
 
 def _only_place(model: nn.Module, name: str) -> str:
-    paths = find_places(model, name, "pipeline_splits")
+    paths = find_modules(model, name, "pipeline_splits")
     if len(paths) > 1:
         raise SettingsError(
             f"pipeline_splits has '{name}', which matches {some_of(paths)}. Name one module."

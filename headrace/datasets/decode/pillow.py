@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from headrace.errors import DamagedImage, first_line
+from headrace.errors import CorruptImage, first_line
 
 MAX_PIXELS = 300_000_000
 MAX_RECORD_BYTES = 1 << 30
@@ -33,12 +33,12 @@ _UPRIGHT = {
 
 def check_pixels(width: int, height: int) -> None:
     if width * height > MAX_PIXELS:
-        raise DamagedImage(f"it claims {width} × {height} pixels, over the limit of {MAX_PIXELS:,}")
+        raise CorruptImage(f"it claims {width} × {height} pixels, over the limit of {MAX_PIXELS:,}")
 
 
 def decode(stored: Any, exif_rotation: bool = True) -> Image.Image:
     """An RGB image from what `Source.read` gave: a file's bytes, or an array of pixels."""
-    if isinstance(stored, DamagedImage):
+    if isinstance(stored, CorruptImage):
         raise stored
     if isinstance(stored, np.ndarray):
         return Image.fromarray(stored)
@@ -47,10 +47,10 @@ def decode(stored: Any, exif_rotation: bool = True) -> Image.Image:
         image.load()
         turn = _UPRIGHT.get(_orientation(image)) if exif_rotation else None
         image = to_rgb(image)
-    except DamagedImage:
+    except CorruptImage:
         raise
     except Exception as error:  # Pillow's parsers raise many types on bad data
-        raise DamagedImage(f"it cannot be decoded ({first_line(error)})") from None
+        raise CorruptImage(f"it cannot be decoded ({first_line(error)})") from None
     return image if turn is None else image.transpose(turn)
 
 
@@ -58,7 +58,7 @@ def open_image(data: Any) -> Image.Image:
     """As `Image.open`, but under our pixel limit. Pillow's is global, and below 200 megapixels."""
     prefix = bytes(data[:16])
     if not prefix:
-        raise DamagedImage("the file is empty")
+        raise CorruptImage("the file is empty")
     Image.init()
     for name in FORMATS:
         factory, accepts = Image.OPEN.get(name, (None, None))
@@ -66,7 +66,7 @@ def open_image(data: Any) -> Image.Image:
             image = factory(io.BytesIO(data), "")
             check_pixels(*image.size)
             return image
-    raise DamagedImage(f"it is not an image in a known format (it starts with {prefix!r})")
+    raise CorruptImage(f"it is not an image in a known format (it starts with {prefix!r})")
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
@@ -90,17 +90,17 @@ def decode_tensor(data: Any) -> np.ndarray:
         if zipfile.is_zipfile(io.BytesIO(data)):
             with zipfile.ZipFile(io.BytesIO(data)) as archive:
                 if sum(member.file_size for member in archive.infolist()) > MAX_RECORD_BYTES:
-                    raise DamagedImage(f"it unpacks to over {MAX_RECORD_BYTES:,} bytes")
+                    raise CorruptImage(f"it unpacks to over {MAX_RECORD_BYTES:,} bytes")
         tensor = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
-    except DamagedImage:
+    except CorruptImage:
         raise
     except Exception:
-        raise DamagedImage(
+        raise CorruptImage(
             "it is not a plain saved tensor, and nothing else is unpickled"
         ) from None
     is_bytes = isinstance(tensor, torch.Tensor) and tensor.dtype == torch.uint8
     if not is_bytes or tensor.ndim != 3 or len(tensor) not in (1, 3) or not tensor.numel():
-        raise DamagedImage("it is not a uint8 tensor of 1 or 3 channels by height by width")
+        raise CorruptImage("it is not a uint8 tensor of 1 or 3 channels by height by width")
     check_pixels(tensor.shape[2], tensor.shape[1])
     return np.ascontiguousarray(tensor.expand(3, -1, -1).permute(1, 2, 0).numpy())
 

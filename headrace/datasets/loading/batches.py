@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace.datasets.loading.stream import Damage, Stream
+from headrace.datasets.loading.stream import Corruption, Stream
 
 ORDER_BLOCK = 2048
 
@@ -20,7 +20,7 @@ class Request(NamedTuple):
 class Batch(NamedTuple):
     images: Any
     labels: Any
-    damages: list[Damage]
+    corruptions: list[Corruption]
 
 
 def requests(stream: Stream, epoch: int, spans: Iterable[range]) -> Iterator[Request]:

@@ -17,9 +17,9 @@ from headrace.datasets.decode import native
 from headrace.datasets.loading.batches import Batch, requests, select_rows
 from headrace.datasets.loading.buffers import BufferPool
 from headrace.datasets.loading.processes import fill_with_processes
-from headrace.datasets.loading.stream import SKIPPED, DamageLog, Stream
+from headrace.datasets.loading.stream import SKIPPED, CorruptionLog, Stream
 from headrace.datasets.loading.threads import fill_with_threads, sample_bytes
-from headrace.datasets.order import Dealing
+from headrace.datasets.order import BatchSampler
 from headrace.datasets.sources.base import Source
 from headrace.datasets.transforms.plan import Plan
 from headrace.errors import SettingsError
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 AnyLoader = TypeVar("AnyLoader", bound="Loader")
 
 BLOCK_BYTES = 16 << 20
-DAMAGE_SHARES = {"raise": 0.0, "replace": 0.05, "skip": 1.0}
+CORRUPT_SHARES = {"raise": 0.0, "replace": 0.05, "skip": 1.0}
 
 
 class MicroBatch(NamedTuple):
@@ -42,7 +42,7 @@ class MicroBatch(NamedTuple):
 class Loader:
     """Batches of (images, labels) that depend only on the seed, the epoch and the position.
 
-    `batch_size` is per rank. `workers=0` loads nothing ahead. A damaged image raises an error,
+    `batch_size` is per rank. `workers=0` loads nothing ahead. A corrupt image raises an error,
     unless `on_damage` is "replace" (by another sample, for up to 5% of the dataset) or "skip".
     """
 
@@ -74,32 +74,32 @@ class Loader:
                 "A Loader needs batch_size ≥ 1, workers ≥ 0 and 0 ≤ rank < world_size, not "
                 f"{batch_size=}, {workers=}, {rank=} and {world_size=}."
             )
-        if on_damage not in DAMAGE_SHARES:
+        if on_damage not in CORRUPT_SHARES:
             raise SettingsError(
-                f"on_damage is one of {', '.join(DAMAGE_SHARES)}, not {on_damage!r}."
+                f"on_damage is one of {', '.join(CORRUPT_SHARES)}, not {on_damage!r}."
             )
         plan = Plan(pipeline, source.applied_steps, reduced_decode)
-        stream = Stream(source, plan, shuffle, int(seed), replace_damaged=on_damage == "replace")
-        dealing = Dealing(batch_size * world_size, 1, rank, world_size, drop_last)
-        self._configure(stream, dealing, workers, DAMAGE_SHARES[on_damage])
+        stream = Stream(source, plan, shuffle, int(seed), replace_corrupt=on_damage == "replace")
+        sampler = BatchSampler(batch_size * world_size, 1, rank, world_size, drop_last)
+        self._configure(stream, sampler, workers, CORRUPT_SHARES[on_damage])
 
     def _configure(
         self,
         stream: Stream,
-        dealing: Dealing,
+        sampler: BatchSampler,
         workers: int | None,
         max_damaged: float,
         chunk_size: int | None = None,
     ) -> None:
-        if not dealing.count(len(stream.source)):
+        if not sampler.count(len(stream.source)):
             raise SettingsError(
-                f"A batch of {dealing.step_size:,} is larger than the {len(stream.source):,} "
+                f"A batch of {sampler.step_size:,} is larger than the {len(stream.source):,} "
                 f"images of {stream.source.path}. Use a smaller batch, or keep the short one."
             )
         native.warn_if_missing()
-        self._stream, self._dealing, self._chunk_size = stream, dealing, chunk_size
+        self._stream, self._sampler, self._chunk_size = stream, sampler, chunk_size
         self._workers = cores_per_process() if workers is None else workers
-        self._damage = DamageLog(stream, max_damaged)
+        self._corruptions = CorruptionLog(stream, max_damaged)
         self._pool = BufferPool()
         self._running: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
         self._epoch = self._position = 0
@@ -112,11 +112,11 @@ class Loader:
 
     @property
     def skipped(self) -> int:
-        """How many different damaged images this rank has met."""
-        return len(self._damage.samples)
+        """How many different corrupt images this rank has met."""
+        return len(self._corruptions.samples)
 
     def __len__(self) -> int:
-        return self._dealing.count(len(self._stream.source))
+        return self._sampler.count(len(self._stream.source))
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order and the augmentation. A loaded position in this epoch is kept."""
@@ -162,11 +162,11 @@ class Loader:
         return iterator
 
     def _iterate(self, epoch: int, start: int) -> Generator[tuple[Any, torch.Tensor], None, None]:
-        steps, ahead = itertools.tee(self._dealing.steps(start, len(self._stream.source)))
+        steps, ahead = itertools.tee(self._sampler.steps(start, len(self._stream.source)))
         with contextlib.closing(self._fill(epoch, (span for span, _ in ahead))) as batches:
-            for (_, end), (images, labels, damages) in zip(steps, batches):
-                self._damage.record(damages)
-                if damages and not self._stream.replace_damaged:
+            for (_, end), (images, labels, corruptions) in zip(steps, batches):
+                self._corruptions.record(corruptions)
+                if corruptions and not self._stream.replace_corrupt:
                     images, labels = select_rows([images, labels], labels != SKIPPED)
                 self._position = end
                 yield images, labels
@@ -185,24 +185,24 @@ class UpdateLoader(Loader):
     def __init__(
         self,
         stream: Stream,
-        dealing: Dealing,
+        sampler: BatchSampler,
         workers: int | None,
         max_damaged: float,
         chunk_size: int | None = None,
     ) -> None:
-        self._configure(stream, dealing, workers, max_damaged, chunk_size)
+        self._configure(stream, sampler, workers, max_damaged, chunk_size)
 
     def micro_batches(self, epoch: int, start: int = 0) -> Generator[MicroBatch, None, None]:
         """This rank's share of the epoch from position `start`, without ever holding a whole
-        update. A damaged image that is not replaced keeps its row, with the label SKIPPED."""
-        unit = self._dealing.unit
+        update. A corrupt image that is not replaced keeps its row, with the label SKIPPED."""
+        unit = self._sampler.unit
         block = unit * max(BLOCK_BYTES // (unit * sample_bytes(self._stream)), 1)
         spans, ahead = itertools.tee(
             span[first : first + block]
-            for span, _ in self._dealing.steps(start, len(self._stream.source))
+            for span, _ in self._sampler.steps(start, len(self._stream.source))
             for first in range(0, len(span), block)
         )
         with contextlib.closing(self._fill(epoch, ahead)) as batches:
-            for span, (images, labels, damages) in zip(spans, batches):
-                self._damage.record(damages)
+            for span, (images, labels, corruptions) in zip(spans, batches):
+                self._corruptions.record(corruptions)
                 yield from map(MicroBatch, span[::unit], images.split(unit), labels.split(unit))

@@ -48,7 +48,7 @@ def fill_with_processes(
                 yield Request(positions[rows], indices[rows])
 
     results = _start(_Chunks(stream, epoch), cut(), workers)
-    samples, labels, damages = [], [], []
+    samples, labels, corruptions = [], [], []
     try:
         for pickled in results:
             result = pickle.loads(pickled)
@@ -56,11 +56,11 @@ def fill_with_processes(
                 raise result
             samples += result[0]
             labels += result[1]
-            damages += result[2]
+            corruptions += result[2]
             if ends.popleft():
                 images = _collate(stream, samples, labels)
-                yield Batch(images, torch.tensor(labels, dtype=torch.int64), damages)
-                samples, labels, damages = [], [], []
+                yield Batch(images, torch.tensor(labels, dtype=torch.int64), corruptions)
+                samples, labels, corruptions = [], [], []
     finally:
         del results  # torch stops its workers when their iterator is freed
 

@@ -16,16 +16,16 @@ from headrace.datasets import order
 from headrace.datasets.decode.pillow import decode
 from headrace.datasets.sources.base import Source
 from headrace.datasets.transforms.plan import Plan
-from headrace.errors import DamagedImage, DatasetError
+from headrace.errors import CorruptImage, DatasetError
 
 log = logging.getLogger(__name__)
 
 SKIPPED = -1
-"""The label of a row whose image is damaged and was not replaced."""
+"""The label of a row whose image is corrupt and was not replaced."""
 REPLACEMENT_TRIES = 100
 
 
-class Damage(NamedTuple):
+class Corruption(NamedTuple):
     sample: int
     reason: str
 
@@ -36,7 +36,7 @@ class Stream:
     plan: Plan
     shuffle: bool = False
     seed: int = 0
-    replace_damaged: bool = False
+    replace_corrupt: bool = False
 
     def indices(self, epoch: int, positions: np.ndarray) -> np.ndarray:
         """The samples that come at these positions."""
@@ -56,13 +56,13 @@ class Stream:
         stored: Sequence[Any],
         outputs: Sequence[np.ndarray],
         labels: np.ndarray,
-    ) -> list[Damage]:
+    ) -> list[Corruption]:
         """Write the samples at `positions` into arrays, given what `source.read(indices)` gave."""
         keys = order.keys_for(positions, "sample", self.seed, epoch)
         labels[:] = self.source.labels[indices]
-        damages = []
+        corruptions = []
         for row, error in sorted(self._render(indices, stored, keys, outputs).items()):
-            damages.append(Damage(int(indices[row]), str(error)))
+            corruptions.append(Corruption(int(indices[row]), str(error)))
             labels[row] = SKIPPED
             one = slice(row, row + 1)
             for other in self._replacements(keys[row]):
@@ -72,31 +72,31 @@ class Stream:
                 if not failed:
                     labels[row] = self.source.labels[other]
                     break
-                damages.append(Damage(other, str(failed[0])))
-        return damages
+                corruptions.append(Corruption(other, str(failed[0])))
+        return corruptions
 
     def transform(
         self, epoch: int, positions: np.ndarray, indices: np.ndarray
-    ) -> tuple[list[Any], list[int], list[Damage]]:
+    ) -> tuple[list[Any], list[int], list[Corruption]]:
         """As `fill`, for a plan that runs in Python. A skipped sample is None."""
         keys = order.keys_for(positions, "sample", self.seed, epoch)
         samples: list[Any] = [None] * len(keys)
-        labels, damages = [SKIPPED] * len(keys), []
+        labels, corruptions = [SKIPPED] * len(keys), []
         with _own_random_state():
             for row, key in enumerate(keys):
                 for index in self._candidates(int(indices[row]), key):
                     try:
                         stored = self.source.read(np.array([index]))[0]
                         image: Any = decode(stored, self.source.exif_rotation)
-                    except DamagedImage as error:
-                        damages.append(Damage(index, str(error)))
+                    except CorruptImage as error:
+                        corruptions.append(Corruption(index, str(error)))
                         continue
                     _seed_everything(int(key))
                     sample = (image, self.source.boxes(index)) if self.plan.uses_boxes else image
                     samples[row] = self.plan.transform(sample)
                     labels[row] = int(self.source.labels[index])
                     break
-        return samples, labels, damages
+        return samples, labels, corruptions
 
     def _render(
         self,
@@ -104,7 +104,7 @@ class Stream:
         stored: Sequence[Any],
         keys: np.ndarray,
         outputs: Sequence[np.ndarray],
-    ) -> dict[int, DamagedImage]:
+    ) -> dict[int, CorruptImage]:
         boxes = [self.source.boxes(i) for i in indices.tolist()] if self.plan.uses_boxes else []
         return self.plan.render(stored, boxes, keys, self.source.exif_rotation, outputs)
 
@@ -113,7 +113,7 @@ class Stream:
         yield from self._replacements(key)
 
     def _replacements(self, key: np.uint64) -> Iterator[int]:
-        if self.replace_damaged:
+        if self.replace_corrupt:
             for attempt in range(REPLACEMENT_TRIES):
                 yield order.derive("replacement", int(key), attempt) % len(self.source)
             raise DatasetError(
@@ -122,29 +122,29 @@ class Stream:
             )
 
 
-class DamageLog:
-    """Names each damaged image once, and stops the run when there are too many."""
+class CorruptionLog:
+    """Names each corrupt image once, and stops the run when there are too many."""
 
     def __init__(self, stream: Stream, max_share: float) -> None:
         self._source = stream.source
-        self._outcome = "Replacing" if stream.replace_damaged else "Skipping"
+        self._outcome = "Replacing" if stream.replace_corrupt else "Skipping"
         self._share = max_share
         self.samples: set[int] = set()
 
-    def record(self, damages: Sequence[Damage]) -> None:
-        for sample, reason in damages:
+    def record(self, corruptions: Sequence[Corruption]) -> None:
+        for sample, reason in corruptions:
             if sample in self.samples:
                 continue
             name = self._source.name(sample)
             listing = f"`headrace check {self._source.path}` lists every such image."
             if self._share == 0:
-                raise DamagedImage(f"Cannot use {name}: {reason}. Remove or replace it. {listing}")
+                raise CorruptImage(f"Cannot use {name}: {reason}. Remove or replace it. {listing}")
             log.warning(f"{self._outcome} {name}: {reason}.")
             if len(self.samples) >= math.ceil(self._share * len(self._source)):
                 raise DatasetError(
                     f"{len(self.samples) + 1} of {len(self._source):,} images are unreadable, "
                     f"which is over max_damaged ({self._share:.2%}); the last was {name}. "
-                    f"Mend them, or raise that share. {listing}"
+                    f"Fix them, or raise that share. {listing}"
                 )
             self.samples.add(sample)
 

@@ -17,7 +17,7 @@ import torch
 
 from headrace.datasets.loading.batches import Batch, Request, even_slices
 from headrace.datasets.loading.buffers import BufferPool
-from headrace.datasets.loading.stream import Damage, Stream
+from headrace.datasets.loading.stream import Corruption, Stream
 
 PREFETCH_BYTES = 256 << 20
 """The most that is decoded beyond the batch being waited for; and the most read beyond that."""
@@ -39,7 +39,7 @@ class _Chunk:
     is_last: bool
     """Whether it completes its batch."""
     reading: Future[list[Any]] | None = None
-    filling: Future[list[Damage]] = field(default_factory=Future)
+    filling: Future[list[Corruption]] = field(default_factory=Future)
 
 
 def sample_bytes(stream: Stream) -> int:
@@ -61,21 +61,23 @@ def fill_with_threads(
     ahead = min(affordable, max(PREFETCH_CHUNKS, 4 * workers)) if workers else 0
     chunks = _cut(stream, requests, chunk_size, pool)
     queue: collections.deque[_Chunk] = collections.deque()
-    crew = _Crew(stream, epoch, workers)
+    worker_pool = _WorkerPool(stream, epoch, workers)
     try:
         while True:
-            damages: list[Damage] = []
+            corruptions: list[Corruption] = []
             while True:
-                queue.extend(map(crew.start, itertools.islice(chunks, ahead + 1 - len(queue))))
+                queue.extend(
+                    map(worker_pool.start, itertools.islice(chunks, ahead + 1 - len(queue)))
+                )
                 if not queue:
                     return
-                damages += queue[0].filling.result()
+                corruptions += queue[0].filling.result()
                 if queue[0].is_last:
                     break
                 queue.popleft()
-            yield _as_batch(queue.popleft(), damages, stream.plan.multi_view)
+            yield _as_batch(queue.popleft(), corruptions, stream.plan.multi_view)
     finally:
-        crew.dismiss()
+        worker_pool.dismiss()
 
 
 def _cut(
@@ -90,12 +92,12 @@ def _cut(
             yield _Chunk(part, outputs, labels, rows, is_last=rows.stop == count)
 
 
-def _as_batch(chunk: _Chunk, damages: list[Damage], multi_view: bool) -> Batch:
+def _as_batch(chunk: _Chunk, corruptions: list[Corruption], multi_view: bool) -> Batch:
     views = [torch.from_numpy(out).permute(0, 3, 1, 2) for out in chunk.outputs]
-    return Batch(views if multi_view else views[0], torch.from_numpy(chunk.labels), damages)
+    return Batch(views if multi_view else views[0], torch.from_numpy(chunk.labels), corruptions)
 
 
-class _Crew:
+class _WorkerPool:
     """Decoders read their own files until storage proves slow. Then readers run ahead of them."""
 
     def __init__(self, stream: Stream, epoch: int, workers: int) -> None:
@@ -120,13 +122,13 @@ class _Crew:
 
     def dismiss(self) -> None:
         self._dismissed = True
-        # The garbage collector may call this on one of the crew's own threads.
+        # The garbage collector may call this on one of the worker_pool's own threads.
         wait = not threading.current_thread().name.startswith(_THREAD_NAME)
         for executor in (self._decoders, self._readers):
             if executor:
                 executor.shutdown(wait)
 
-    def _fill(self, chunk: _Chunk) -> list[Damage]:
+    def _fill(self, chunk: _Chunk) -> list[Corruption]:
         with self._lock:
             self._waiting.remove(chunk)
             self._read_ahead()

@@ -12,7 +12,7 @@ import numpy as np
 
 from headrace.datasets.decode.pillow import decode
 from headrace.datasets.order import keys_for
-from headrace.errors import DamagedImage, DatasetError
+from headrace.errors import CorruptImage, DatasetError
 
 NO_BOXES = np.zeros((0, 4), np.float32)
 FINGERPRINT_PROBES = 256
@@ -41,8 +41,8 @@ class Source:
         index = range(len(self))[operator.index(index)]
         try:
             image = decode(self.read(np.array([index]))[0], self.exif_rotation)
-        except DamagedImage as error:
-            raise DamagedImage(
+        except CorruptImage as error:
+            raise CorruptImage(
                 f"Cannot use {self.name(index)}: {error}. Remove or replace it."
             ) from None
         return self.transform(image) if self.transform else image, int(self.labels[index])
@@ -59,7 +59,7 @@ class Source:
         return NO_BOXES
 
     def read(self, indices: np.ndarray) -> list[Any]:
-        """For each sample: its file's bytes, its HWC pixels, or a DamagedImage that says why."""
+        """For each sample: its file's bytes, its HWC pixels, or a CorruptImage that says why."""
         raise NotImplementedError
 
     def fingerprint(self) -> dict[str, Any]:
@@ -68,7 +68,7 @@ class Source:
         count = min(len(self), FINGERPRINT_PROBES)
         for index in np.arange(count) * len(self) // count:
             stored = self.read(np.array([index]))[0]
-            contents.update(b"" if isinstance(stored, DamagedImage) else stored)
+            contents.update(b"" if isinstance(stored, CorruptImage) else stored)
         return {
             "number of images": len(self),
             "class names": hashlib.sha256(ascii(self.classes).encode()).hexdigest(),

@@ -148,7 +148,7 @@ def _current(home: Path, inputs: Any) -> Index | None:
         ):
             return Index(folder, record["facts"])
     except (OSError, ValueError, KeyError, TypeError):
-        pass  # absent or damaged, and either way it can be made again
+        pass  # absent or corrupt, and either way it can be made again
     return None
 
 

@@ -62,7 +62,7 @@ def read_metadata(folder: Path, split: str) -> Metadata:
         try:
             read(metadata, file, json.loads(text) if name.endswith(".json") else text, split)
         except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
-            raise DatasetError(f"{file} cannot be read: {first_line(error)}. Mend it.") from None
+            raise DatasetError(f"{file} cannot be read: {first_line(error)}. Fix it.") from None
         if metadata.classes is not known:
             metadata.classes_file = file
     return metadata

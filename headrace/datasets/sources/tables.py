@@ -72,7 +72,7 @@ def read_boxes(path: Path) -> dict[str, list[list[float]]]:
         elif {"w", "width", "h", "height"} & {_word(cell) for cell in cells}:
             raise DatasetError(f"{path} gives widths and heights. Give the corners x1,y1,x2,y2.")
     if not boxes:
-        raise DatasetError(f"{path} has no rows of name,x1,y1,x2,y2. Mend it, or remove it.")
+        raise DatasetError(f"{path} has no rows of name,x1,y1,x2,y2. Fix it, or remove it.")
     return boxes
 
 

@@ -82,7 +82,7 @@ def unpack(shard: Path, copy: Path) -> None:
                 piece = next(pieces, None)
             except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
                 raise DatasetError(
-                    f"{shard} is damaged: {first_line(error)}. Copy or download it again."
+                    f"{shard} is corrupt: {first_line(error)}. Copy or download it again."
                 ) from None
             if piece is None:
                 return

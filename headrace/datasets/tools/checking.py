@@ -14,7 +14,7 @@ from headrace.datasets.decode.pillow import decode
 from headrace.datasets.parallel import in_order, progress
 from headrace.datasets.sources import find_splits, open_dataset, warn_of_unread_split
 from headrace.datasets.sources.base import Source
-from headrace.errors import DamagedImage, DatasetError
+from headrace.errors import CorruptImage, DatasetError
 
 
 @dataclass
@@ -60,14 +60,14 @@ def check_dataset(path: str, workers: int) -> Findings:
     for split in splits:
         try:
             findings.sources[split] = open_dataset(path, split)
-            findings.problems.extend(_damaged_images(findings.sources[split], split, workers))
+            findings.problems.extend(_corrupt_images(findings.sources[split], split, workers))
         except DatasetError as error:
             if str(error) not in findings.problems:
                 findings.problems.append(str(error))
     return findings
 
 
-def _damaged_images(source: Source, split: str, workers: int) -> Iterator[str]:
+def _corrupt_images(source: Source, split: str, workers: int) -> Iterator[str]:
     with ThreadPoolExecutor(workers) as pool:
         results = in_order(pool, functools.partial(_problem, source), range(len(source)), 256)
         yield from filter(None, progress(results, len(source), f"Checking {split}", "image"))
@@ -76,6 +76,6 @@ def _damaged_images(source: Source, split: str, workers: int) -> Iterator[str]:
 def _problem(source: Source, index: int) -> str | None:
     try:
         decode(source.read(np.array([index]))[0])
-    except DamagedImage as error:
-        return f"{source.name(index)} is damaged: {error}. Remove or replace it."
+    except CorruptImage as error:
+        return f"{source.name(index)} is corrupt: {error}. Remove or replace it."
     return None

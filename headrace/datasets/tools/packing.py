@@ -29,7 +29,7 @@ from headrace.datasets.sources.formats.tfrecords import BOX_FEATURES
 from headrace.datasets.sources.metadata import PACK_FORMAT_VERSION
 from headrace.datasets.transforms.pipeline import Pipeline, parse_step
 from headrace.datasets.transforms.steps import CenterCrop
-from headrace.errors import DamagedImage, DatasetError, SettingsError, first_line
+from headrace.errors import CorruptImage, DatasetError, SettingsError, first_line
 from headrace.files import sync, write_text
 
 log = logging.getLogger(__name__)
@@ -151,11 +151,11 @@ def _prepare(source: Source, index: int, pipeline: Pipeline, options: PackOption
     stored = source.read(np.array([index]))[0]
     try:
         image = decode(stored, source.exif_rotation)
-    except DamagedImage as error:
+    except CorruptImage as error:
         if options.skip_damaged:
             log.warning(f"Leaving out {source.name(index)}: {error}.")
             return None
-        raise DamagedImage(
+        raise CorruptImage(
             f"Cannot pack {source.name(index)}: {error}. Replace it, or pass --skip-damaged."
         ) from None
     boxes = source.boxes(index)

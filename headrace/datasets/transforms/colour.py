@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from headrace.datasets.decode import native
-from headrace.datasets.order import Draws
+from headrace.datasets.order import SampleRng
 from headrace.datasets.transforms.steps import Step, as_image
 
 # The operations of kernel/colour.c.
@@ -21,29 +21,29 @@ MAX_BLUR_RADIUS = 64
 
 
 class Photometric(Step):
-    def apply(self, images: np.ndarray, draws: Draws) -> None:
+    def apply(self, images: np.ndarray, rng: SampleRng) -> None:
         """Change NHWC bytes in place."""
         raise NotImplementedError
 
     def __call__(self, sample: Any) -> Image.Image:
         images = np.array(as_image(sample))[None]
-        self.apply(images, Draws.from_torch())
+        self.apply(images, SampleRng.from_torch())
         return Image.fromarray(images[0])
 
 
 class Colour(Photometric):
     """A step made of the kernel's operations. Neighbouring ones run in one call."""
 
-    def operations(self, draws: Draws) -> np.ndarray:
+    def operations(self, rng: SampleRng) -> np.ndarray:
         """(operation, amount) pairs, of shape (samples, count, 2)."""
         raise NotImplementedError
 
-    def apply(self, images: np.ndarray, draws: Draws) -> None:
-        adjust(images, self.operations(draws))
+    def apply(self, images: np.ndarray, rng: SampleRng) -> None:
+        adjust(images, self.operations(rng))
 
 
-def _sometimes(probability: float, draws: Draws, codes: Any, amounts: Any) -> np.ndarray:
-    chosen = draws.uniform(1) < probability
+def _sometimes(probability: float, rng: SampleRng, codes: Any, amounts: Any) -> np.ndarray:
+    chosen = rng.uniform(1) < probability
     return np.stack(np.broadcast_arrays(np.where(chosen, codes, KEEP), amounts), axis=2)
 
 
@@ -57,34 +57,34 @@ class ColorJitter(Colour):
     hue: float
     probability: float = 1.0
 
-    def operations(self, draws: Draws) -> np.ndarray:
+    def operations(self, rng: SampleRng) -> np.ndarray:
         reach = np.array([self.brightness, self.contrast, self.saturation, self.hue])
         high = reach + np.array([1, 1, 1, 0])
         low = np.maximum(high - 2 * reach, [0, 0, 0, -0.5])
-        amounts = low + (high - low) * draws.uniform(4)
-        order = draws.uniform(4).argsort(axis=1)
+        amounts = low + (high - low) * rng.uniform(4)
+        order = rng.uniform(4).argsort(axis=1)
         codes = np.where(reach[order] > 0, BRIGHTNESS + order, KEEP)
-        return _sometimes(self.probability, draws, codes, np.take_along_axis(amounts, order, 1))
+        return _sometimes(self.probability, rng, codes, np.take_along_axis(amounts, order, 1))
 
 
 @dataclass(frozen=True, repr=False)
 class RandomGrayscale(Colour):
     probability: float
 
-    def operations(self, draws: Draws) -> np.ndarray:
-        return _sometimes(self.probability, draws, GREYSCALE, 0.0)
+    def operations(self, rng: SampleRng) -> np.ndarray:
+        return _sometimes(self.probability, rng, GREYSCALE, 0.0)
 
 
 @dataclass(frozen=True, repr=False)
 class GaussianBlur(Colour):
-    """Reaches three deviations each way, and reflects at the edges."""
+    """Reaches three standard deviations each way, and reflects at the edges."""
 
     sigma: tuple[float, float]
     probability: float = 1.0
 
-    def operations(self, draws: Draws) -> np.ndarray:
-        sigmas = self.sigma[0] + (self.sigma[1] - self.sigma[0]) * draws.uniform(1)
-        return _sometimes(self.probability, draws, BLUR, sigmas)
+    def operations(self, rng: SampleRng) -> np.ndarray:
+        sigmas = self.sigma[0] + (self.sigma[1] - self.sigma[0]) * rng.uniform(1)
+        return _sometimes(self.probability, rng, BLUR, sigmas)
 
 
 @dataclass(frozen=True, repr=False)
@@ -92,17 +92,17 @@ class RandomSolarize(Colour):
     probability: float
     threshold: int = 128
 
-    def operations(self, draws: Draws) -> np.ndarray:
-        return _sometimes(self.probability, draws, SOLARIZE, float(self.threshold))
+    def operations(self, rng: SampleRng) -> np.ndarray:
+        return _sometimes(self.probability, rng, SOLARIZE, float(self.threshold))
 
 
-def apply_all(steps: Sequence[Photometric], images: np.ndarray, draws: Draws) -> None:
+def apply_all(steps: Sequence[Photometric], images: np.ndarray, rng: SampleRng) -> None:
     colours = [step for step in steps if isinstance(step, Colour)]
     if colours and len(colours) == len(steps):
-        adjust(images, np.concatenate([step.operations(draws) for step in colours], axis=1))
+        adjust(images, np.concatenate([step.operations(rng) for step in colours], axis=1))
     else:
         for step in steps:
-            step.apply(images, draws)
+            step.apply(images, rng)
 
 
 def adjust(images: np.ndarray, operations: np.ndarray) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
-from headrace.datasets.order import Draws
+from headrace.datasets.order import SampleRng
 
 # A placement is one row of an int32 array: a crop of the image, the size to which that is
 # resized, the corner of the output within the result, and whether the output is mirrored.
@@ -33,10 +33,10 @@ def whole_images(sizes: np.ndarray) -> np.ndarray:
 
 
 def random_crops(
-    sizes: np.ndarray, scale: tuple[float, float], ratio: tuple[float, float], draws: Draws
+    sizes: np.ndarray, scale: tuple[float, float], ratio: tuple[float, float], rng: SampleRng
 ) -> np.ndarray:
     """An (x, y, width, height) row per image, distributed as torchvision's RandomResizedCrop."""
-    numbers = draws.uniform(2, SHAPE_TRIES + 1)
+    numbers = rng.uniform(2, SHAPE_TRIES + 1)
     width, height = sizes.T.astype(np.float64)[:, :, None]
     area = width * height * (scale[0] + (scale[1] - scale[0]) * numbers[:, 0])
     aspect = ratio[0] * np.exp(math.log(ratio[1] / ratio[0]) * numbers[:, 1])

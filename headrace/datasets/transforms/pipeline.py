@@ -137,7 +137,9 @@ def get_multicrop_pipeline(
     if jitter[3] > 0.5:
         raise SettingsError("jitter's last amount, the hue, must be at most 0.5.")
     if not 0 < blur_sigma[0] <= blur_sigma[1]:
-        raise SettingsError("blur_sigma must be two rising deviations above 0, such as (0.1, 2).")
+        raise SettingsError(
+            "blur_sigma must be two rising standard deviations above 0, such as (0.1, 2)."
+        )
 
     def view(size: int, scale: Sequence[float], blur: float, solarize: float) -> Pipeline:
         return Pipeline(

@@ -14,7 +14,7 @@ from PIL import Image
 
 from headrace.datasets.decode import native
 from headrace.datasets.decode.pillow import MAX_PIXELS, check_pixels, decode
-from headrace.datasets.order import Draws
+from headrace.datasets.order import SampleRng
 from headrace.datasets.transforms import colour, geometry, steps
 from headrace.datasets.transforms.pipeline import (
     MultiCropPipeline,
@@ -22,7 +22,7 @@ from headrace.datasets.transforms.pipeline import (
     match_preprocess,
     mismatch,
 )
-from headrace.errors import DamagedImage, DatasetError, SettingsError
+from headrace.errors import CorruptImage, DatasetError, SettingsError
 
 log = logging.getLogger(__name__)
 
@@ -129,33 +129,33 @@ class Plan:
         keys: np.ndarray,
         exif_rotation: bool,
         outputs: Sequence[np.ndarray],
-    ) -> dict[int, DamagedImage]:
-        """Fill one NHWC array per view, and return the rows whose image is damaged."""
+    ) -> dict[int, CorruptImage]:
+        """Fill one NHWC array per view, and return the rows whose image is corrupt."""
         chunk = _Chunk(stored, exif_rotation)
-        draws = Draws(keys)
+        rng = SampleRng(keys)
         placements = np.stack([geometry.whole_images(chunk.sizes)] * len(self.views))
         for view, placement in zip(self.views, placements):
             _check_stored_size(view, chunk)
             for step in view.geometric:
-                step.place(placement, draws, boxes)
+                step.place(placement, rng, boxes)
         levels = [
             out if out.dtype == np.uint8 else np.empty(out.shape, np.uint8) for out in outputs
         ]
         for row in self._draw(chunk.images, placements, levels, exif_rotation):
             one = slice(row, row + 1)
             chunk.decode_plainly(row)
-            if row not in chunk.damaged and self._draw(
+            if row not in chunk.corrupt and self._draw(
                 chunk.images[one], placements[:, one], [each[one] for each in levels], False
             ):
-                chunk.damaged[row] = DamagedImage("it does not decode to the size that it states")
+                chunk.corrupt[row] = CorruptImage("it does not decode to the size that it states")
         for view, pixels, out in zip(self.views, levels, outputs):
-            pixels[list(chunk.damaged)] = 0
-            colour.apply_all(view.photometric, pixels, draws)
+            pixels[list(chunk.corrupt)] = 0
+            colour.apply_all(view.photometric, pixels, rng)
             if view.table is not None and native.kernel():
                 native.kernel().look_up(pixels, view.table, out)
             elif view.table is not None:
                 out[...] = view.table[np.arange(3), pixels]
-        return chunk.damaged
+        return chunk.corrupt
 
     def _draw(
         self, images: list[Any], placements: np.ndarray, levels: list[np.ndarray], exif: bool
@@ -179,9 +179,9 @@ class _Chunk:
     def __init__(self, stored: Sequence[Any], exif_rotation: bool) -> None:
         self._stored, self._exif_rotation = stored, exif_rotation
         self.images: list[Any] = [
-            None if isinstance(each, DamagedImage) else each for each in stored
+            None if isinstance(each, CorruptImage) else each for each in stored
         ]
-        self.damaged: dict[int, DamagedImage] = {}
+        self.corrupt: dict[int, CorruptImage] = {}
         self.sizes = np.zeros((len(stored), 2), np.int32)
         if native.kernel():
             native.kernel().measure(self.images, exif_rotation, self.sizes)
@@ -193,8 +193,8 @@ class _Chunk:
         try:
             check_pixels(*self.sizes[row].tolist())
             self.images[row] = np.asarray(decode(self._stored[row], self._exif_rotation))
-        except DamagedImage as error:
-            self.damaged[row] = error
+        except CorruptImage as error:
+            self.corrupt[row] = error
             self.images[row] = _BLACK
         self.sizes[row] = self.images[row].shape[1::-1]
 
@@ -208,7 +208,7 @@ def _check_stored_size(view: View, chunk: _Chunk) -> None:
         chunk.sizes.min(axis=1, keepdims=True) if isinstance(last, steps.Resize) else chunk.sizes
     )
     for row in np.flatnonzero((sides != last.size).any(axis=1)).tolist():
-        if row not in chunk.damaged:
+        if row not in chunk.corrupt:
             raise DatasetError(
                 f"The dataset's metadata.json says that {last} was applied, but an image is "
                 f"{chunk.sizes[row, 0]} × {chunk.sizes[row, 1]}. Correct the steps that it lists."

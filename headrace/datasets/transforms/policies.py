@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from headrace.datasets.order import Draws
+from headrace.datasets.order import SampleRng
 from headrace.datasets.transforms.colour import Photometric
 
 
@@ -22,10 +22,10 @@ class Policy(Photometric):
         """The operations and their magnitudes, from five numbers in [0, 1)."""
         raise NotImplementedError
 
-    def apply(self, images: np.ndarray, draws: Draws) -> None:
+    def apply(self, images: np.ndarray, rng: SampleRng) -> None:
         from torchvision.transforms import InterpolationMode, autoaugment
 
-        for pixels, numbers in zip(images, draws.uniform(5).tolist()):
+        for pixels, numbers in zip(images, rng.uniform(5).tolist()):
             image = Image.fromarray(pixels)
             for name, magnitude in self.choose(numbers, image.height, image.width):
                 image = autoaugment._apply_op(

@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 from headrace.datasets.decode.pillow import to_rgb
-from headrace.datasets.order import Draws
+from headrace.datasets.order import SampleRng
 from headrace.datasets.transforms import geometry
 from headrace.datasets.transforms.geometry import CORNER, CROP, FLIP, RESIZED, SIZE
 
@@ -67,7 +67,7 @@ class Geometric(Step):
     """Steps fuse only in this order: a resize (0), a window (1), a flip (2)."""
     random: ClassVar[bool] = False
 
-    def place(self, placements: np.ndarray, draws: Draws, boxes: Sequence[np.ndarray]) -> None:
+    def place(self, placements: np.ndarray, rng: SampleRng, boxes: Sequence[np.ndarray]) -> None:
         """Change each image's placement to include this step."""
         raise NotImplementedError
 
@@ -77,7 +77,9 @@ class Geometric(Step):
         wanted = getattr(self, "use_boxes", False) and given is not None
         boxes = np.asarray(given if wanted else (), np.float32).reshape(-1, 4)
         placements = geometry.whole_images(np.array([image.size]))
-        self.place(placements, Draws.from_torch() if self.random else Draws(np.empty(0)), [boxes])
+        self.place(
+            placements, SampleRng.from_torch() if self.random else SampleRng(np.empty(0)), [boxes]
+        )
         return self._draw(image, placements[0])
 
     def _draw(self, image: Image.Image, placement: np.ndarray) -> Image.Image:
@@ -104,7 +106,7 @@ class Resize(Geometric):
     def arguments(self) -> Sequence[object]:
         return [self.size, *_unless_bilinear(self.interpolation)]
 
-    def place(self, placements: np.ndarray, draws: Draws, boxes: Sequence[np.ndarray]) -> None:
+    def place(self, placements: np.ndarray, rng: SampleRng, boxes: Sequence[np.ndarray]) -> None:
         sizes = placements[:, SIZE].astype(np.int64)
         scaled = self.size * sizes // sizes.min(axis=1, keepdims=True)
         placements[:, RESIZED] = np.minimum(scaled, 2**31 - 1)
@@ -129,11 +131,11 @@ class RandomResizedCrop(Geometric):
         boxes = ["box-aware"] if self.use_boxes else []
         return [self.size, area, *_unless_bilinear(self.interpolation), *boxes]
 
-    def place(self, placements: np.ndarray, draws: Draws, boxes: Sequence[np.ndarray]) -> None:
+    def place(self, placements: np.ndarray, rng: SampleRng, boxes: Sequence[np.ndarray]) -> None:
         sizes = placements[:, SIZE].copy()
-        crops = geometry.random_crops(sizes, self.scale, self.RATIO, draws)
+        crops = geometry.random_crops(sizes, self.scale, self.RATIO, rng)
         if self.use_boxes:
-            retries = draws.fork()
+            retries = rng.fork()
             for _ in range(geometry.BOX_TRIES - 1):
                 missed = ~geometry.covers_a_box(crops, sizes, boxes)
                 if not missed.any():
@@ -151,7 +153,7 @@ class CenterCrop(Geometric):
     size: int
     stage = 1
 
-    def place(self, placements: np.ndarray, draws: Draws, boxes: Sequence[np.ndarray]) -> None:
+    def place(self, placements: np.ndarray, rng: SampleRng, boxes: Sequence[np.ndarray]) -> None:
         room = placements[:, RESIZED] - self.size
         placements[:, CORNER] = np.where(room < 0, -(-room // 2), np.rint(room / 2))
 
@@ -165,9 +167,9 @@ class RandomCrop(Geometric):
     stage = 1
     random = True
 
-    def place(self, placements: np.ndarray, draws: Draws, boxes: Sequence[np.ndarray]) -> None:
+    def place(self, placements: np.ndarray, rng: SampleRng, boxes: Sequence[np.ndarray]) -> None:
         room = placements[:, RESIZED] + 2 * self.padding - self.size
-        placements[:, CORNER] = np.floor(draws.uniform(2) * (room + 1)) - self.padding
+        placements[:, CORNER] = np.floor(rng.uniform(2) * (room + 1)) - self.padding
 
 
 @dataclass(frozen=True, repr=False)
@@ -175,8 +177,8 @@ class RandomHorizontalFlip(Geometric):
     stage = 2
     random = True
 
-    def place(self, placements: np.ndarray, draws: Draws, boxes: Sequence[np.ndarray]) -> None:
-        placements[:, FLIP] = draws.uniform() < 0.5
+    def place(self, placements: np.ndarray, rng: SampleRng, boxes: Sequence[np.ndarray]) -> None:
+        placements[:, FLIP] = rng.uniform() < 0.5
 
 
 # ---- From bytes to the model's numbers ----

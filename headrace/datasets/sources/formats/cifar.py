@@ -70,7 +70,7 @@ class CifarSource(Source):
             batches = []
             for name in wanted[1:]:
                 batches.append(_batch(edition, contents.pop(name), len(self.classes)))
-        except Exception as error:  # a damaged pickle can raise nearly anything
+        except Exception as error:  # a corrupt pickle can raise nearly anything
             raise DatasetError(
                 f"{name} in {path} is not a CIFAR file: {first_line(error)}. Download it again."
             ) from None
@@ -128,7 +128,7 @@ def _read_files(path: Path, names: list[str]) -> Iterator[tuple[str, bytes]]:
             while archive.fileobj and archive.fileobj.read(1 << 20):
                 pass  # gzip checks its CRC only at the very end
     except (tarfile.TarError, EOFError, OSError, zlib.error) as error:
-        raise DatasetError(f"{path} is damaged: {first_line(error)}. Download it again.") from None
+        raise DatasetError(f"{path} is corrupt: {first_line(error)}. Download it again.") from None
 
 
 def _class_names(edition: Edition, data: bytes) -> list[str]:

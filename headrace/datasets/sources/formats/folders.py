@@ -28,7 +28,7 @@ from headrace.datasets.sources.tree import (
     subfolders,
     walk,
 )
-from headrace.errors import DamagedImage, DatasetError, first_line, some_of
+from headrace.errors import CorruptImage, DatasetError, first_line, some_of
 
 log = logging.getLogger(__name__)
 
@@ -202,7 +202,7 @@ def _scan_flat(folder: Path, classes: list[str], solution: Path | None) -> Itera
     for name, answer in found.items():
         if answer.casefold() not in labels:
             problem = f"the unknown class {answer}" if answer else "no class"
-            raise DatasetError(f"{solution} gives {problem} for {name}. Mend that row.")
+            raise DatasetError(f"{solution} gives {problem} for {name}. Fix that row.")
     yield Rows(names, [labels[answer.casefold()] for answer in found.values()])
 
 
@@ -223,9 +223,9 @@ def _class_name(folder_name: str) -> str:
     return unicodedata.normalize("NFC", folder_name)  # macOS may spell accents the other way
 
 
-def _unreadable(code: int) -> DamagedImage:
+def _unreadable(code: int) -> CorruptImage:
     if code == errno.EFBIG:
-        return DamagedImage(f"it is over the limit of {MAX_RECORD_BYTES:,} bytes")
+        return CorruptImage(f"it is over the limit of {MAX_RECORD_BYTES:,} bytes")
     if code in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):  # the machine's fault, not the image's
         raise DatasetError(f"Cannot read images: {os.strerror(code)}. Use fewer workers.")
-    return DamagedImage(f"it cannot be read ({os.strerror(code)})")
+    return CorruptImage(f"it cannot be read ({os.strerror(code)})")

@@ -22,7 +22,7 @@ SUPERSAMPLING = 2
 
 
 def shapes_folder() -> Path:
-    """Draws the set into the user's cache the first time."""
+    """SampleRng the set into the user's cache the first time."""
     home = cache_folder() / "shapes-v1"
     folder, partial = home / "shapes", home / "partial"
     with locked(home):

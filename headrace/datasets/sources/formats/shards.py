@@ -39,8 +39,8 @@ class ShardFormat:
     """The image in one sample's bytes, given its name and its shard."""
 
 
-def damaged_shard(shard: Path, problem: str) -> DatasetError:
-    return DatasetError(f"{shard} is damaged: {problem}. Copy or download it again.")
+def corrupt_shard(shard: Path, problem: str) -> DatasetError:
+    return DatasetError(f"{shard} is corrupt: {problem}. Copy or download it again.")
 
 
 def check_record(size: int, label: int, place: str) -> None:
@@ -125,7 +125,7 @@ def _open(kind: ShardFormat, root: Path, splits: dict[str, list[Path]], split: s
     if metadata.classes and count > len(metadata.classes):
         raise DatasetError(
             f"{metadata.classes_file} lists {len(metadata.classes)} classes, but "
-            f"{source.name(int(source.labels.argmax()))} has the label {count - 1}. Mend that list."
+            f"{source.name(int(source.labels.argmax()))} has the label {count - 1}. Fix that list."
         )
     names = {} if metadata.classes else _class_names(indexes)
     found = (names.get(str(i - source.label_shift), str(i)) for i in range(count))

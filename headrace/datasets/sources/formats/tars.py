@@ -14,13 +14,13 @@ from headrace.datasets.sources.base import Splits
 from headrace.datasets.sources.formats.shards import (
     ShardFormat,
     check_record,
-    damaged_shard,
+    corrupt_shard,
     find_shards,
 )
 from headrace.datasets.sources.index import Rows
 from headrace.datasets.sources.splits import is_clutter
 from headrace.datasets.sources.tables import checked_box
-from headrace.errors import DamagedImage, DatasetError, first_line
+from headrace.errors import CorruptImage, DatasetError, first_line
 
 MAX_TEXT_BYTES = 16 << 20
 """For a tar header, a label or a .json member."""
@@ -49,7 +49,7 @@ def _scan(path: Path, shard: Path) -> Rows:
             for key, members in _samples(_members(file), shard):
                 _add_sample(rows, file, members, f"Sample {key} of {shard}")
         except (tarfile.TarError, ValueError, OverflowError, RecursionError, IndexError) as error:
-            raise damaged_shard(shard, first_line(error)) from None
+            raise corrupt_shard(shard, first_line(error)) from None
     return rows
 
 
@@ -165,7 +165,7 @@ def _extract(data: memoryview, name: str, shard: Path) -> Any:
         return data
     try:
         return decode_tensor(data)
-    except DamagedImage as error:
+    except CorruptImage as error:
         return error
 
 

@@ -16,7 +16,7 @@ from headrace.datasets.sources.base import Splits
 from headrace.datasets.sources.formats.shards import (
     ShardFormat,
     check_record,
-    damaged_shard,
+    corrupt_shard,
     find_shards,
 )
 from headrace.datasets.sources.index import Rows
@@ -56,11 +56,11 @@ def _features(record: memoryview, shard: Path, name: str) -> Any:
     from google.protobuf.message import DecodeError
 
     if not _is_sound(record):
-        raise damaged_shard(shard, f"{name} fails its checksum")
+        raise corrupt_shard(shard, f"{name} fails its checksum")
     try:
         return _example_type().FromString(bytes(record[:-FOOTER])).features.feature
     except (DecodeError, UnicodeDecodeError):
-        raise damaged_shard(shard, f"{name} is not a tf.train.Example") from None
+        raise corrupt_shard(shard, f"{name} is not a tf.train.Example") from None
 
 
 def _first(features: Any, names: Any) -> bytes | None:
@@ -74,11 +74,11 @@ def _scan(path: Path, shard: Path) -> Rows:
         while header := file.read(HEADER):
             name = f"record {len(rows.labels)}"
             if len(header) == HEADER and not _is_sound(header):
-                raise damaged_shard(shard, f"the length of {name} fails its checksum")
+                raise corrupt_shard(shard, f"the length of {name} fails its checksum")
             offset, size = file.tell(), int.from_bytes(header[:8], "little") + FOOTER
             check_record(size if len(header) == HEADER else 0, 0, f"In {shard}, {name}")
             if len(header) < HEADER or offset + size > length:
-                raise damaged_shard(shard, f"it was cut short in {name}")
+                raise corrupt_shard(shard, f"it was cut short in {name}")
             _add_sample(rows, _features(memoryview(file.read(size)), shard, name), name, shard)
             rows.offsets.append(offset)
             rows.sizes.append(size)
