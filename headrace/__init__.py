@@ -9,7 +9,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from headrace.api.data import get_data
-    from headrace.config.recipes import load_config
+    from headrace.api.settings import load_config
     from headrace.datasets.loading.loader import Loader
     from headrace.datasets.sources import open_dataset
     from headrace.datasets.transforms.pipeline import (
@@ -44,7 +44,7 @@ _HOMES = {
     "get_data": "api.data",
     "get_multicrop_pipeline": "datasets.transforms.pipeline",
     "get_preprocessing_pipeline": "datasets.transforms.pipeline",
-    "load_config": "config.recipes",
+    "load_config": "api.settings",
     "load_optimized": "export.optimized",
     "match_preprocess": "datasets.transforms.pipeline",
     "open_dataset": "datasets.sources",

@@ -22,6 +22,10 @@ class CorruptImage(DatasetError):
     """One image cannot be read or decoded. The rest of its dataset may be sound."""
 
 
+DamagedImage = CorruptImage
+"""Its released name, for programs that catch it."""
+
+
 def suggest(name: str, known: Iterable[str], prefix: str = "") -> str:
     """A sentence that offers the nearest known name, with a space before it; or nothing."""
     nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)

@@ -13,7 +13,7 @@ from headrace.backends import open_backend
 from headrace.backends.ipu import modules, optimizers, options
 from headrace.config.recipes import shipped_recipes
 from headrace.models.factory import create_model
-from headrace.models.objective import Objective
+from headrace.objectives.classification import Objective
 
 # Micro-batch, accumulation, replicas, stages, optimizer and loss scale, as published.
 PUBLISHED = {

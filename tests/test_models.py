@@ -169,14 +169,18 @@ def test_a_local_file_brings_its_models_preprocessing(file):
     state = timm.create_model("test_vit").state_dict()
     wrapped = {"state_dict": {f"module.{key}": value for key, value in state.items()}}
     safetensors.torch.save_file(state, file) if "safe" in file else torch.save(wrapped, file)
-    c = weights.with_weights_preprocessing(load_config(model="test_vit", weights=file))
+    c = weights.with_weights_preprocessing(
+        load_config(model="test_vit", weights=file), weights.open_weights(file)
+    )
     published = timm.data.resolve_data_config({}, model=timm.create_model("test_vit"))
     assert (c.image_size, c.interpolation, c.crop_ratio, c.mean, c.std) == (
         published["input_size"][1],
         *(published[key] for key in ("interpolation", "crop_pct", "mean", "std")),
     )
     model = weights.starting_model(
-        load_config(model="test_vit", weights=file, image_size=64), ["a", "b"]
+        load_config(model="test_vit", weights=file, image_size=64),
+        ["a", "b"],
+        weights.open_weights(file),
     )
     assert torch.equal(model.blocks[0].attn.qkv.weight, state["blocks.0.attn.qkv.weight"])
     assert model(torch.zeros(1, 3, 64, 64)).shape == (1, 2)
@@ -192,7 +196,7 @@ def test_a_local_file_brings_its_models_preprocessing(file):
     ],
 )
 def test_finetune_enlarges_only_small_sizes_that_are_free(settings, size):
-    config = weights.with_weights_preprocessing(load_config("finetune", **settings))
+    config = weights.with_weights_preprocessing(load_config("finetune", **settings), None)
     assert config.image_size == size
 
 

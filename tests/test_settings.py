@@ -122,7 +122,7 @@ def test_a_recipe_as_people_save_it(tmp_path, encoding):
         ("a: &a\n  <<: *a", "anchor"),
         ("- lr", "name: value"),
         ("base: mine.yaml", "its own base"),
-        ("format_version: 2", "Upgrade"),
+        ("format_version: 3", "Upgrade"),
         ("lr: !!python/object/apply:os.getpid []", "one value"),
     ],
 )

@@ -20,7 +20,7 @@ from headrace.backends.distributed.cluster import Cluster
 from headrace.backends.torch_device import TorchDevice
 from headrace.config.recipes import shipped_recipes
 from headrace.datasets import factory, order
-from headrace.models.objective import Objective
+from headrace.objectives.classification import Objective
 from headrace.objectives.mixing import Mixing
 from headrace.train.schedule import schedules_of
 
@@ -343,7 +343,7 @@ def test_the_gpus_half_precision_path_run_on_the_cpu(photos, compute):
             replace(config, loss_scaling=scale),
             TorchDeviceOnCpu(config, Cluster(), torch.device("cpu"), dtype),
         )
-        stream = factory.make_stream(c, factory.open_split(c, "train"), train=True)
+        stream = factory.make_stream(c, factory.open_data(c).split("train"), train=True)
         device.start_phase(Objective(small_models.plain(3), c, 3), c, stream, state)
         device.start_epoch(0, 0)
         return device

@@ -12,8 +12,9 @@ from headrace.config.launch import detect_launch
 from headrace.config.phases import fine_tuning_phase, main_phase
 from headrace.config.settings import Config
 from headrace.datasets import factory
+from headrace.datasets.loading.updates import make_loader
 from headrace.errors import SettingsError
-from headrace.models.weights import with_weights_preprocessing
+from headrace.models.weights import open_weights, with_weights_preprocessing
 
 
 def get_data(
@@ -38,8 +39,10 @@ def get_data(
     if opts is not None:
         config = _shaped_by(opts, config)
     rank, size = _place_in_cluster()
-    config = with_weights_preprocessing(replace(config, replicas=config.replicas or size))
-    source = factory.open_split(config, "train" if train else "validation")
+    config = replace(config, replicas=config.replicas or size)
+    config = with_weights_preprocessing(config, open_weights(config.weights))
+    dataset = factory.open_data(config)
+    source = dataset.split("train" if train else "validation")
     if train:
         config = (fine_tuning_phase if fine_tuning else main_phase)(config).config
     stream = factory.make_stream(config, source, train, fine_tuning)
@@ -47,7 +50,7 @@ def get_data(
         return IpuLoader(stream, config, opts, not return_remaining, async_dataloader)
     if not async_dataloader:
         config = replace(config, workers=0)
-    return factory.make_loader(config, stream, rank, size, drop_last=not return_remaining)
+    return make_loader(config, stream, rank, size, drop_last=not return_remaining)
 
 
 def _shaped_by(opts: Any, config: Config) -> Config:

@@ -17,14 +17,16 @@ from headrace.backends.distributed.cluster import Cluster
 from headrace.config.launch import Launch
 from headrace.config.settings import Config
 from headrace.datasets.loading.stream import Stream
-from headrace.models.objective import Objective
+from headrace.objectives.classification import Objective
 
 
 class Logits(NamedTuple):
-    """For consecutive samples, on the host. A corrupt sample has the label SKIPPED."""
+    """For consecutive samples, on the host."""
 
     position: int
     labels: torch.Tensor
+    valid: torch.Tensor
+    """False for a corrupt image, whose label and values mean nothing."""
     values: torch.Tensor
 
 

@@ -20,13 +20,14 @@ from headrace.backends.optimizers import create_optimizer, load_optimizer_state,
 from headrace.backends.transfer import PinnedTransfer
 from headrace.config.launch import Launch
 from headrace.config.phases import phases_of
-from headrace.config.settings import FIELDS, IPU_SETTINGS, Config
-from headrace.datasets.factory import make_loader
+from headrace.config.sections.ipu import IpuSpec
+from headrace.config.settings import FIELDS, Config, names_in
 from headrace.datasets.loading.stream import Stream
+from headrace.datasets.loading.updates import make_loader
 from headrace.datasets.order import deal, derive
 from headrace.errors import SettingsError
-from headrace.models.objective import Objective
 from headrace.models.recompute import kept_modules, recomputing
+from headrace.objectives.classification import Objective
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,9 @@ class TorchDevice(Device):
         return torch.autocast(self._device.type, self._compute)
 
     def settle(self, config: Config) -> Config:
-        unused = [name for name in IPU_SETTINGS if getattr(config, name) != FIELDS[name].default]
+        unused = [
+            name for name in names_in(IpuSpec) if getattr(config, name) != FIELDS[name].default
+        ]
         if unused:
             log.info(f"Not used off the IPU: {', '.join(unused)}.")
         config = replace(config, replicas=config.replicas or self.cluster.size)
@@ -126,7 +129,7 @@ class TorchDevice(Device):
         """Each micro-batch's seed, and its inputs on the device."""
         with contextlib.closing(self._loader.micro_batches(epoch, start)) as batches:
             began = time.perf_counter()
-            for position, images, labels in batches:
+            for position, images, labels, _ in batches:
                 self.data_wait += time.perf_counter() - began
                 key = derive("dropout", self._config.seed, epoch, position)
                 inputs = self._send(images, labels, self._objective.draw(epoch, position, images))
@@ -165,10 +168,10 @@ class TorchDevice(Device):
         modes = [(module, module.training) for module in classifier.modules()]
         classifier.eval()
         try:
-            for position, images, labels in loader.micro_batches(0):
+            for position, images, labels, valid in loader.micro_batches(0):
                 with torch.no_grad(), self._autocast():
                     logits = classifier(*self._send(images))
-                yield Logits(position, labels, logits.float().cpu())
+                yield Logits(position, labels, valid, logits.float().cpu())
         finally:
             for module, training in modes:
                 module.training = training

@@ -11,7 +11,8 @@ from headrace.cli import flags
 from headrace.cli.tuning import tune_process
 from headrace.config.launch import cores_per_process
 from headrace.config.phases import main_phase
-from headrace.config.settings import FIELDS, IMAGENET_DATA
+from headrace.config.sections.data import IMAGENET_DATA
+from headrace.config.settings import FIELDS
 
 log = logging.getLogger(__name__)
 
@@ -32,14 +33,14 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
     from headrace.datasets import factory
     from headrace.datasets.decode import native
-    from headrace.models.weights import with_weights_preprocessing
+    from headrace.models.weights import open_weights, with_weights_preprocessing
     from headrace.train import speed
 
     if not config.data_path and config.data in ("auto", *IMAGENET_DATA):
         log.info("There is no --data-path, so this measures drawn JPEGs of ImageNet's size.")
         config = replace(config, data="real")
-    config = main_phase(with_weights_preprocessing(config)).config
-    source = factory.open_split(config, "train")
+    config = main_phase(with_weights_preprocessing(config, open_weights(config.weights))).config
+    source = factory.open_data(config).split("train")
     cores = cores_per_process()
     workers = cores if config.workers is None else config.workers
     rate = speed.input_speed(config, source, arguments.seconds)

@@ -11,16 +11,17 @@ from headrace.config.checks import check_for_ipu
 from headrace.config.launch import detect_launch
 from headrace.config.phases import phases_of, with_preprocessing
 from headrace.config.recipes import to_yaml
+from headrace.config.sections.preprocessing import PreprocessingSpec
 from headrace.config.settings import Config
-from headrace.datasets.factory import make_plan
 from headrace.datasets.sources.metadata import read_metadata
+from headrace.datasets.transforms.presets import make_plan
 
 
 def dry_run(config: Config, show: bool) -> dict[str, Any]:
     if config.pretrained or config.weights:
-        from headrace.models.weights import with_weights_preprocessing
+        from headrace.models.weights import open_weights, with_weights_preprocessing
 
-        config = with_weights_preprocessing(config)
+        config = with_weights_preprocessing(config, open_weights(config.weights))
     config = replace(with_preprocessing(config), replicas=config.replicas or detect_launch().size)
     if config.device == "ipu":
         check_for_ipu(config)
@@ -49,4 +50,4 @@ def _plan(config: Config, split: str, augment: bool) -> str:
     applied = read_metadata(Path(config.data_path), split).applied_steps if config.data_path else ()
     on_host = config.normalizes_on_host or config.normalization_location == "none"
     device = "" if on_host else f"\ndevice   Normalize({config.mean}, {config.std})"
-    return f"{make_plan(config, augment, applied)}{device}"
+    return f"{make_plan(config.spec(PreprocessingSpec), augment, applied)}{device}"

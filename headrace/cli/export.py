@@ -17,7 +17,7 @@ from headrace.cli.tuning import tune_process
 from headrace.cli.validate import open_for
 from headrace.config.launch import detect_launch
 from headrace.config.phases import with_preprocessing
-from headrace.config.settings import SYNTHETIC_DATA
+from headrace.config.sections.data import SYNTHETIC_DATA
 from headrace.errors import SettingsError
 from headrace.export import folder as folders
 from headrace.export.options import Options, require_extra
@@ -102,7 +102,7 @@ def _read(trained: Trained, stated: Mapping[str, Any], most: int) -> Data:
     splits = find_splits(path) if path else ["train"]
     first = open_for(trained, stated, "train" if "train" in splits else "validation")
     if not path:
-        has_second = factory.has_validation(config)
+        has_second = "validation" in factory.open_data(config).splits
     elif len(splits) == 1 and config.holdout and trained.dataset:  # perhaps the run's own, moved
         has_second = first.fingerprint().items() <= trained.dataset.items()
     else:

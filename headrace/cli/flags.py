@@ -6,9 +6,9 @@ import argparse
 from collections.abc import Collection, Sequence
 from typing import Any, NoReturn
 
-from headrace.config.recipes import combine, layers_of
-from headrace.config.settings import ALIASES, ARCHITECTURE_SETTINGS, FIELDS, SECTIONS, Config, flag
-from headrace.config.values import is_list, parse_settings
+from headrace.api.settings import load_config
+from headrace.config.settings import ALIASES, FIELDS, SECTIONS, Config, flag, names_in
+from headrace.config.values import parse_settings, type_of
 from headrace.errors import suggest
 
 
@@ -50,19 +50,21 @@ def add_settings(
     """A flag for each of `offered`. Those that are not `shown` work, but are left out of --help."""
     shown = offered if shown is None else shown
     group = parser.add_argument_group("Settings")
-    for name, field in FIELDS.items():
-        if name in SECTIONS and shown is FIELDS:
-            group = parser.add_argument_group(SECTIONS[name])
+    openers = {names_in(spec)[0]: title for title, spec in SECTIONS.items()}
+    for name in FIELDS:
+        kind, is_list, _ = type_of(name)
+        if name in openers and shown is FIELDS:
+            group = parser.add_argument_group(openers[name])
         if name not in offered:
             continue
         options: dict[str, Any] = {"dest": f"setting:{name}", "default": argparse.SUPPRESS}
-        if field.type == "bool":
+        if kind is bool:
             negative = f"--no-{flag(name)[2:]}"
             off = {"action": "store_const", "const": "false", "help": argparse.SUPPRESS}
             group.add_argument(negative, **options, **off)  # type: ignore[arg-type]
             options.update(nargs="?", const="true", metavar="false")
         else:
-            options.update(nargs="*" if is_list(name) else None, metavar=_placeholder(name))
+            options.update(nargs="*" if is_list else None, metavar=_placeholder(name))
         group.add_argument(
             flag(name), help=_help(name) if name in shown else argparse.SUPPRESS, **options
         )
@@ -81,22 +83,13 @@ def stated_settings(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def config_from(arguments: argparse.Namespace) -> Config:
-    layers = layers_of(arguments.config, arguments.config_file, stated_settings(arguments))
-    named = (layer for layer in reversed(layers) if "weights" in layer or layer.get("pretrained"))
-    layer: dict[str, Any] = next(named, {})
-    # A run's own config.yaml says it all, and must outlast the weights that it began with.
-    if layer.get("weights") and not layer.keys() >= {*ARCHITECTURE_SETTINGS}:
-        from headrace.models.weights import inherited_settings
-
-        layer.update({**inherited_settings(layer["weights"], layer.get("model")), **layer})
-    return combine(layers)
+    return load_config(arguments.config, arguments.config_file, **stated_settings(arguments))
 
 
 def _placeholder(name: str) -> str:
-    declared = str(FIELDS[name].type)
     if name.endswith(("_path", "_dir", "weights")):
         return "PATH"
-    return "N" if "int" in declared else "X" if "float" in declared else "NAME"
+    return {int: "N", float: "X"}.get(type_of(name)[0], "NAME")
 
 
 def _help(name: str) -> str:

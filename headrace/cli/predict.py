@@ -12,6 +12,7 @@ from headrace.cli import flags
 from headrace.cli.console import print_table
 from headrace.cli.trained import MODEL_FLAGS, RUNNING_FLAGS, add_checkpoint, open_trained
 from headrace.cli.tuning import tune_process
+from headrace.config.sections.pixels import PixelSpec
 from headrace.errors import SettingsError
 
 FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")  # noqa: RUF001
@@ -40,27 +41,26 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     if arguments.csv and arguments.json:
         raise SettingsError("--csv and --json each choose the output's form. Give only one.")
     from headrace.backends import open_backend
-    from headrace.datasets.loading.stream import SKIPPED
     from headrace.datasets.sources.formats.folders import FileList
     from headrace.models.labels import readable_names
     from headrace.train.evaluation import logits_of
 
     source = FileList(arguments.images)
     trained = open_trained(arguments.checkpoint, flags.stated_settings(arguments))
-    source.exif_rotation = trained.config.exif_rotation
+    source.pixels = trained.config.spec(PixelSpec)
     names, count = readable_names(trained.classes), min(arguments.top_k, len(trained.classes))
     tune_process()
     found: list[tuple[int, Any]] = []
     with open_backend(trained.config) as (device, cluster):
-        for position, labels, logits in logits_of(
+        for position, _, valid, logits in logits_of(
             device, trained.classifier, trained.config, source
         ):
             odds, guesses = (each.tolist() for each in logits.softmax(dim=1).topk(count))
-            for row, label in enumerate(labels.tolist()):
+            for row, readable in enumerate(valid.tolist()):
                 top = [
                     {"class": names[g], "probability": p} for g, p in zip(guesses[row], odds[row])
                 ]
-                found.append((position + row, None if label == SKIPPED else top))
+                found.append((position + row, top if readable else None))
         found = sorted(pair for part in cluster.gather(found) for pair in part)
     predictions = [{"file": source.name(index), "top": top} for index, top in found if top]
     if cluster.rank == 0 and not arguments.json:

@@ -8,8 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from headrace.config.recipes import load_config, with_settings
-from headrace.config.settings import ARCHITECTURE_SETTINGS, FIELDS, flag
+from headrace.api.settings import load_config
+from headrace.config.recipes import with_settings
+from headrace.config.sections.model import ARCHITECTURE_SETTINGS
+from headrace.config.sections.preprocessing import PreprocessingSpec
+from headrace.config.settings import FIELDS, flag
 from headrace.errors import SettingsError
 from headrace.export.folder import is_export
 
@@ -61,7 +64,7 @@ def open_trained(checkpoint: str | None, stated: Mapping[str, Any]) -> Trained:
             f"{checkpoint} is one part of an export. Give its folder, {Path(checkpoint).parent}."
         )
     from headrace.models.checkpoint import load_trained
-    from headrace.models.objective import Classifier
+    from headrace.models.classifier import Classifier
     from headrace.models.weights import load_pretrained
 
     if not checkpoint:
@@ -77,7 +80,9 @@ def open_trained(checkpoint: str | None, stated: Mapping[str, Any]) -> Trained:
         stated = {**stated, "device": "cpu", "precision": "32.32"}
     trained.config = with_settings(replace(trained.config, **defaults), stated)
     if isinstance(trained.classifier, Classifier):
-        trained.classifier = Classifier(trained.classifier.model, trained.config).eval()
+        trained.classifier = Classifier(
+            trained.classifier.model, trained.config.spec(PreprocessingSpec)
+        ).eval()
     return trained
 
 

@@ -66,7 +66,11 @@ def open_for(trained: Trained, stated: Mapping[str, Any], split: str | None) -> 
                 f"The run's dataset is no longer at {config.data_path}. Give its new place as "
                 "--data-path."
             )
-        if trained.dataset and factory.is_held_out(config) and not _is_runs_own(trained, config):
+        if (
+            trained.dataset
+            and factory.open_data(config).held_out
+            and not _is_runs_own(trained, config)
+        ):
             if "holdout" in stated:
                 raise DatasetError(
                     "--holdout picks other images than the run held out. Leave it out."
@@ -75,17 +79,17 @@ def open_for(trained: Trained, stated: Mapping[str, Any], split: str | None) -> 
                 f"{config.data_path} has changed since the run, so its held-out images cannot be "
                 "told from those it trained on. Restore it, or give other images as --data-path."
             )
-        return factory.open_split(config, split or "validation")
+        return factory.open_data(config).split(split or "validation")
     if "data" not in stated:
         config = replace(config, data="auto")
     if "validation" in find_splits(stated["data_path"]) or stated.get("holdout"):
-        return factory.open_split(config, split or "validation")
+        return factory.open_data(config).split(split or "validation")
     if config.holdout and trained.dataset and _is_runs_own(trained, config):
-        return factory.open_split(config, split or "validation")
+        return factory.open_data(config).split(split or "validation")
     if split is None:
         seen = ", even images that the run trained on" if trained.dataset else ""
         log.info(f"{config.data_path} has no validation split, so all of it is scored{seen}.")
-    return factory.open_split(replace(config, holdout=0.0), split or "train")
+    return factory.open_data(replace(config, holdout=0.0)).split(split or "train")
 
 
 def _is_runs_own(trained: Trained, config: Config) -> bool:
@@ -93,7 +97,7 @@ def _is_runs_own(trained: Trained, config: Config) -> bool:
     from headrace.datasets import factory
     from headrace.datasets.sources.base import hold_out
 
-    whole = factory.open_split(replace(config, holdout=0.0), "train")
+    whole = factory.open_data(replace(config, holdout=0.0)).split("train")
     with contextlib.suppress(DatasetError):  # too small to split, and so another dataset
         found = hold_out(whole, config.holdout)[0].fingerprint()
         return found.items() <= (trained.dataset or {}).items()

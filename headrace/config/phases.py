@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from headrace.config.model_names import natural_size
-from headrace.config.settings import IMAGENET_MEAN, IMAGENET_STD, Config
+from headrace.config.sections.preprocessing import IMAGENET_MEAN, IMAGENET_STD
+from headrace.config.settings import Config
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ import yaml
 from headrace.config.checks import check_settings
 from headrace.config.model_names import is_user_model, timm_name
 from headrace.config.recipe_file import RecipeFile, plain_name
-from headrace.config.settings import FORMAT_VERSION, IMAGENET_DATA, Config
+from headrace.config.sections.data import IMAGENET_DATA
+from headrace.config.settings import FORMAT_VERSION, RELEASED_VALUES, Config
 from headrace.config.values import parse_settings
 from headrace.errors import SettingsError, suggest
 
@@ -21,19 +22,6 @@ _PACKAGED = Path(__file__).with_name("shipped")
 SHIPPED = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "configs"
 
 NO_PATH_DATA = ("shapes", "generated", "synthetic")
-
-
-def load_config(
-    recipe: str | os.PathLike[str] | None = None,
-    config_file: str | os.PathLike[str] | None = None,
-    **settings: Any,
-) -> Config:
-    """The settings of a recipe, given by name or as a file, with `settings` on top.
-
-    `config_file` either holds named recipes, of which `recipe` picks one, or plain settings,
-    which go between the recipe and `settings`.
-    """
-    return combine(layers_of(recipe, config_file, settings))
 
 
 def layers_of(
@@ -71,7 +59,7 @@ def combine(layers: Sequence[Mapping[str, Any]], beneath: Config | None = None) 
 
 def from_stored(settings: Mapping[str, Any]) -> Config:
     """The settings that `Config.as_dict` gave, in this release or an earlier one."""
-    return Config(**parse_settings(settings))
+    return Config(**{**RELEASED_VALUES, **parse_settings(settings)})
 
 
 def to_yaml(config: Config) -> str:
@@ -105,7 +93,9 @@ def _file_layers(
 ) -> list[dict[str, Any]]:
     recipe = file.recipe(name)
     base = _recipe_layers(recipe.about.get("base"), [*via, file.path.resolve()])
-    return [*base, recipe.settings]
+    # A run's config.yaml lists every setting that its release had, and means no others.
+    is_released_run = recipe.about.get("format_version") == "1" and "run_dir" in recipe.settings
+    return [*base, {**RELEASED_VALUES, **recipe.settings} if is_released_run else recipe.settings]
 
 
 def _implied_by(layer: Mapping[str, Any], below: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import operator
 import os
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Union, get_args, get_origin
 
 from headrace.config.settings import ALIASES, FIELDS, VALUE_ALIASES
 from headrace.errors import SettingsError, suggest
@@ -37,23 +37,29 @@ def canonical_name(key: str) -> str:
     return name
 
 
-def is_list(name: str) -> bool:
-    return str(FIELDS[name].type).startswith("tuple")
+def type_of(name: str) -> tuple[type, bool, bool]:
+    """The type of a setting's values, whether it is a list, and whether it may be unset."""
+    declared: Any = FIELDS[name].type
+    optional = type(None) in get_args(declared)
+    if get_origin(declared) is Union:
+        declared = get_args(declared)[0]
+    is_list = get_origin(declared) is tuple
+    return get_args(declared)[0] if is_list else declared, is_list, optional
 
 
 def parse_value(name: str, given: Any) -> Any:
-    declared = str(FIELDS[name].type)
-    optional = declared.endswith("| None")
+    kind, is_list, optional = type_of(name)
     unset = given is None or (isinstance(given, str) and given.strip().lower() in NULL)
     if unset and optional:
         return None
-    if not is_list(name):
-        return _parse_scalar(name, declared.split(" ")[0], given)
+    if "parse" in FIELDS[name].metadata:
+        return FIELDS[name].metadata["parse"](given)
+    if not is_list:
+        return _parse_scalar(name, kind, given)
     items = [] if unset else given if isinstance(given, (list, tuple)) else [given]
     if len(items) == 1 and isinstance(items[0], str):
         text = re.sub(r"^\[(.*)\]$", r"\1", items[0].strip())
         items = re.findall(r"(?:\[[^]]*\]|\{[^}]*\}|[^\s,])+", text)  # a pattern stays whole
-    kind = declared[len("tuple[") : declared.index(",")]
     return tuple(_parse_scalar(name, kind, item) for item in items)
 
 
@@ -73,7 +79,7 @@ def add_setting(settings: dict[str, Any], key: str, given: Any) -> None:
         )
 
 
-def _parse_scalar(name: str, kind: str, given: Any) -> Any:
+def _parse_scalar(name: str, kind: type, given: Any) -> Any:
     if isinstance(given, (list, tuple, dict)):
         raise SettingsError(f"{name} takes one value, not {given}.")
     text = "" if given is None else str(given).strip()
@@ -81,9 +87,9 @@ def _parse_scalar(name: str, kind: str, given: Any) -> Any:
         return _parse_choice(name, "none" if given is None else text)
     if not text:
         raise SettingsError(f"{name} has no value. Give it one, or remove it.")
-    if kind == "str":
-        return os.path.expanduser(text)
-    if kind != "bool":
+    if kind is str:
+        return text if FIELDS[name].metadata.get("verbatim") else os.path.expanduser(text)
+    if kind is not bool:
         return _parse_number(name, kind, text)
     if text.lower() not in TRUE + FALSE:
         raise SettingsError(f"{name} must be true or false, not '{text}'.")
@@ -106,15 +112,15 @@ def _parse_choice(name: str, text: str) -> str:
     )
 
 
-def _parse_number(name: str, kind: str, text: str) -> float:
+def _parse_number(name: str, kind: type, text: str) -> float:
     try:
         number = float(text)
     except ValueError:
         number = math.nan
-    if not math.isfinite(number) or (kind == "int" and not number.is_integer()):
-        wanted = "a whole number" if kind == "int" else "a number, such as 0.1 or 1e-4"
+    if not math.isfinite(number) or (kind is int and not number.is_integer()):
+        wanted = "a whole number" if kind is int else "a number, such as 0.1 or 1e-4"
         raise SettingsError(f"{name} must be {wanted}, not '{text}'.")
-    if kind == "int":
+    if kind is int:
         number = int(number)
         with contextlib.suppress(ValueError):  # a float cannot hold every 64-bit seed
             number = int(text)

@@ -1,148 +1,109 @@
-"""From a recipe's settings to sources, pipelines and streams. Only this module reads a Config."""
+"""From a recipe's settings to its dataset, and to a stream of one of its splits."""
 
 from __future__ import annotations
 
+import functools
 import logging
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from headrace.config.phases import with_preprocessing
-from headrace.config.settings import SYNTHETIC_DATA, Config
+from headrace.config.sections.data import SYNTHETIC_DATA, DataSpec
+from headrace.config.sections.loading import LoadingSpec
+from headrace.config.sections.preprocessing import PreprocessingSpec
+from headrace.config.settings import Config
+from headrace.datasets.loading import updates
 from headrace.datasets.loading.stream import Stream
-from headrace.datasets.order import BatchSampler
-from headrace.datasets.sources import FORMATS, find_splits, open_dataset
-from headrace.datasets.sources.base import Source, hold_out
+from headrace.datasets.sources import FORMATS, find_splits, open_dataset, open_split
+from headrace.datasets.sources.base import Source, Splits, hold_out
 from headrace.datasets.sources.formats import cifar, synthetic
 from headrace.datasets.sources.formats.shapes import shapes_folder
 from headrace.datasets.sources.index import cache_folder
-from headrace.datasets.transforms import pipeline, policies, steps
-from headrace.datasets.transforms.plan import Plan
+from headrace.datasets.sources.splits import SPLIT_WORDS
+from headrace.datasets.transforms.presets import make_plan
 from headrace.errors import CorruptImage, SettingsError
-
-if TYPE_CHECKING:
-    from headrace.datasets.loading.loader import UpdateLoader
 
 log = logging.getLogger(__name__)
 
 
-def open_split(config: Config, split: str) -> Source:
-    if config.data in SYNTHETIC_DATA:
-        return _synthetic(with_preprocessing(config), split)
-    path, format = _locate(config)
-    held_out = is_held_out(config)
-    source = open_dataset(
-        path, "train" if held_out else split, format=format, exif_rotation=config.exif_rotation
-    )
-    if not held_out:
+class Dataset:
+    """A dataset, detected once. Each split is opened when it is first asked for."""
+
+    def __init__(self, spec: DataSpec, synthetic_shape: tuple[int, int] = (0, 0)) -> None:
+        """`synthetic_shape` is the number of images in a host call, and their side."""
+        self.spec = spec
+        self._opened: dict[str, Source] = {}
+        if spec.data in SYNTHETIC_DATA:
+            self._openers: Splits = {
+                name: functools.partial(_synthetic, spec, name, *synthetic_shape)
+                for name in ("train", "validation")
+            }
+        else:
+            self._openers = find_splits(*_locate(spec))
+        self.held_out = bool(spec.holdout) and "validation" not in self._openers
+        """Whether the validation images are taken from the training split."""
+
+    @property
+    def splits(self) -> list[str]:
+        return [*self._openers, *["validation"] * self.held_out]
+
+    def settled(self) -> dict[str, Any]:
+        """The settings that were left to the data, as it decided them. A run stores these."""
+        return {}
+
+    def split(self, name: str) -> Source:
+        name = SPLIT_WORDS.get(name.lower(), name)
+        if name not in self._opened and self.held_out:
+            whole = self._open("train")
+            self._opened["train"], self._opened["validation"] = hold_out(whole, self.spec.holdout)
+            log.info(
+                f"{whole.path} has no validation split, so {self.spec.holdout:.0%} of each class "
+                f"is held out: {len(self._opened['validation']):,} of {len(whole):,} images, the "
+                "same ones on every run."
+            )
+        elif name not in self._opened:
+            self._opened[name] = self._open(name)
+        return self._opened[name]
+
+    def _open(self, name: str) -> Source:
+        source = open_split(self._openers, name, self.spec.data_path)
+        source.pixels = self.spec
         return source
-    train, validation = hold_out(source, config.holdout)
-    if split != "train":
-        log.info(
-            f"{path} has no validation split, so {config.holdout:.0%} of each class is held out: "
-            f"{len(validation):,} of {len(source):,} images, the same ones on every run."
-        )
-    return train if split == "train" else validation
 
 
-def is_held_out(config: Config) -> bool:
-    """Whether the validation images are taken from the training split."""
-    if config.data in SYNTHETIC_DATA or not config.holdout:
-        return False
-    return "validation" not in find_splits(*_locate(config))
-
-
-def has_validation(config: Config) -> bool:
-    if config.data in SYNTHETIC_DATA or config.holdout:
-        return True
-    return "validation" in find_splits(*_locate(config))
-
-
-def make_pipeline(config: Config, augment: bool) -> pipeline.Pipeline:
-    c = with_preprocessing(config)
-    assert c.image_size and c.crop_ratio and c.interpolation and c.mean and c.std
-    size = c.image_size
-    shaping: list[Any] = pipeline.centre_crop_steps(size, c.crop_ratio, c.interpolation)
-    if augment and c.train_crop == "resized":
-        area = c.min_crop_area, 1.0
-        shaping = [steps.RandomResizedCrop(size, area, c.interpolation, c.use_bbox_info)]
-    elif augment and c.train_crop == "shifted":
-        shaping = [shaping[0], steps.RandomCrop(size, size // 8)]
-    if augment and c.horizontal_flip:
-        shaping.append(steps.RandomHorizontalFlip())
-    if augment and c.auto_augment != "none":
-        others = {
-            "rand": policies.RandAugment(c.rand_augment_magnitude),
-            "trivial": policies.TrivialAugment(),
-        }
-        shaping.append(others.get(c.auto_augment, policies.AutoAugment(c.auto_augment)))
-    half, normalize = c.precision.startswith("16."), c.normalizes_on_host
-    conversion = pipeline.conversion_steps(half, normalize, c.eight_bit_io, c.mean, c.std)
-    return pipeline.Pipeline(shaping + conversion)
-
-
-def make_plan(config: Config, augment: bool, applied_steps: tuple[str, ...] = ()) -> Plan:
-    """Only random crops decode at reduced scale: a score must not depend on that shortcut."""
-    return Plan(make_pipeline(config, augment), applied_steps, augment and config.reduced_decode)
+def open_data(config: Config) -> Dataset:
+    size = with_preprocessing(config).spec(PreprocessingSpec).image_size
+    return Dataset(
+        config.spec(DataSpec), (config.device_iterations * config.global_batch_size, size)
+    )
 
 
 def make_stream(config: Config, source: Source, train: bool, fine_tuning: bool = False) -> Stream:
-    plan = make_plan(config, train and not fine_tuning, source.applied_steps)
-    return Stream(
-        source, plan, train, config.seed, replace_corrupt=train and config.max_damaged > 0
-    )
+    preprocessing = with_preprocessing(config).spec(PreprocessingSpec)
+    plan = make_plan(preprocessing, train and not fine_tuning, source.applied_steps)
+    return updates.make_stream(config.spec(LoadingSpec), source, plan, train)
 
 
-def corruption_limit(config: Config, train: bool) -> float:
-    """Validation reports what it skips, and so needs no limit unless the first is to be fatal."""
-    return config.max_damaged if train or not config.max_damaged else 1.0
-
-
-def require_one_update(config: Config, source: Source, updates_per_call: int = 1) -> None:
-    needed = config.global_batch_size * updates_per_call
-    if needed > len(source):
-        factors = f"micro_batch_size {config.micro_batch_size} × gradient_accumulation "
-        factors += f"{config.gradient_accumulation} × replicas {config.replicas or 1}"
-        factors += f" × device_iterations {updates_per_call}" if updates_per_call > 1 else ""
-        raise SettingsError(
-            f"One batch takes {needed:,} images ({factors}), but {source.path} has only "
-            f"{len(source):,} for training. Lower one of those settings."
-        )
-
-
-def make_loader(
-    config: Config, stream: Stream, rank: int, world_size: int, drop_last: bool
-) -> UpdateLoader:
-    from headrace.datasets.loading.loader import UpdateLoader
-
-    if drop_last:
-        require_one_update(config, stream.source)
-    sampler = BatchSampler(
-        config.global_batch_size, config.micro_batch_size, rank, world_size, drop_last
-    )
-    limit = corruption_limit(config, train=stream.shuffle)
-    return UpdateLoader(stream, sampler, config.workers, limit, config.dataloader_rebatch_size)
-
-
-def _locate(config: Config) -> tuple[str | Path, str | None]:
+def _locate(spec: DataSpec) -> tuple[str | Path, str | None]:
     """The dataset's path, and its format if `data` insists on one."""
-    if config.data == "shapes":
+    if spec.data == "shapes":
         return shapes_folder(), None
-    if config.data in ("cifar10", "cifar100"):
-        path = Path(config.data_path or cache_folder() / config.data)
-        is_url = "://" in (config.data_path or "")
+    if spec.data in ("cifar10", "cifar100"):
+        path = Path(spec.data_path or cache_folder() / spec.data)
+        is_url = "://" in (spec.data_path or "")
         if not is_url and _is_vacant(path):
-            cifar.download(config.data, path)
-        published = not is_url and FORMATS[config.data](path)
-        return config.data_path or path, config.data if published else None
-    if not config.data_path:
-        kind = "a dataset" if config.data == "auto" else f"{config.data} data"
+            cifar.download(spec.data, path)
+        published = not is_url and FORMATS[spec.data](path)
+        return spec.data_path or path, spec.data if published else None
+    if not spec.data_path:
+        kind = "a dataset" if spec.data == "auto" else f"{spec.data} data"
         raise SettingsError(
             f"This needs {kind}. Give its folder with --data-path PATH, or try it on random "
             "images with --data generated."
         )
-    return config.data_path, config.data if config.data in FORMATS else None
+    return spec.data_path, spec.data if spec.data in FORMATS else None
 
 
 def _is_vacant(path: Path) -> bool:
@@ -151,14 +112,13 @@ def _is_vacant(path: Path) -> bool:
     return all(entry.name == "lock" or entry.name.startswith(".") for entry in path.iterdir())
 
 
-def _synthetic(config: Config, split: str) -> Source:
-    assert config.image_size
-    length = config.iterations * config.device_iterations * config.global_batch_size
-    if config.data != "real":
-        return synthetic.GeneratedSource(split, length, config.image_size, config.data)
+def _synthetic(spec: DataSpec, split: str, call_size: int, side: int) -> Source:
+    length = spec.iterations * call_size
+    if spec.data != "real":
+        return synthetic.GeneratedSource(split, length, side, spec.data)
     jpegs = []
-    if config.data_path:
-        photos = open_dataset(config.data_path)
+    if spec.data_path:
+        photos = open_dataset(spec.data_path)
         chosen = np.linspace(0, len(photos) - 1, synthetic.DISTINCT_JPEGS).astype(np.int64)
         stored = [each for each in photos.read(chosen) if not isinstance(each, CorruptImage)]
         jpegs = [each.tobytes() if isinstance(each, memoryview) else each for each in stored]

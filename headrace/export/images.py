@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from headrace.config.settings import Config
-from headrace.datasets.factory import make_loader, make_stream
-from headrace.datasets.loading.stream import SKIPPED
+from headrace.datasets.factory import make_stream
+from headrace.datasets.loading.updates import make_loader
 from headrace.datasets.sources.base import Selection, Source
 from headrace.errors import DatasetError
 from headrace.export.samples import MOST_FOR_CALIBRATION, Data, Samples, divide, shuffled_rows
@@ -38,11 +38,13 @@ def _read(config: Config, source: Source, rows: np.ndarray) -> Samples:
     assert config.image_size
     images = np.empty((len(rows), 3, config.image_size, config.image_size), np.uint8)
     labels = np.empty(len(rows), np.int64)
+    valid = np.empty(len(rows), bool)
     if len(rows):
         config = replace(config, eight_bit_io=True, replicas=1, gradient_accumulation=1)
         stream = make_stream(config, Selection(source, rows), train=False)
         with make_loader(config, stream, 0, 1, drop_last=False) as loader:
-            for position, pixels, numbers in loader.micro_batches(0):
+            for position, pixels, numbers, sound in loader.micro_batches(0):
                 span = slice(position, position + len(numbers))
                 images[span], labels[span] = pixels.numpy(), numbers.numpy()
-    return Samples([images], labels).rows(np.flatnonzero(labels != SKIPPED))
+                valid[span] = sound.numpy()
+    return Samples([images], labels).rows(np.flatnonzero(valid))

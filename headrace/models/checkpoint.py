@@ -13,11 +13,12 @@ from torch import nn
 
 import headrace
 from headrace.config.recipes import from_stored
+from headrace.config.sections.preprocessing import PreprocessingSpec
 from headrace.config.settings import Config
 from headrace.datasets.transforms.pipeline import short_side
 from headrace.errors import HeadraceError
+from headrace.models.classifier import Classifier
 from headrace.models.factory import create_model
-from headrace.models.objective import Classifier
 
 CHECKPOINT_VERSION = 1
 
@@ -129,5 +130,7 @@ def restored_model(config: Config, content: Mapping[str, Any], origin: object) -
 def load_trained(path: str | Path) -> Trained:
     content = read_checkpoint(path)
     config = from_stored(content["settings"])
-    classifier = Classifier(restored_model(config, content, path), config).eval()
+    classifier = Classifier(
+        restored_model(config, content, path), config.spec(PreprocessingSpec)
+    ).eval()
     return Trained(classifier, config, content["classes"], content.get("dataset"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import re
 from collections.abc import Mapping, Sequence
@@ -14,21 +15,44 @@ from torch import nn
 from headrace.config.model_names import is_user_model, timm_name
 from headrace.config.phases import with_preprocessing
 from headrace.config.recipes import from_stored
-from headrace.config.settings import ARCHITECTURE_SETTINGS, PREPROCESSING_SETTINGS, Config
+from headrace.config.sections.model import ARCHITECTURE_SETTINGS
+from headrace.config.sections.preprocessing import PreprocessingSpec
+from headrace.config.settings import PREPROCESSING_SETTINGS, Config
 from headrace.errors import HeadraceError, SettingsError, some_of
 from headrace.models import checkpoint
+from headrace.models.classifier import Classifier
 from headrace.models.factory import create_model, head_of, published_settings
-from headrace.models.objective import Classifier
 
 log = logging.getLogger(__name__)
 
 
-def with_weights_preprocessing(config: Config) -> Config:
+class WeightsFile:
+    """Starting weights on the disk. They are read when first needed, and only then."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    @functools.cached_property
+    def content(self) -> Any:
+        return checkpoint.read_file(checkpoint.locate(self.path))
+
+    @property
+    def settings(self) -> dict[str, Any] | None:
+        """Of the run that made them, if they are one of our checkpoints."""
+        ours = checkpoint.is_ours(self.content)
+        return vars(from_stored(self.content["settings"])) if ours else None
+
+
+def open_weights(path: str | None) -> WeightsFile | None:
+    return WeightsFile(path) if path else None
+
+
+def with_weights_preprocessing(config: Config, weights: WeightsFile | None) -> Config:
     """Fill each unset preprocessing setting with what the starting weights were trained for."""
     unset = [name for name in PREPROCESSING_SETTINGS if getattr(config, name) is None]
     if not unset or not (config.pretrained or config.weights):
         return with_preprocessing(config)
-    known = _settings_beside(config.weights) if config.weights else None
+    known = weights.settings if weights else None
     if known is None and not is_user_model(config.model):
         published = published_settings(config.model)
         least = None if published["fixed_input_size"] else config.min_image_size
@@ -42,10 +66,10 @@ def with_weights_preprocessing(config: Config) -> Config:
     return with_preprocessing(replace(config, **{n: known[n] for n in unset if known}))
 
 
-def inherited_settings(weights: str, model: str | None) -> dict[str, Any]:
+def inherited_settings(weights: WeightsFile, model: str | None) -> dict[str, Any]:
     """What makes the weights of one of our checkpoints compute what they did in their own run.
     Nothing for other files, or if `model` names another model."""
-    settings = _settings_beside(weights)
+    settings = weights.settings
     if not settings or (model and _family(model) != _family(settings["model"])):
         return {}
     raw = ["normalization_location"] * (settings["normalization_location"] == "none")
@@ -58,20 +82,22 @@ def _family(model: str) -> str:
 
 
 def warn_of_seen_validation(
-    config: Config, classes: Sequence[str], dataset: Mapping[str, Any]
+    weights: WeightsFile, classes: Sequence[str], dataset: Mapping[str, Any]
 ) -> None:
     """Which images are held out follows from the whole dataset, so one more photo shifts them."""
-    content = checkpoint.read_file(checkpoint.locate(config.weights or ""))
+    content = weights.content
     if not checkpoint.is_ours(content) or not {*content["classes"]} & {*classes}:
         return
     if not dataset.items() <= (content.get("dataset") or {}).items():
         log.warning(
-            f"{config.weights} was trained on another selection of images. If it saw some that "
+            f"{weights.path} was trained on another selection of images. If it saw some that "
             "are now held out, the score will be too high. A val/ folder keeps them apart."
         )
 
 
-def starting_model(config: Config, classes: Sequence[str]) -> nn.Module:
+def starting_model(
+    config: Config, classes: Sequence[str], weights: WeightsFile | None
+) -> nn.Module:
     """The head is kept only if it was trained for these classes."""
     if config.pretrained and is_user_model(config.model):
         raise SettingsError(
@@ -79,7 +105,7 @@ def starting_model(config: Config, classes: Sequence[str]) -> nn.Module:
             "Give its weights as --weights, or pass --no-pretrained."
         )
     model = create_model(config, len(classes), from_hub=config.pretrained)
-    if config.weights and not _load(model, config, classes):
+    if weights and not _load(model, config.model, classes, weights):
         log.info(f"The weights were trained on other classes, so {config.model} gets a new head.")
     if config.pretrained and not same_classes(published_classes(config.model), classes):
         # timm would keep a head of the right size, whatever its classes.
@@ -90,17 +116,20 @@ def starting_model(config: Config, classes: Sequence[str]) -> nn.Module:
 
 def load_pretrained(config: Config) -> checkpoint.Trained:
     """A model with the head that it was published with."""
-    config = with_weights_preprocessing(config)
+    weights = open_weights(config.weights)
+    config = with_weights_preprocessing(config, weights)
     classes = published_classes(config.model)
     if not classes:
         raise SettingsError(f"The classes of {config.model} are not known. Validate a checkpoint.")
     model = create_model(config, len(classes), from_hub=config.pretrained)
-    if config.weights and not _load(model, config, classes):
+    if weights and not _load(model, config.model, classes, weights):
         raise SettingsError(
             f"The head in {config.weights} is not for {config.model}'s {len(classes):,} published "
             "classes, so its own are not known. Validate a checkpoint."
         )
-    return checkpoint.Trained(Classifier(model, config).eval(), config, classes)
+    return checkpoint.Trained(
+        Classifier(model, config.spec(PreprocessingSpec)).eval(), config, classes
+    )
 
 
 def published_classes(name: str) -> list[str]:
@@ -122,16 +151,10 @@ def same_classes(first: Sequence[str], second: Sequence[str]) -> bool:
     return len(first) == len(second) and (unnamed or list(first) == list(second))
 
 
-def _settings_beside(weights: str) -> dict[str, Any] | None:
-    content = checkpoint.read_file(checkpoint.locate(weights))
-    return vars(from_stored(content["settings"])) if checkpoint.is_ours(content) else None
-
-
-def _load(model: nn.Module, config: Config, classes: Sequence[str]) -> bool:
+def _load(model: nn.Module, name: str, classes: Sequence[str], weights: WeightsFile) -> bool:
     """Returns whether the weights' own head was kept."""
-    assert config.weights
-    content = checkpoint.read_file(checkpoint.locate(config.weights))
-    given, own = _state_dict_in(content, config.weights), model.state_dict()
+    content = weights.content
+    given, own = _state_dict_in(content, weights.path), model.state_dict()
     head = {id(parameter) for layer in head_of(model) for parameter in layer.parameters()}
     head_keys = {key for key, parameter in model.named_parameters() if id(parameter) in head}
     keep_head = all(key in given and given[key].shape == own[key].shape for key in head_keys)
@@ -153,7 +176,7 @@ def _load(model: nn.Module, config: Config, classes: Sequence[str]) -> bool:
         )
         origin = f" ({content['settings']['model']})" if checkpoint.is_ours(content) else ""
         raise HeadraceError(
-            f"The weights in {config.weights} do not fit {config.model}: {listed}. Set --model "
+            f"The weights in {weights.path} do not fit {name}: {listed}. Set --model "
             f"and --norm-type to those that they were trained with{origin}."
         )
     model.load_state_dict(given)

@@ -8,11 +8,13 @@ from torch import nn
 
 from headrace.backends.device import Device
 from headrace.config.phases import phases_of
+from headrace.config.sections.preprocessing import PreprocessingSpec
 from headrace.config.settings import Config
 from headrace.datasets.factory import make_stream
 from headrace.datasets.sources.base import Source
+from headrace.models.classifier import Classifier
 from headrace.models.module_paths import freeze_before
-from headrace.models.objective import Classifier, Objective
+from headrace.objectives.classification import Objective
 from headrace.train.evaluation import logits_of
 
 
@@ -33,6 +35,10 @@ def compile_run(
         device.finish_phase()
         compiled.append(phase.name)
     if validation_set is not None:
-        list(logits_of(device, Classifier(model, config), config, validation_set))
+        list(
+            logits_of(
+                device, Classifier(model, config.spec(PreprocessingSpec)), config, validation_set
+            )
+        )
         compiled.append("validation")
     return {"compiled": compiled} if device.cluster.rank == 0 else None

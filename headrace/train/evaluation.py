@@ -85,7 +85,7 @@ def evaluate(device: Device, classifier: nn.Module, config: Config, source: Sour
 
 
 def _score(logits: Logits) -> np.ndarray:
-    position, labels, values = logits
+    position, labels, _, values = logits
     log_odds, known = values.log_softmax(dim=1), labels.clamp(min=0).long()[:, None]
     best, guesses = log_odds.max(dim=1)
     rows = np.empty(len(labels), _ROW)

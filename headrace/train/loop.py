@@ -9,12 +9,14 @@ from typing import Any
 from torch import nn
 
 from headrace.backends.device import Device
+from headrace.config.sections.preprocessing import PreprocessingSpec
 from headrace.config.settings import Config
 from headrace.datasets.factory import make_stream
 from headrace.datasets.sources.base import Source
 from headrace.models.checkpoint import make_checkpoint
+from headrace.models.classifier import Classifier
 from headrace.models.module_paths import freeze_before
-from headrace.models.objective import Classifier, Objective
+from headrace.objectives.classification import Objective
 from headrace.train.averaging import WeightAverage
 from headrace.train.evaluation import Scores, evaluate
 from headrace.train.meter import Diverged, Meter
@@ -75,7 +77,7 @@ class Trainer:
 
     def validate(self) -> Scores:
         assert self.validation_set is not None
-        classifier = Classifier(self.model, self.config)
+        classifier = Classifier(self.model, self.config.spec(PreprocessingSpec))
         self.scores = evaluate(self.device, classifier, self.config, self.validation_set)
         return self.scores
 

@@ -27,7 +27,7 @@ def continued_settings(config: Config, checkpoint: Mapping[str, Any]) -> Config:
         first = replace(first, model=config.model)  # the file may have moved
     changes = [
         f"{name} was {getattr(first, name)} and is now {getattr(config, name)}"
-        for name, field in FIELDS.items()
+        for name, field in sorted(FIELDS.items())
         if not field.metadata.get("free") and getattr(first, name) != getattr(config, name)
     ]
     if changes:

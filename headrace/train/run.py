@@ -18,15 +18,21 @@ from headrace.backends import open_backend
 from headrace.backends.device import Device
 from headrace.config.model_names import model_file
 from headrace.config.phases import phases_of
-from headrace.config.settings import SYNTHETIC_DATA, Config
+from headrace.config.sections.data import SYNTHETIC_DATA
+from headrace.config.sections.preprocessing import PreprocessingSpec
+from headrace.config.settings import Config
 from headrace.datasets import factory
 from headrace.datasets.decode import native
+from headrace.datasets.loading.updates import require_one_update
 from headrace.datasets.sources.base import Source
+from headrace.datasets.transforms.presets import make_plan
 from headrace.errors import DatasetError, HeadraceError, SettingsError, first_line
 from headrace.models.checkpoint import restored_model
 from headrace.models.module_paths import find_modules
 from headrace.models.recompute import kept_modules
 from headrace.models.weights import (
+    WeightsFile,
+    open_weights,
     starting_model,
     warn_of_seen_validation,
     with_weights_preprocessing,
@@ -50,6 +56,7 @@ def train(config: Config, name: str = "run", resume: bool = False) -> dict[str, 
         device, cluster = stack.enter_context(open_backend(config))
         path = cluster.broadcast(Path(config.run_dir or default_path(name, resume)))
         config = _with_absolute_paths(replace(config, run_dir=str(path)))
+        weights = open_weights(config.weights)
         folder = RunFolder(path) if cluster.rank == 0 else None
         # A new run's folder is made only once the run is known to be possible.
         claimed, checkpoint = False, None
@@ -59,16 +66,17 @@ def train(config: Config, name: str = "run", resume: bool = False) -> dict[str, 
         checkpoint = cluster.broadcast(checkpoint)
         if checkpoint:
             config = resuming.continued_settings(config, checkpoint)
-        config = device.settle(with_weights_preprocessing(config))
+        config = device.settle(with_weights_preprocessing(config, weights))
 
-        training_set, validation_set = _open_data(config, device)
+        dataset = factory.open_data(config)
+        training_set, validation_set = _open_data(dataset, config, device)
         schedules = schedules_of(config, len(training_set), device.updates_per_call)
         fingerprints = resuming.fingerprints(
             training_set, validation_set, schedules[0].steps_per_epoch, checkpoint
         )
-        if config.weights and not checkpoint and factory.is_held_out(config):
-            warn_of_seen_validation(config, training_set.classes, training_set.fingerprint())
-        model = _build_model(config, training_set.classes, checkpoint)
+        if weights and not checkpoint and dataset.held_out:
+            warn_of_seen_validation(weights, training_set.classes, training_set.fingerprint())
+        model = _build_model(config, training_set.classes, checkpoint, weights)
         if device.only_compiles:
             return compile_run(device, model, config, training_set, validation_set)
         if folder and not claimed:
@@ -107,21 +115,23 @@ def _with_absolute_paths(config: Config) -> Config:
     return replace(config, **{name: os.path.abspath(path) for name, path in local.items()})
 
 
-def _open_data(config: Config, device: Device) -> tuple[Source, Source | None]:
-    training_set = factory.open_split(config, "train")
+def _open_data(
+    dataset: factory.Dataset, config: Config, device: Device
+) -> tuple[Source, Source | None]:
+    training_set = dataset.split("train")
     if config.data not in SYNTHETIC_DATA:
         _require_classes(training_set, Path(config.run_dir or ""))
     for phase in phases_of(config):
-        factory.require_one_update(phase.config, training_set, device.updates_per_call)
+        require_one_update(phase.config, training_set, device.updates_per_call)
     if config.validation_mode == "none":
         return training_set, None
-    if not factory.has_validation(config):
+    if "validation" not in dataset.splits:
         log.warning(
             f"{training_set.path} has no validation split, so this run is not scored. "
             "--holdout 0.1 would keep a tenth of it for that."
         )
         return training_set, None
-    validation_set = factory.open_split(config, "validation")
+    validation_set = dataset.split("validation")
     return training_set, under_classes(validation_set, training_set.classes)
 
 
@@ -139,12 +149,15 @@ def _require_classes(source: Source, run_dir: Path) -> None:
 
 
 def _build_model(
-    config: Config, classes: Sequence[str], checkpoint: Mapping[str, Any] | None
+    config: Config,
+    classes: Sequence[str],
+    checkpoint: Mapping[str, Any] | None,
+    weights: WeightsFile | None,
 ) -> nn.Module:
     if checkpoint:
         model = restored_model(config, checkpoint, f"The checkpoint in {config.run_dir}")
     else:
-        model = starting_model(config, classes)
+        model = starting_model(config, classes, weights)
     # A misspelt place should fail now, and not when its phase begins.
     kept_modules(model, config.recompute_mode, config.recompute_checkpoints)
     if config.fine_tune_first_trainable_layer:
@@ -165,7 +178,9 @@ def _introduce(
 ) -> None:
     size = sum(parameter.numel() for parameter in model.parameters())
     held = f"; {len(validation_set):,} for validation" if validation_set is not None else ""
-    plan = factory.make_plan(schedules[0].phase.config, True, training_set.applied_steps)
+    plan = make_plan(
+        schedules[0].phase.config.spec(PreprocessingSpec), True, training_set.applied_steps
+    )
     rows = {
         "Data": f"{training_set}{held}",
         "Input": f"{plan.transform} ({native.describe()})",

@@ -12,9 +12,10 @@ from headrace.backends import open_backend
 from headrace.backends.torch_device import TorchDevice
 from headrace.config.settings import Config
 from headrace.datasets import factory
+from headrace.datasets.loading.updates import make_loader
 from headrace.datasets.sources.base import Source
 from headrace.models.factory import create_model
-from headrace.models.objective import Objective
+from headrace.objectives.classification import Objective
 
 HEADROOM = 1.2
 MOST_MICRO_BATCHES = 2
@@ -23,7 +24,7 @@ MOST_MICRO_BATCHES = 2
 def input_speed(config: Config, source: Source, seconds: float) -> float:
     """Images per second, with nothing consuming them."""
     stream = factory.make_stream(config, source, train=True)
-    with factory.make_loader(config, stream, 0, 1, drop_last=False) as loader:
+    with make_loader(config, stream, 0, 1, drop_last=False) as loader:
         batches = itertools.chain.from_iterable(map(loader.micro_batches, itertools.count()))
         return _rate((len(batch.labels) for batch in batches), seconds)
 
@@ -35,7 +36,7 @@ def model_speed(config: Config, seconds: float) -> tuple[float, str]:
         if isinstance(device, TorchDevice):  # a whole update can take a CPU many minutes
             fewer = min(config.gradient_accumulation, MOST_MICRO_BATCHES)
             config = replace(config, gradient_accumulation=fewer)
-        stream = factory.make_stream(config, factory.open_split(config, "train"), train=True)
+        stream = factory.make_stream(config, factory.open_data(config).split("train"), train=True)
         classes = len(stream.source.classes)
         objective = Objective(create_model(config, classes), config, classes)
         device.start_phase(objective, config, stream, None)

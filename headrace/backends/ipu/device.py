@@ -25,7 +25,8 @@ from headrace.config.phases import stage_count
 from headrace.config.settings import Config
 from headrace.datasets.loading.stream import Stream
 from headrace.errors import HeadraceError, first_line
-from headrace.models.objective import Classifier, Objective
+from headrace.models.classifier import Classifier
+from headrace.objectives.classification import Objective
 
 log = logging.getLogger(__name__)
 

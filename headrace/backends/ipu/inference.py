@@ -11,8 +11,8 @@ from headrace.backends.ipu.modules import for_inference
 from headrace.backends.ipu.options import inference_options
 from headrace.backends.ipu.rows import blank_chunk
 from headrace.config.settings import Config
-from headrace.datasets.loading.stream import Stream
-from headrace.models.objective import Classifier
+from headrace.datasets.loading.stream import SKIPPED, Stream
+from headrace.models.classifier import Classifier
 
 
 class Inference:
@@ -36,8 +36,8 @@ class Inference:
             parts = labels.split(layout.share), self.executor(images).float().split(layout.share)
             for span, own_labels, values in zip(layout.spans(position), *parts):
                 if span:
-                    count = len(span)
-                    yield Logits(span.start, own_labels[:count].clone(), values[:count].clone())
+                    kept = own_labels[: len(span)].clone()
+                    yield Logits(span.start, kept, kept != SKIPPED, values[: len(span)].clone())
 
     def release(self) -> None:
         if self.executor.isAttachedToDevice():

@@ -14,10 +14,10 @@ import torch
 from headrace.backends.ipu import sdk
 from headrace.backends.ipu.rows import Chunk, Layout, Rows, already_batched, fill
 from headrace.config.settings import Config
-from headrace.datasets.factory import corruption_limit
 from headrace.datasets.loading.loader import Loader
 from headrace.datasets.loading.stream import SKIPPED, Stream
 from headrace.datasets.loading.threads import PREFETCH_BYTES, sample_bytes
+from headrace.datasets.loading.updates import corruption_limit
 from headrace.datasets.order import BatchSampler
 from headrace.errors import HeadraceError, first_line
 

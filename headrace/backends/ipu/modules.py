@@ -17,9 +17,10 @@ from headrace.backends.ipu.precision import set_precision
 from headrace.backends.ipu.stages import split_into_stages
 from headrace.config.settings import Config
 from headrace.errors import SettingsError
+from headrace.models.classifier import Classifier
 from headrace.models.norms import GroupNorm
-from headrace.models.objective import Classifier, Objective
 from headrace.models.recompute import kept_modules
+from headrace.objectives.classification import Objective
 
 
 class MarkedLoss(nn.Module):

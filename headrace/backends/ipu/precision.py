@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from headrace.models.objective import Classifier
+from headrace.models.classifier import Classifier
 
 
 def set_precision(classifier: Classifier, precision: str) -> None:

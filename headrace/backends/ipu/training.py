@@ -19,7 +19,7 @@ from headrace.config.settings import Config
 from headrace.datasets.loading.stream import Stream
 from headrace.datasets.order import derive
 from headrace.errors import SettingsError
-from headrace.models.objective import Objective
+from headrace.objectives.classification import Objective
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from headrace.config.sections.pixels import PixelSpec
 from headrace.errors import CorruptImage, first_line
 
+DEFAULT_PIXELS = PixelSpec()
 MAX_PIXELS = 300_000_000
 MAX_RECORD_BYTES = 1 << 30
 
@@ -36,7 +38,7 @@ def check_pixels(width: int, height: int) -> None:
         raise CorruptImage(f"it claims {width} × {height} pixels, over the limit of {MAX_PIXELS:,}")
 
 
-def decode(stored: Any, exif_rotation: bool = True) -> Image.Image:
+def decode(stored: Any, spec: PixelSpec = DEFAULT_PIXELS) -> Image.Image:
     """An RGB image from what `Source.read` gave: a file's bytes, or an array of pixels."""
     if isinstance(stored, CorruptImage):
         raise stored
@@ -45,7 +47,7 @@ def decode(stored: Any, exif_rotation: bool = True) -> Image.Image:
     try:
         image = open_image(stored)
         image.load()
-        turn = _UPRIGHT.get(_orientation(image)) if exif_rotation else None
+        turn = _UPRIGHT.get(_orientation(image)) if spec.exif_rotation else None
         image = to_rgb(image)
     except CorruptImage:
         raise

@@ -37,6 +37,8 @@ class MicroBatch(NamedTuple):
     """Of its first sample, in the epoch."""
     images: torch.Tensor
     labels: torch.Tensor
+    valid: torch.Tensor
+    """False for a corrupt image that was not replaced."""
 
 
 class Loader:
@@ -205,4 +207,5 @@ class UpdateLoader(Loader):
         with contextlib.closing(self._fill(epoch, ahead)) as batches:
             for span, (images, labels, corruptions) in zip(spans, batches):
                 self._corruptions.record(corruptions)
-                yield from map(MicroBatch, span[::unit], images.split(unit), labels.split(unit))
+                parts = images, labels, labels != SKIPPED
+                yield from map(MicroBatch, span[::unit], *(each.split(unit) for each in parts))

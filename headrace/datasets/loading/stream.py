@@ -87,7 +87,7 @@ class Stream:
                 for index in self._candidates(int(indices[row]), key):
                     try:
                         stored = self.source.read(np.array([index]))[0]
-                        image: Any = decode(stored, self.source.exif_rotation)
+                        image: Any = decode(stored, self.source.pixels)
                     except CorruptImage as error:
                         corruptions.append(Corruption(index, str(error)))
                         continue
@@ -106,7 +106,7 @@ class Stream:
         outputs: Sequence[np.ndarray],
     ) -> dict[int, CorruptImage]:
         boxes = [self.source.boxes(i) for i in indices.tolist()] if self.plan.uses_boxes else []
-        return self.plan.render(stored, boxes, keys, self.source.exif_rotation, outputs)
+        return self.plan.render(stored, boxes, keys, self.source.pixels, outputs)
 
     def _candidates(self, index: int, key: np.uint64) -> Iterator[int]:
         yield index

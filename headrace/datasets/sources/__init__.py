@@ -48,18 +48,21 @@ def open_dataset(
     name = SPLIT_WORDS.get(split.lower())
     if name not in ("train", "validation"):
         raise DatasetError(f"split must be 'train' or 'validation', not '{split}'.")
-    splits = find_splits(path, format)
+    source = open_split(find_splits(path, format), name, path)
+    source.exif_rotation, source.transform = exif_rotation, transform
+    return source
+
+
+def open_split(splits: Splits, name: str, path: object) -> Source:
     if name not in splits:
         raise DatasetError(
             f"{path} has no {name} split, only {' and '.join(splits)}. "
             f"Add one, or ask for the split that it has (--split {next(iter(splits))})."
         )
     try:
-        source = splits[name]()
+        return splits[name]()
     except OSError as error:
         raise _unreadable(path, error) from None
-    source.exif_rotation, source.transform = exif_rotation, transform
-    return source
 
 
 def find_splits(path: str | os.PathLike[str], format: str | None = None) -> Splits:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import hashlib
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Dict
 
 import numpy as np
 
+from headrace.config.sections.pixels import PixelSpec
 from headrace.datasets.decode.pillow import decode
 from headrace.datasets.order import keys_for
 from headrace.errors import CorruptImage, DatasetError
@@ -31,8 +33,17 @@ class Source:
     """What is odd about the dataset, but does not stop it from being read."""
     class_folders: Path | None = None
     """The folder in which any new folder would become a class."""
-    exif_rotation = True
+    pixels = PixelSpec()
+    """How its stored images become 8-bit RGB."""
     transform: Callable[[Any], Any] | None = None
+
+    @property
+    def exif_rotation(self) -> bool:
+        return self.pixels.exif_rotation
+
+    @exif_rotation.setter
+    def exif_rotation(self, upright: bool) -> None:
+        self.pixels = replace(self.pixels, exif_rotation=upright)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -40,7 +51,7 @@ class Source:
     def __getitem__(self, index: int) -> tuple[Any, int]:
         index = range(len(self))[operator.index(index)]
         try:
-            image = decode(self.read(np.array([index]))[0], self.exif_rotation)
+            image = decode(self.read(np.array([index]))[0], self.pixels)
         except CorruptImage as error:
             raise CorruptImage(
                 f"Cannot use {self.name(index)}: {error}. Remove or replace it."
@@ -86,7 +97,7 @@ class Selection(Source):
     def __init__(self, whole: Source, indices: np.ndarray) -> None:
         self._whole, self._indices = whole, indices
         self.format, self.path, self.classes = whole.format, whole.path, whole.classes
-        self.applied_steps, self.exif_rotation = whole.applied_steps, whole.exif_rotation
+        self.applied_steps, self.pixels = whole.applied_steps, whole.pixels
         self.labels, self.class_folders = whole.labels[indices], whole.class_folders
 
     def name(self, index: int) -> str:

@@ -150,7 +150,7 @@ def _pack_split(
 def _prepare(source: Source, index: int, pipeline: Pipeline, options: PackOptions) -> Sample | None:
     stored = source.read(np.array([index]))[0]
     try:
-        image = decode(stored, source.exif_rotation)
+        image = decode(stored, source.pixels)
     except CorruptImage as error:
         if options.skip_damaged:
             log.warning(f"Leaving out {source.name(index)}: {error}.")

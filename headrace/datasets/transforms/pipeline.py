@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace.config.settings import IMAGENET_MEAN, IMAGENET_STD
+from headrace.config.sections.preprocessing import IMAGENET_MEAN, IMAGENET_STD
 from headrace.datasets.transforms import colour, steps
 from headrace.datasets.transforms.geometry import FILTERS
 from headrace.errors import SettingsError

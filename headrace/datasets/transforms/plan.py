@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from headrace.config.sections.pixels import PixelSpec
 from headrace.datasets.decode import native
 from headrace.datasets.decode.pillow import MAX_PIXELS, check_pixels, decode
 from headrace.datasets.order import SampleRng
@@ -127,11 +128,11 @@ class Plan:
         stored: Sequence[Any],
         boxes: Sequence[np.ndarray],
         keys: np.ndarray,
-        exif_rotation: bool,
+        spec: PixelSpec,
         outputs: Sequence[np.ndarray],
     ) -> dict[int, CorruptImage]:
         """Fill one NHWC array per view, and return the rows whose image is corrupt."""
-        chunk = _Chunk(stored, exif_rotation)
+        chunk = _Chunk(stored, spec)
         rng = SampleRng(keys)
         placements = np.stack([geometry.whole_images(chunk.sizes)] * len(self.views))
         for view, placement in zip(self.views, placements):
@@ -141,7 +142,7 @@ class Plan:
         levels = [
             out if out.dtype == np.uint8 else np.empty(out.shape, np.uint8) for out in outputs
         ]
-        for row in self._draw(chunk.images, placements, levels, exif_rotation):
+        for row in self._draw(chunk.images, placements, levels, spec.exif_rotation):
             one = slice(row, row + 1)
             chunk.decode_plainly(row)
             if row not in chunk.corrupt and self._draw(
@@ -176,15 +177,15 @@ class Plan:
 class _Chunk:
     """Images, each either a JPEG that the kernel expects to take or decoded pixels."""
 
-    def __init__(self, stored: Sequence[Any], exif_rotation: bool) -> None:
-        self._stored, self._exif_rotation = stored, exif_rotation
+    def __init__(self, stored: Sequence[Any], spec: PixelSpec) -> None:
+        self._stored, self._spec = stored, spec
         self.images: list[Any] = [
             None if isinstance(each, CorruptImage) else each for each in stored
         ]
         self.corrupt: dict[int, CorruptImage] = {}
         self.sizes = np.zeros((len(stored), 2), np.int32)
         if native.kernel():
-            native.kernel().measure(self.images, exif_rotation, self.sizes)
+            native.kernel().measure(self.images, spec.exif_rotation, self.sizes)
         pixels = self.sizes.prod(axis=1, dtype=np.int64)
         for row in np.flatnonzero((pixels == 0) | (pixels > MAX_PIXELS)).tolist():
             self.decode_plainly(row)
@@ -192,7 +193,7 @@ class _Chunk:
     def decode_plainly(self, row: int) -> None:
         try:
             check_pixels(*self.sizes[row].tolist())
-            self.images[row] = np.asarray(decode(self._stored[row], self._exif_rotation))
+            self.images[row] = np.asarray(decode(self._stored[row], self._spec))
         except CorruptImage as error:
             self.corrupt[row] = error
             self.images[row] = _BLACK

@@ -2,58 +2,17 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 
 import torch
 from torch import nn
 
-from headrace.config.phases import with_preprocessing
+from headrace.config.sections.preprocessing import PreprocessingSpec
 from headrace.config.settings import Config
 from headrace.datasets.order import derive
-from headrace.errors import SettingsError, first_line
+from headrace.errors import SettingsError
+from headrace.models.classifier import Classifier
 from headrace.objectives.mixing import Mixing
-
-_WRONG_SIZE = re.compile(
-    "Kernel size|too small|Input (height|width)|more than 1 value per channel|shapes cannot be"
-    "|is invalid for input|must match the size|divisible by"
-)
-
-
-class Classifier(nn.Module):
-    """The model, behind the normalisation that was left to the device."""
-
-    mean: torch.Tensor
-    std: torch.Tensor
-
-    def __init__(self, model: nn.Module, config: Config) -> None:
-        super().__init__()
-        self.model = model
-        self.location = config.normalization_location
-        config = with_preprocessing(config)
-        for name in ("mean", "std"):
-            values = 255 * torch.tensor(getattr(config, name)).view(1, 3, 1, 1)
-            self.register_buffer(name, values, persistent=False)
-
-    def prepare(self, images: torch.Tensor) -> torch.Tensor:
-        """Bytes are never normalised yet. Floats are, if that is the host's job."""
-        done = self.location == "none" or (self.location == "host" and images.is_floating_point())
-        images = images.to(self.mean.dtype)
-        return images if done else (images - self.mean) / self.std
-
-    def forward(self, images: torch.Tensor) -> torch.Tensor:
-        return self.logits(self.prepare(images))
-
-    def logits(self, prepared: torch.Tensor) -> torch.Tensor:
-        try:
-            return self.model(prepared)
-        except (AssertionError, RuntimeError, ValueError) as error:
-            if not _WRONG_SIZE.search(str(error)):
-                raise
-            raise SettingsError(
-                f"The model cannot take micro-batches of {len(prepared)} at {prepared.shape[-1]} "
-                f"pixels: {first_line(error)}. Change --image-size or --micro-batch-size."
-            ) from error
 
 
 class Objective(nn.Module):
@@ -63,7 +22,7 @@ class Objective(nn.Module):
         self, model: nn.Module, config: Config, classes: int, frozen: Sequence[nn.Module] = ()
     ) -> None:
         super().__init__()
-        self.classifier = Classifier(model, config)
+        self.classifier = Classifier(model, config.spec(PreprocessingSpec))
         cutmix = (config.cutmix_lambda_low, config.cutmix_lambda_high)
         self.mixing = Mixing(
             config.mixup_alpha, cutmix if config.uses_cutmix else None, config.cutmix_disable_prob

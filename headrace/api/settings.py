@@ -1,0 +1,47 @@
+"""From a recipe and the settings on top of it to a Config."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from headrace.config.recipes import combine, layers_of
+from headrace.config.sections.model import ARCHITECTURE_SETTINGS
+from headrace.config.settings import Config
+
+if TYPE_CHECKING:
+    from headrace.models.weights import WeightsFile
+
+
+def load_config(
+    recipe: str | os.PathLike[str] | None = None,
+    config_file: str | os.PathLike[str] | None = None,
+    **settings: Any,
+) -> Config:
+    """The settings of a recipe, given by name or as a file, with `settings` on top.
+
+    `config_file` either holds named recipes, of which `recipe` picks one, or plain settings,
+    which go between the recipe and `settings`.
+    """
+    return combine_with_weights(layers_of(recipe, config_file, settings))[0]
+
+
+def combine_with_weights(
+    layers: Sequence[Mapping[str, Any]], beneath: Config | None = None
+) -> tuple[Config, WeightsFile | None]:
+    """Starting weights that are one of our checkpoints bring their architecture with them.
+
+    Also returns those weights if that took reading them, so that nobody reads them again.
+    """
+    own = [dict(layer) for layer in layers]
+    named = (layer for layer in reversed(own) if "weights" in layer or layer.get("pretrained"))
+    layer: dict[str, Any] = next(named, {})
+    # A run's own config.yaml says it all, and must outlast the weights that it began with.
+    if not os.path.exists(layer.get("weights") or "") or layer.keys() >= {*ARCHITECTURE_SETTINGS}:
+        return combine(own, beneath), None
+    from headrace.models.weights import WeightsFile, inherited_settings
+
+    weights = WeightsFile(layer["weights"])
+    layer.update({**inherited_settings(weights, layer.get("model")), **layer})
+    return combine(own, beneath), weights

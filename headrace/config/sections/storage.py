@@ -1,0 +1,8 @@
+"""How files are reached."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class StorageSpec:
+    pass
