@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Iterable
+
+# C0 and C1 codes, marks that reverse the direction of text, and undecodable bytes of file names.
+_CONTROL_CODES = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class HeadraceError(Exception):
@@ -12,6 +16,10 @@ class HeadraceError(Exception):
 
 class SettingsError(HeadraceError, ValueError):
     """A setting, flag or recipe is wrong. Every process of a run meets the same one."""
+
+
+class MissingExtra(HeadraceError, ImportError):
+    """A feature needs a package that one of Headrace's extras installs."""
 
 
 class DatasetError(HeadraceError):
@@ -30,6 +38,16 @@ def suggest(name: str, known: Iterable[str], prefix: str = "") -> str:
     """A sentence that offers the nearest known name, with a space before it; or nothing."""
     nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
     return f" Did you mean '{prefix}{nearest[0]}'?" if nearest else ""
+
+
+def printable(text: object, lines: bool = False) -> str:
+    """With control codes spelt out, so that a terminal shows them and does not obey them.
+
+    With `lines`, line breaks are kept.
+    """
+    if lines:
+        return "\n".join(map(printable, str(text).split("\n")))
+    return _CONTROL_CODES.sub(lambda found: ascii(found[0])[1:-1], str(text))
 
 
 def some_of(names: Iterable[object], most: int = 5) -> str:

@@ -1,4 +1,5 @@
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -249,6 +250,8 @@ def test_default_workers_respect_affinity_quota_and_other_ranks(tmp_path, monkey
 def test_the_docs_list_every_setting_and_alias():
     page = (ROOT / "docs/settings.md").read_text()
     assert [name for name in (*FIELDS, *ALIASES) if f"`{name}`".lower() not in page.lower()] == []
+    current = runpy.run_path(str(ROOT / "run_scripts/settings_page.py"))["current_page"]()
+    assert page == current, "Run python run_scripts/settings_page.py"
 
 
 def test_another_schedule_displaces_the_step_decays(tmp_path):

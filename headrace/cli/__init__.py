@@ -14,7 +14,7 @@ from headrace.cli import bench, check, export, pack, predict, recipes, train, va
 from headrace.cli.console import logging_to_stderr
 from headrace.cli.flags import Parser
 from headrace.config.launch import detect_launch
-from headrace.errors import HeadraceError, first_line, suggest
+from headrace.errors import HeadraceError, first_line, printable, suggest
 
 COMMANDS = {
     "train": train,
@@ -44,7 +44,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except HeadraceError as error:
         if rank:  # most errors meet every rank, and a launcher ends this one once rank 0 has gone
             time.sleep(RANK_ZERO_LEAD_SECONDS)
-        print(f"error{f' in process {rank}' if rank else ''}: {error}", file=sys.stderr)
+        where = f" in process {rank}" if rank else ""
+        print(f"error{where}: {printable(error, lines=True)}", file=sys.stderr)
         return 1
     except (MemoryError, RuntimeError) as error:
         if not isinstance(error, MemoryError) and not _is_out_of_memory(error):

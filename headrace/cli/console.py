@@ -8,12 +8,15 @@ import sys
 import unicodedata
 from collections.abc import Iterator, Sequence
 
+from headrace.errors import printable
+
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         bars = sys.modules.get("tqdm")
-        (bars.tqdm.write if bars else print)(prefix + record.getMessage(), file=sys.stderr)
+        text = prefix + printable(record.getMessage(), lines=True)
+        (bars.tqdm.write if bars else print)(text, file=sys.stderr)
 
 
 @contextlib.contextmanager
@@ -37,7 +40,7 @@ def logging_to_stderr(rank: int) -> Iterator[None]:
 
 def print_table(rows: Sequence[Sequence[object]], right: Sequence[int] = ()) -> None:
     """`right` lists the columns that are aligned to the right."""
-    texts = [[str(cell) for cell in row] for row in rows]
+    texts = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(_width, column)) for column in zip(*texts)]
     for row in texts:
         gaps = [" " * (width - _width(cell)) for cell, width in zip(row, widths)]

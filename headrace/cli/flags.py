@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import re
 from collections.abc import Collection, Sequence
 from typing import Any, NoReturn
 
 from headrace.api.settings import load_config
+from headrace.config.sections.data import DataSpec
 from headrace.config.settings import ALIASES, FIELDS, SECTIONS, Config, flag, names_in
 from headrace.config.values import parse_settings, type_of
-from headrace.errors import suggest
+from headrace.errors import printable, suggest
+
+DATA_SETTINGS = tuple(name for name in names_in(DataSpec) if name != "data_path")
+_NUMBER = re.compile(r"[-+]?\.?\d[\d.]*([eE][-+]?\d+)?,?")
 
 
 class Parser(argparse.ArgumentParser):
@@ -17,7 +22,8 @@ class Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **options)
 
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
-        arguments, unknown = self.parse_known_args([_with_hyphens(a) for a in args], namespace)
+        words = self._with_numbers_joined([_with_hyphens(word) for word in args])
+        arguments, unknown = self.parse_known_args(words, namespace)
         wrong = next((word.split("=")[0] for word in unknown if word.startswith("--")), None)
         if wrong:
             known = [option[2:] for option in self._option_string_actions]
@@ -28,7 +34,26 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         sentence = message if message[-1] in ".?" else f"{message}."
-        self.exit(2, f"error: {sentence} See `{self.prog} --help`.\n")
+        self.exit(2, f"error: {printable(sentence)} See `{self.prog} --help`.\n")
+
+    def _with_numbers_joined(self, words: Sequence[str]) -> list[str]:
+        """`--pixel-range 0 4095 PATH` has one value: argparse's lists would take PATH too."""
+        joined: list[str] = []
+        for word in words:
+            option, equals, value = joined[-1].partition("=") if joined else ("", "", "")
+            gathers = getattr(self._option_string_actions.get(option), "type", None) is _numbers
+            if gathers and all(map(_NUMBER.fullmatch, [*value.split(), word])):
+                joined[-1] += f" {word}" if equals else f"={word}"
+            else:
+                joined.append(word)
+        return joined
+
+
+def _numbers(text: str) -> str | list[str]:
+    """Several numbers as a list, which is what YAML would give. Anything else as it is."""
+    words = text.split()
+    several = len(words) > 1 and all(map(_NUMBER.fullmatch, words))
+    return [word.rstrip(",") for word in words] if several else text
 
 
 def _with_hyphens(word: str) -> str:
@@ -46,11 +71,12 @@ def add_settings(
     parser: argparse.ArgumentParser,
     offered: Collection[str] = FIELDS,
     shown: Collection[str] | None = None,
+    title: str = "Settings",
 ) -> None:
     """A flag for each of `offered`. Those that are not `shown` work, but are left out of --help."""
     shown = offered if shown is None else shown
-    group = parser.add_argument_group("Settings")
-    openers = {names_in(spec)[0]: title for title, spec in SECTIONS.items()}
+    group = parser.add_argument_group(title)
+    openers = {names_in(spec)[0]: section for section, spec in SECTIONS.items()}
     for name in FIELDS:
         kind, is_list, _ = type_of(name)
         if name in openers and shown is FIELDS:
@@ -63,6 +89,9 @@ def add_settings(
             off = {"action": "store_const", "const": "false", "help": argparse.SUPPRESS}
             group.add_argument(negative, **options, **off)  # type: ignore[arg-type]
             options.update(nargs="?", const="true", metavar="false")
+        elif kind is not str and (is_list or "parse" in FIELDS[name].metadata):
+            empty = {"nargs": "?", "const": ""} if is_list else {}
+            options.update(type=_numbers, metavar=_placeholder(name), **empty)
         else:
             options.update(nargs="*" if is_list else None, metavar=_placeholder(name))
         group.add_argument(
@@ -70,6 +99,11 @@ def add_settings(
         )
         for alias in (alias for alias, target in ALIASES.items() if target == name):
             group.add_argument(flag(alias), help=argparse.SUPPRESS, **options)
+
+
+def add_data_settings(parser: argparse.ArgumentParser) -> None:
+    """For a command that takes a dataset's path itself. `stated_settings` gives their values."""
+    add_settings(parser, DATA_SETTINGS, title="Data")
 
 
 def add_recipe(parser: argparse.ArgumentParser) -> None:
