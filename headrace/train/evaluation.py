@@ -2,98 +2,128 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import nn
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 from headrace.backends.device import Device, Logits
+from headrace.backends.distributed.cluster import Cluster
 from headrace.config.settings import Config
 from headrace.datasets.factory import make_stream
-from headrace.datasets.loading.stream import SKIPPED
 from headrace.datasets.sources.base import Source, relabelled
 from headrace.errors import DatasetError, some_of
 from headrace.models.weights import is_unnamed, same_classes
+from headrace.train.scores import ROW, Scores
+from headrace.train.scores import describe_score as describe_score
 
 log = logging.getLogger(__name__)
 
-_ROW = np.dtype(
-    [
-        ("index", "i8"),
-        ("label", "i4"),
-        ("guess", "i4"),
-        ("confidence", "f4"),
-        ("loss", "f4"),
-        ("top5", "?"),
-    ]
-)
+
+class EvaluationStopped(Exception):
+    """Raised on every rank together, once `should_stop` has said so on any."""
 
 
-@dataclass(frozen=True)
-class Scores:
-    rows: np.ndarray
-    """One for each image that could be read, in the dataset's order."""
-    skipped: int
+def evaluate(
+    device: Device,
+    classifier: nn.Module,
+    config: Config,
+    source: Source,
+    should_stop: Callable[[], bool] | None = None,
+) -> Scores:
+    """Every rank calls this, all with a `should_stop` or all without."""
+    multi_label = source.labels.ndim == 2
 
-    def summary(self) -> dict[str, Any]:
-        correct = int((self.rows["guess"] == self.rows["label"]).sum())
-        loss = float(self.rows["loss"].mean(dtype=np.float64))
-        return {
-            "samples": len(self.rows),
-            "skipped": self.skipped,
-            "top1_correct": correct,
-            "top1": correct / len(self.rows),
-            "top5": float(self.rows["top5"].mean()),
-            "loss": loss if math.isfinite(loss) else None,
-        }
+    def score(logits: Logits) -> tuple[np.ndarray, ...]:
+        indices = logits.position + np.arange(len(logits.values))
+        rows = score_rows(logits.values, torch.from_numpy(source.labels[indices]))
+        rows["index"] = indices
+        return (rows, logits.values.sigmoid().numpy()) if multi_label else (rows,)
 
-
-def describe_score(score: dict[str, Any]) -> str:
-    skipped = f", {score['skipped']:,} skipped" if score["skipped"] else ""
-    return f"top-1 {score['top1']:.1%} ({score['top1_correct']:,} of {score['samples']:,}{skipped})"
+    with contextlib.closing(logits_of(device, classifier, config, source)) as batches:
+        polled = _until_stopped(batches, device.cluster, should_stop) if should_stop else batches
+        valid, rows, *probabilities = collect(polled, score, device.cluster, len(source))
+    if not valid.any():
+        raise DatasetError(f"No image could be read. `headrace check {source.path}` says why.")
+    kept = slice(None) if valid.all() else valid  # a slice copies nothing
+    return Scores(
+        source.classes,
+        rows[kept],
+        source.labels[kept],
+        np.flatnonzero(~valid),
+        probabilities[0][kept] if multi_label else None,
+    )
 
 
 def logits_of(
     device: Device, classifier: nn.Module, config: Config, source: Source
-) -> Iterator[Logits]:
+) -> Generator[Logits, None, None]:
     """Images always travel as bytes here, so that a score does not depend on how training's did."""
     config = replace(config, eight_bit_io=True)
     hidden = True if device.cluster.rank else None
     with tqdm(
-        None, "Classifying", len(source), False, unit="image", delay=1, disable=hidden
+        desc="Classifying", total=len(source), leave=False, unit="image", delay=1, disable=hidden
     ) as bar:
         for logits in device.classify(classifier, config, make_stream(config, source, train=False)):
-            bar.update(min(len(logits.labels) * device.cluster.size, len(source) - bar.n))
+            bar.update(min(len(logits.values) * device.cluster.size, len(source) - bar.n))
             yield logits
 
 
-def evaluate(device: Device, classifier: nn.Module, config: Config, source: Source) -> Scores:
-    own = [np.empty(0, _ROW), *map(_score, logits_of(device, classifier, config, source))]
-    rows = np.concatenate(device.cluster.gather(np.concatenate(own)))
-    rows = rows[rows["index"].argsort()]
-    assert np.array_equal(rows["index"], np.arange(len(source))), "an image was lost or doubled"
-    readable = rows[rows["label"] != SKIPPED]
-    if not len(readable):
-        raise DatasetError(f"No image could be read. `headrace check {source.path}` says why.")
-    return Scores(readable, len(rows) - len(readable))
+def collect(
+    batches: Iterator[Logits],
+    reduce: Callable[[Logits], Sequence[np.ndarray]],
+    cluster: Cluster,
+    length: int,
+) -> list[np.ndarray]:
+    """Which samples were readable, then each array that `reduce` makes of a batch, for all the
+    ranks' samples in the dataset's order."""
+    own = [(each.position, (each.valid.numpy().copy(), *reduce(each))) for each in batches]
+    parts = sorted((part for share in cluster.gather(own) for part in share), key=lambda p: p[0])
+    bounds = np.cumsum([0, *(len(arrays[0]) for _, arrays in parts)]).tolist()
+    assert bounds == [*(position for position, _ in parts), length], "an image was lost or doubled"
+    return [np.concatenate(column) for column in zip(*(arrays for _, arrays in parts))]
 
 
-def _score(logits: Logits) -> np.ndarray:
-    position, labels, _, values = logits
-    log_odds, known = values.log_softmax(dim=1), labels.clamp(min=0).long()[:, None]
-    best, guesses = log_odds.max(dim=1)
-    rows = np.empty(len(labels), _ROW)
-    rows["index"] = position + np.arange(len(labels))
-    rows["label"], rows["guess"], rows["confidence"] = labels, guesses, best.exp()
-    rows["loss"] = -log_odds.gather(1, known)[:, 0]
-    among = torch.topk(values, min(5, values.shape[1])).indices == known
-    rows["top5"] = among.any(dim=1) | (guesses == labels)
+def _until_stopped(
+    batches: Iterator[Logits], cluster: Cluster, should_stop: Callable[[], bool]
+) -> Iterator[Logits]:
+    """A rank that has run out of batches goes on voting, or the others would wait for it."""
+    while True:
+        batch = next(batches, None)
+        votes = torch.tensor([int(should_stop()), int(batch is not None)])
+        stopping, working = cluster.sum(votes).tolist()
+        if not working:
+            return
+        if stopping:
+            raise EvaluationStopped
+        if batch is not None:
+            yield batch
+
+
+def score_rows(logits: torch.Tensor, labels: torch.Tensor) -> np.ndarray:
+    """A `ROW` for each sample, but for its index."""
+    rows = np.zeros(len(logits), ROW)
+    five = logits.topk(min(5, logits.shape[1])).indices
+    if labels.ndim == 2:
+        best, predictions = logits.max(dim=1)
+        losses = nn.functional.binary_cross_entropy_with_logits(
+            logits, labels.float(), reduction="none"
+        )
+        rows["confidence"], rows["loss"] = best.sigmoid().numpy(), losses.mean(dim=1).numpy()
+        first, among = labels.gather(1, predictions[:, None])[:, 0] > 0, labels.gather(1, five) > 0
+    else:
+        log_probabilities, known = logits.log_softmax(dim=1), labels.long()[:, None]
+        best, predictions = log_probabilities.max(dim=1)
+        rows["confidence"] = best.exp().numpy()
+        rows["loss"] = -log_probabilities.gather(1, known)[:, 0].numpy()
+        first, among = predictions == labels, five == known
+    rows["prediction"], rows["top1"] = predictions.numpy(), first.numpy()
+    rows["top5"] = (first | among.any(dim=1)).numpy()
     return rows
 
 

@@ -17,6 +17,7 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
+from numpy.lib.recfunctions import append_fields
 
 from headrace.config.recipes import to_yaml
 from headrace.config.settings import Config
@@ -72,10 +73,11 @@ def render_report(
         counts += f" ({score['skipped']:,} skipped)" if score["skipped"] else ""
         facts = {counts: f"{score['top1']:.1%}", "top-5": f"{score['top5']:.1%}", **facts}
         names = [escape(name) for name in readable_names(source.classes)]
-        tables = _per_class(scores.rows, names) + _confusions(scores.rows, names)
-        analysis = f'<div class="halves">{tables}</div>{_mistakes(scores.rows, names, source)}'
+        rows = append_fields(scores.rows, "label", scores.labels, usemask=False)
+        tables = _per_class(rows, names) + _confusions(rows, names)
+        analysis = f'<div class="halves">{tables}</div>{_mistakes(rows, names, source)}'
         if len(names) > 20:
-            charts.append(_spread(scores.rows))
+            charts.append(_spread(rows))
     return string.Template(Path(__file__).with_name("report.html").read_text("utf-8")).substitute(
         title=escape(os.path.basename(config.run_dir or "run")),
         subtitle=escape(f"{config.model} on {config.data_path or config.data}, final weights"),
@@ -117,7 +119,7 @@ def _chart(
 def _class_counts(rows: np.ndarray) -> list[tuple[int, int, int]]:
     """Label, images right and images in all, for each class that has any, from the worst up."""
     totals = np.bincount(rows["label"])
-    right = np.bincount(rows["label"][rows["label"] == rows["guess"]], minlength=len(totals))
+    right = np.bincount(rows["label"][rows["label"] == rows["prediction"]], minlength=len(totals))
     counts = [(int(c), int(right[c]), int(totals[c])) for c in np.flatnonzero(totals)]
     return sorted(counts, key=lambda count: count[1] / count[2])
 
@@ -147,8 +149,8 @@ def _per_class(rows: np.ndarray, names: Sequence[str]) -> str:
 
 
 def _confusions(rows: np.ndarray, names: Sequence[str]) -> str:
-    wrong = rows[rows["label"] != rows["guess"]]
-    pairs = collections.Counter(zip(wrong["label"].tolist(), wrong["guess"].tolist()))
+    wrong = rows[rows["label"] != rows["prediction"]]
+    pairs = collections.Counter(zip(wrong["label"].tolist(), wrong["prediction"].tolist()))
     return _table(
         "Most confused pairs",
         ["<th>Labelled</th>", "<th>Taken for</th>", '<th class="n">Images</th>'],
@@ -160,7 +162,7 @@ def _confusions(rows: np.ndarray, names: Sequence[str]) -> str:
 
 
 def _mistakes(rows: np.ndarray, names: Sequence[str], source: Source) -> str:
-    wrong = rows[rows["label"] != rows["guess"]]
+    wrong = rows[rows["label"] != rows["prediction"]]
     figures = []
     for row in wrong[np.argsort(-wrong["loss"], kind="stable")[:MISTAKES]]:
         image, jpeg = source[int(row["index"])][0], io.BytesIO()
@@ -171,7 +173,7 @@ def _mistakes(rows: np.ndarray, names: Sequence[str], source: Source) -> str:
         figures.append(
             f'<figure><img alt="" src="data:image/jpeg;base64,'
             f'{base64.b64encode(jpeg.getvalue()).decode()}"><figcaption><b>{names[row["label"]]}'
-            f"</b>, taken for {names[row['guess']]} ({row['confidence']:.0%})<br>"
+            f"</b>, taken for {names[row['prediction']]} ({row['confidence']:.0%})<br>"
             f'<small title="{escape(file)}">{escape(os.path.basename(file))}</small>'
             "</figcaption></figure>"
         )
