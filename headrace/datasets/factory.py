@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import logging
+import os
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +15,18 @@ from headrace.config.phases import with_preprocessing
 from headrace.config.sections.data import SYNTHETIC_DATA, DataSpec
 from headrace.config.sections.loading import LoadingSpec
 from headrace.config.sections.preprocessing import PreprocessingSpec
-from headrace.config.settings import Config
+from headrace.config.settings import Config, names_in
+from headrace.config.values import parse_settings
 from headrace.datasets.loading import updates
 from headrace.datasets.loading.stream import Stream
-from headrace.datasets.sources import FORMATS, find_splits, open_dataset, open_split
 from headrace.datasets.sources.base import Source, Splits, hold_out
+from headrace.datasets.sources.detection import FORMATS, detect, open_split
 from headrace.datasets.sources.formats import cifar, synthetic
 from headrace.datasets.sources.formats.shapes import shapes_folder
 from headrace.datasets.sources.index import cache_folder
-from headrace.datasets.sources.splits import SPLIT_WORDS
+from headrace.datasets.sources.splits import SPLIT_WORDS, SPLITS
 from headrace.datasets.transforms.presets import make_plan
-from headrace.errors import CorruptImage, SettingsError
+from headrace.errors import CorruptImage, DatasetError, SettingsError
 
 log = logging.getLogger(__name__)
 
@@ -31,46 +34,114 @@ log = logging.getLogger(__name__)
 class Dataset:
     """A dataset, detected once. Each split is opened when it is first asked for."""
 
-    def __init__(self, spec: DataSpec, synthetic_shape: tuple[int, int] = (0, 0)) -> None:
+    def __init__(
+        self, spec: DataSpec, synthetic_shape: tuple[int, int] = (0, 0), format: str | None = None
+    ) -> None:
         """`synthetic_shape` is the number of images in a host call, and their side."""
         self.spec = spec
-        self._opened: dict[str, Source] = {}
+        self._stored: dict[str, Source] = {}
+        self._parts: dict[str, Source] = {}
         if spec.data in SYNTHETIC_DATA:
             self._openers: Splits = {
                 name: functools.partial(_synthetic, spec, name, *synthetic_shape)
                 for name in ("train", "validation")
             }
         else:
-            self._openers = find_splits(*_locate(spec))
-        self.held_out = bool(spec.holdout) and "validation" not in self._openers
+            path, stated_format = _locate(spec)
+            self._openers = detect(path, format or stated_format)
+        has_validation, has_test = "validation" in self._openers, "test" in self._openers
+        self.held_out = bool(spec.holdout) and not has_validation and not has_test
         """Whether the validation images are taken from the training split."""
+        self.test_is_validation = has_test and not has_validation and not self.held_out
+        """Whether the test split stands in for validation, so that both names give one source."""
 
     @property
     def splits(self) -> list[str]:
-        return [*self._openers, *["validation"] * self.held_out]
+        made = ["validation"] * (self.held_out or self.test_is_validation)
+        return [name for name in SPLITS if name in (*self._openers, *made)]
 
     def settled(self) -> dict[str, Any]:
         """The settings that were left to the data, as it decided them. A run stores these."""
         return {}
 
+    def whole(self) -> Source:
+        """The training split, before any of it is held out."""
+        return self._open("train")
+
     def split(self, name: str) -> Source:
-        name = SPLIT_WORDS.get(name.lower(), name)
-        if name not in self._opened and self.held_out:
-            whole = self._open("train")
-            self._opened["train"], self._opened["validation"] = hold_out(whole, self.spec.holdout)
+        word = SPLIT_WORDS.get(name.lower())
+        if word is None:
+            raise DatasetError(f"split must be 'train', 'validation' or 'test', not '{name}'.")
+        if word not in self._parts:
+            self._parts.update(self._make(word))
+        return self._parts[word]
+
+    def _make(self, name: str) -> dict[str, Source]:
+        if self.held_out and name != "test":
+            whole = self.whole()
+            train, validation = hold_out(whole, self.spec.holdout)
             log.info(
                 f"{whole.path} has no validation split, so {self.spec.holdout:.0%} of each class "
-                f"is held out: {len(self._opened['validation']):,} of {len(whole):,} images, the "
-                "same ones on every run."
+                f"is held out: {len(validation):,} of {len(whole):,} images, the same ones on "
+                "every run."
             )
-        elif name not in self._opened:
-            self._opened[name] = self._open(name)
-        return self._opened[name]
+            return {"train": train, "validation": validation}
+        if self.test_is_validation and name == "validation":
+            test = self._open("test")
+            log.warning(f"{test.path} has no validation split, so its test split stands in.")
+            return {name: test}
+        return {name: self._open(name)}
 
     def _open(self, name: str) -> Source:
-        source = open_split(self._openers, name, self.spec.data_path)
-        source.pixels = self.spec
-        return source
+        if name not in self._stored:
+            self._stored[name] = open_split(self._openers, name, self.spec.data_path)
+            self._stored[name].pixels = self.spec
+        return self._stored[name]
+
+
+def open_dataset(
+    path: str | os.PathLike[str],
+    split: str = "train",
+    *,
+    format: str | None = None,
+    transform: Callable[[Any], Any] | None = None,
+    **settings: Any,
+) -> Source:
+    """One split, "train", "validation" or "test", of the dataset at `path`.
+
+    Any data setting is a keyword. `transform` applies only when the source is indexed, as by
+    torch's own DataLoader.
+    """
+    source = Dataset(data_spec(path, settings), format=format).split(split)
+    source.transform = transform
+    return source
+
+
+def data_spec(path: str | os.PathLike[str], settings: Mapping[str, Any]) -> DataSpec:
+    """The dataset at `path`, under data settings as a user gave them."""
+    given = parse_settings(settings)
+    known = [name for name in names_in(DataSpec) if name not in ("data_path", "iterations")]
+    for name in given:
+        if name not in known:
+            raise SettingsError(f"{name} is not a data setting. These are: {', '.join(known)}.")
+    stated = {name: value for name, value in given.items() if value is not None}
+    return DataSpec(data_path=os.fspath(path) or ".", **stated)
+
+
+def require_trainable(source: Source) -> None:
+    """Raise the DatasetError with which `train` refuses a training set, if there is one."""
+    present = np.flatnonzero(source.label_counts())
+    if source.multi_label and (source.labels == source.labels[:1]).all():
+        raise DatasetError(
+            f"Every image of {source.path} has the same labels, so there is nothing to learn. "
+            "Check label_column."
+        )
+    if not source.multi_label and len(present) < 2:
+        found = f"only the class '{source.classes[present[0]]}'" if len(present) else "no images"
+        raise DatasetError(
+            f"{source.path} has {found}, so there is nothing to learn. Give the folder that holds "
+            "a folder of images for each class."
+        )
 
 
 def open_data(config: Config) -> Dataset:

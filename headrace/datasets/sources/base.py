@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Dict
@@ -14,19 +15,26 @@ import numpy as np
 from headrace.config.sections.pixels import PixelSpec
 from headrace.datasets.decode.pillow import decode
 from headrace.datasets.order import keys_for
-from headrace.errors import CorruptImage, DatasetError
+from headrace.errors import CorruptImage, DatasetError, SettingsError
 
 NO_BOXES = np.zeros((0, 4), np.float32)
 FINGERPRINT_PROBES = 256
 
 
 class Source:
-    """One split of a dataset. It is also a map-style dataset of (PIL image, label) pairs."""
+    """One split of a dataset. It is also a map-style dataset of (PIL image, label) pairs.
 
-    format: str
-    path: str
+    A subclass needs only `classes`, `labels` and `read`.
+    """
+
     classes: list[str]
     labels: np.ndarray
+    """Each sample's class number; or, for multi-label data, (samples, classes) of 0 and 1."""
+    format = "custom"
+    groups: np.ndarray | None = None
+    """A number for each sample, shared by those that must stay on one side of a split."""
+    thread_safe = True
+    """Whether several threads may call `read` at once."""
     applied_steps: tuple[str, ...] = ()
     """Preprocessing that the stored images have already had."""
     notes: tuple[str, ...] = ()
@@ -36,6 +44,15 @@ class Source:
     pixels = PixelSpec()
     """How its stored images become 8-bit RGB."""
     transform: Callable[[Any], Any] | None = None
+
+    @functools.cached_property
+    def path(self) -> str:
+        """Where the dataset lies, for messages."""
+        return type(self).__name__
+
+    @property
+    def multi_label(self) -> bool:
+        return np.ndim(self.labels) == 2
 
     @property
     def exif_rotation(self) -> bool:
@@ -48,7 +65,7 @@ class Source:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, index: int) -> tuple[Any, int]:
+    def __getitem__(self, index: int) -> tuple[Any, Any]:
         index = range(len(self))[operator.index(index)]
         try:
             image = decode(self.read(np.array([index]))[0], self.pixels)
@@ -56,7 +73,9 @@ class Source:
             raise CorruptImage(
                 f"Cannot use {self.name(index)}: {error}. Remove or replace it."
             ) from None
-        return self.transform(image) if self.transform else image, int(self.labels[index])
+        label = np.array(self.labels[index])
+        image = self.transform(image) if self.transform else image
+        return image, label if label.ndim else int(label)
 
     def __repr__(self) -> str:
         return f"{len(self):,} images in {len(self.classes):,} classes ({self.format}, {self.path})"
@@ -64,6 +83,26 @@ class Source:
     def name(self, index: int) -> str:
         """Where a sample lies, for messages."""
         return f"{self.path}, image {index}"
+
+    def id(self, index: int) -> str:
+        """What the dataset calls a sample: its table's cell as written, or else its path inside
+        the dataset, or else its number."""
+        name, inside = self.name(index), f"{self.path}/"
+        return name[len(inside) :] if name.startswith(inside) else str(index)
+
+    def key(self, index: int) -> str:
+        """A name that a sample keeps when the dataset is moved, or gains other samples."""
+        return self.id(index)
+
+    def label_counts(self) -> np.ndarray:
+        """The number of samples in each class."""
+        if self.multi_label:
+            return np.sum(self.labels, axis=0, dtype=np.int64)
+        return np.bincount(self.labels, minlength=len(self.classes))
+
+    def subset(self, indices: Iterable[int]) -> Source:
+        """These samples, in this order, with any repeats. A mask of booleans works too."""
+        return Selection(self, _checked_indices(indices, len(self)))
 
     def boxes(self, index: int) -> np.ndarray:
         """(x1, y1, x2, y2) rows, as fractions of the width and height."""
@@ -76,16 +115,55 @@ class Source:
     def fingerprint(self) -> dict[str, Any]:
         """Enough to tell this dataset from another, wherever it is mounted."""
         contents = hashlib.sha256()
-        count = min(len(self), FINGERPRINT_PROBES)
-        for index in np.arange(count) * len(self) // count:
-            stored = self.read(np.array([index]))[0]
-            contents.update(b"" if isinstance(stored, CorruptImage) else stored)
+        for stored in probes(self):
+            contents.update(stored_bytes(stored))
+        labels = np.asarray(self.labels, "u1" if self.multi_label else "<i4")
         return {
             "number of images": len(self),
             "class names": hashlib.sha256(ascii(self.classes).encode()).hexdigest(),
-            "labels": hashlib.sha256(self.labels.astype("<i4").tobytes()).hexdigest(),
+            "labels": hashlib.sha256(labels.tobytes()).hexdigest(),
             "images": contents.hexdigest(),
         }
+
+
+def probes(source: Source) -> Iterator[Any]:
+    """Evenly spaced samples, as stored."""
+    count = min(len(source), FINGERPRINT_PROBES)
+    for step in range(count):
+        yield source.read(np.array([step * len(source) // count]))[0]
+
+
+def stored_bytes(stored: Any) -> Any:
+    if isinstance(stored, np.ndarray):
+        return np.ascontiguousarray(stored)
+    return b"" if isinstance(stored, CorruptImage) else stored
+
+
+def _checked_indices(given: Any, length: int) -> np.ndarray:
+    if isinstance(given, slice):
+        return np.arange(length)[given]
+    indices = np.array(given.tolist() if hasattr(given, "tolist") else _listed(given))
+    if indices.dtype == bool and indices.shape == (length,):
+        return np.flatnonzero(indices)
+    if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
+        raise SettingsError(
+            f"subset takes whole numbers, or a mask of {length:,} booleans, not {given!r:.60}."
+        )
+    indices = indices.astype(np.int64)
+    outside = indices[(indices < -length) | (indices >= length)]
+    if outside.size:
+        raise NoSuchSample(
+            f"There is no sample {outside[0]} among {length:,}. They are numbered from 0."
+        )
+    return np.where(indices < 0, indices + length, indices)
+
+
+def _listed(given: Any) -> Any:
+    return list(given) if isinstance(given, Iterable) else given
+
+
+class NoSuchSample(DatasetError, IndexError):
+    """An index is past the end of a source."""
 
 
 Splits = Dict[str, "Callable[[], Source]"]
@@ -98,7 +176,16 @@ class Selection(Source):
         self._whole, self._indices = whole, indices
         self.format, self.path, self.classes = whole.format, whole.path, whole.classes
         self.applied_steps, self.pixels = whole.applied_steps, whole.pixels
-        self.labels, self.class_folders = whole.labels[indices], whole.class_folders
+        self.notes, self.class_folders = whole.notes, whole.class_folders
+        self.transform, self.thread_safe = whole.transform, whole.thread_safe
+        self.labels = np.asarray(whole.labels)[indices]
+        self.groups = None if whole.groups is None else np.asarray(whole.groups)[indices]
+
+    def id(self, index: int) -> str:
+        return self._whole.id(int(self._indices[index]))
+
+    def key(self, index: int) -> str:
+        return self._whole.key(int(self._indices[index]))
 
     def name(self, index: int) -> str:
         return self._whole.name(int(self._indices[index]))
@@ -113,7 +200,13 @@ class Selection(Source):
 def relabelled(source: Source, classes: Sequence[str], new_labels: Sequence[int]) -> Source:
     """The same images, where old label `i` is `new_labels[i]` among `classes`."""
     view = Selection(source, np.arange(len(source)))
-    view.classes, view.labels = list(classes), np.asarray(new_labels, np.int32)[source.labels]
+    view.classes = list(classes)
+    if source.multi_label:
+        view.labels = np.zeros((len(source), len(classes)), np.uint8)
+        for old, new in enumerate(new_labels):
+            view.labels[:, new] |= source.labels[:, old]
+    else:
+        view.labels = np.asarray(new_labels, np.int32)[source.labels]
     return view
 
 

@@ -6,6 +6,7 @@ import os
 import re
 from pathlib import Path
 
+SPLITS = ("train", "validation", "test")
 SPLIT_WORDS = {
     "train": "train",
     "training": "train",

@@ -93,6 +93,9 @@ class FileList(Source):
     def name(self, index: int) -> str:
         return self._files[index]
 
+    def id(self, index: int) -> str:
+        return self._files[index]
+
     def read(self, indices: np.ndarray) -> list[Any]:
         return read_files([os.fsencode(self._files[i]) for i in indices.tolist()])
 
