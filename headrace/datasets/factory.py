@@ -7,7 +7,7 @@ import logging
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,16 +17,16 @@ from headrace.config.sections.loading import LoadingSpec
 from headrace.config.sections.preprocessing import PreprocessingSpec
 from headrace.config.settings import Config, names_in
 from headrace.config.values import parse_settings
-from headrace.datasets.loading import updates
-from headrace.datasets.loading.stream import Stream
 from headrace.datasets.sources.base import Source, Splits, hold_out
 from headrace.datasets.sources.detection import FORMATS, detect, open_split
 from headrace.datasets.sources.formats import cifar, synthetic
 from headrace.datasets.sources.formats.shapes import shapes_folder
 from headrace.datasets.sources.index import cache_folder
 from headrace.datasets.sources.splits import SPLIT_WORDS, SPLITS
-from headrace.datasets.transforms.presets import make_plan
 from headrace.errors import CorruptImage, DatasetError, SettingsError
+
+if TYPE_CHECKING:
+    from headrace.datasets.loading.stream import Stream
 
 log = logging.getLogger(__name__)
 
@@ -152,6 +152,10 @@ def open_data(config: Config) -> Dataset:
 
 
 def make_stream(config: Config, source: Source, train: bool, fine_tuning: bool = False) -> Stream:
+    # These import torch, which `check` and `pack` do without.
+    from headrace.datasets.loading import updates
+    from headrace.datasets.transforms.presets import make_plan
+
     preprocessing = with_preprocessing(config).spec(PreprocessingSpec)
     plan = make_plan(preprocessing, train and not fine_tuning, source.applied_steps)
     return updates.make_stream(config.spec(LoadingSpec), source, plan, train)
