@@ -194,6 +194,10 @@ def test_record_checksums_are_checked_when_indexing_and_when_reading(tmp_path):
         shard.write_bytes(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
         with pytest.raises(HeadraceError, match=f"{shard.name}.*checksum"):
             open_dataset(tmp_path)
+    with pytest.raises(HeadraceError, match="has changed"):
+        source[0]
+    # A disk that rots does not move the timestamp.
+    source._files = [(key, 0) for key, _ in source._files]
     with pytest.raises(HeadraceError, match="checksum"):
         source[0]
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from headrace.datasets.sources.splits import split_in
+from headrace.datasets.storage import Location
 from headrace.errors import DatasetError, first_line, some_of
 from headrace.files import read_text
 
@@ -21,12 +21,12 @@ class Metadata:
     """For one split. Each claim is kept with the file that makes it."""
 
     classes: list[str] | None = None
-    classes_file: Path | None = None
+    classes_file: Location | None = None
     applied_steps: tuple[str, ...] = ()
-    lengths: dict[Path, int] = field(default_factory=dict)
-    shard_lengths: dict[Path, list[int]] = field(default_factory=dict)
+    lengths: dict[Location, int] = field(default_factory=dict)
+    shard_lengths: dict[Location, list[int]] = field(default_factory=dict)
 
-    def check_counts(self, split: str, shards: Sequence[Path], counts: Sequence[int]) -> None:
+    def check_counts(self, split: str, shards: Sequence[Location], counts: Sequence[int]) -> None:
         cure = "Restore the missing shards, or correct that file."
         for file, length in self.lengths.items():
             if length != sum(counts):
@@ -45,7 +45,7 @@ class Metadata:
                 raise DatasetError(f"{file} gives other lengths than {some_of(wrong)} have. {cure}")
 
 
-def read_metadata(folder: Path, split: str) -> Metadata:
+def read_metadata(folder: Location, split: str) -> Metadata:
     metadata = Metadata()
     readers = {
         "label.labels.txt": _read_label_list,
@@ -68,7 +68,7 @@ def read_metadata(folder: Path, split: str) -> Metadata:
     return metadata
 
 
-def _read_own(metadata: Metadata, file: Path, content: Any, split: str) -> None:
+def _read_own(metadata: Metadata, file: Location, content: Any, split: str) -> None:
     """Graphcore's metadata.json, to which `pack` adds a version, classes and shard lengths."""
     if _count(content.get("format_version", 1)) > PACK_FORMAT_VERSION:
         raise DatasetError(
@@ -84,7 +84,7 @@ def _read_own(metadata: Metadata, file: Path, content: Any, split: str) -> None:
         metadata.classes = _texts(content["classes"])
 
 
-def _read_splits(metadata: Metadata, file: Path, content: Any, split: str) -> None:
+def _read_splits(metadata: Metadata, file: Location, content: Any, split: str) -> None:
     """timm keeps its splits in a dictionary, and TFDS in a list."""
     splits = content.get("splits", [])
     named = splits.items() if isinstance(splits, dict) else [(s.get("name"), s) for s in splits]
@@ -98,11 +98,11 @@ def _read_splits(metadata: Metadata, file: Path, content: Any, split: str) -> No
                 metadata.lengths[file] = _count(about["num_samples"])
 
 
-def _read_label_list(metadata: Metadata, file: Path, text: str, split: str) -> None:
+def _read_label_list(metadata: Metadata, file: Location, text: str, split: str) -> None:
     metadata.classes = [line.strip() for line in text.split("\n") if line.strip()] or None
 
 
-def _read_features(metadata: Metadata, file: Path, content: Any, split: str) -> None:
+def _read_features(metadata: Metadata, file: Location, content: Any, split: str) -> None:
     label = content.get("featuresDict", {}).get("features", {}).get("label", {})
     count = _count(label.get("classLabel", {}).get("numClasses", 0))
     if 0 < count <= MAX_CLASSES and not metadata.classes:

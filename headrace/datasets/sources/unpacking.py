@@ -13,20 +13,28 @@ from typing import IO, TYPE_CHECKING
 
 from headrace.datasets.order import derive
 from headrace.datasets.sources.index import stamp
+from headrace.datasets.storage import Location, StorageError
 from headrace.errors import DatasetError, first_line
 from headrace.files import replacing
 
 PIECE = 1 << 20
 RESERVE_BYTES = 64 << 20
+MAX_GROWTH = 200
+"""How many times its own size a file may unpack to, once it is past FREE_GROWTH_BYTES."""
+FREE_GROWTH_BYTES = 64 << 20
 
 if TYPE_CHECKING:
     Unpacker = Callable[[IO[bytes]], Iterator[bytes]]
 
 
+def _as_it_is(file: IO[bytes]) -> Iterator[bytes]:
+    return iter(lambda: file.read(PIECE), b"")
+
+
 def _through(opener: Callable[..., IO[bytes]]) -> Unpacker:
     def pieces(file: IO[bytes]) -> Iterator[bytes]:
         with opener(file) as stream:
-            yield from iter(lambda: stream.read(PIECE), b"")
+            yield from _as_it_is(stream)
 
     return pieces
 
@@ -34,7 +42,7 @@ def _through(opener: Callable[..., IO[bytes]]) -> Unpacker:
 def _inflate(file: IO[bytes]) -> Iterator[bytes]:
     stream = zlib.decompressobj()
     while not stream.eof:
-        data = stream.unconsumed_tail or file.read(PIECE)
+        data = stream.unconsumed_tail or file.read(PIECE // 16)
         piece = stream.decompress(data, PIECE)
         if not data and not piece:
             raise EOFError("it ends too soon")
@@ -55,45 +63,52 @@ def unpacker_for(start: bytes) -> Unpacker | None:
     return next((each for magic, each in UNPACKERS.items() if start.startswith(magic)), None)
 
 
-def unpacked_path(shard: Path, folder: Path) -> Path:
+def unpacked_path(shard: Location, folder: Path) -> Path:
     return folder / f"{derive(ascii(shard.name), *stamp(shard)):016x}.shard"
 
 
-def prepare(folder: Path, wanted: Sequence[tuple[Path, Path]]) -> None:
+def prepare(folder: Path, wanted: Sequence[tuple[Location, Path]]) -> None:
     """Drop outdated copies, and make sure of room for the (shard, copy) pairs still to unpack."""
     folder.mkdir(exist_ok=True)
     for stale in set(folder.iterdir()) - {copy for _, copy in wanted}:
         stale.unlink()
     # Images hardly compress, so this is close. `unpack` keeps checking as it goes.
-    needed = sum(shard.stat().st_size for shard, copy in wanted if not copy.exists())
+    needed = sum(shard.size() for shard, copy in wanted if not copy.exists())
     if needed:
         _require_space(folder, needed)
 
 
-def unpack(shard: Path, copy: Path) -> None:
-    if copy.exists():
-        return
-    with open(shard, "rb") as file, replacing(copy) as out:
-        unpacker = unpacker_for(file.peek(8))
-        assert unpacker
-        pieces = unpacker(file)
-        while True:
-            try:
-                piece = next(pieces, None)
-            except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-                raise DatasetError(
-                    f"{shard} is corrupt: {first_line(error)}. Copy or download it again."
-                ) from None
-            if piece is None:
-                return
-            _require_space(copy.parent, len(piece))
-            out.write(piece)
+def unpack(shard: Location, copy: Path, unpacker: Unpacker | None) -> None:
+    if not copy.exists():
+        with replacing(copy) as out:
+            for piece in unpacked_pieces(shard, unpacker):
+                _require_space(copy.parent, len(piece))
+                out.write(piece)
+
+
+def unpacked_pieces(packed: Location, unpacker: Unpacker | None) -> Iterator[bytes]:
+    """Without an unpacker, the file is plain but for the zip archive around it."""
+    total, squeezed = 0, packed.storage.compression_ratio(packed.key)
+    with packed.open() as file:
+        try:
+            for piece in (unpacker or _as_it_is)(file):
+                total += len(piece)
+                if total > FREE_GROWTH_BYTES + MAX_GROWTH * file.tell() / squeezed:
+                    raise DatasetError(
+                        f"{packed} unpacks to over {MAX_GROWTH} times its size, which images do "
+                        "not. If you trust it, unpack it yourself and give the result."
+                    )
+                yield piece
+        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+            raise DatasetError(
+                f"{packed} is corrupt: {first_line(error)}. Copy or download it again."
+            ) from None
 
 
 def _require_space(folder: Path, needed: int) -> None:
     free = shutil.disk_usage(folder).free
     if free < needed + RESERVE_BYTES:
-        raise DatasetError(
+        raise StorageError(
             f"Unpacking the compressed shards needs {(needed + RESERVE_BYTES) / 1e6:,.0f} MB more "
             f"in {folder}, which has {free / 1e6:,.0f} MB free. Set HEADRACE_CACHE to a folder "
             "on a larger disk, or unpack the shards where they lie."

@@ -7,17 +7,19 @@ import io
 import logging
 import pickle
 import tarfile
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from headrace.datasets.decode.pillow import MAX_RECORD_BYTES
+from headrace.datasets.sources import unpacking
 from headrace.datasets.sources.base import Source, Splits
-from headrace.datasets.sources.index import locked
+from headrace.datasets.storage import Location, locate
+from headrace.datasets.storage.cache_folder import locked
 from headrace.errors import DatasetError, first_line, some_of
 
 log = logging.getLogger(__name__)
@@ -57,7 +59,7 @@ def _editions(name: str) -> list[Edition]:
 
 
 class CifarSource(Source):
-    def __init__(self, edition: Edition, path: Path, split: str) -> None:
+    def __init__(self, edition: Edition, path: Location, split: str) -> None:
         self.format, self.path = edition.name, str(path)
         wanted = [edition.names_file, *edition.files[split]]
         contents = dict(_read_files(path, wanted))
@@ -81,7 +83,8 @@ class CifarSource(Source):
         return list(self._pixels[indices])
 
 
-def _find(name: str, root: Path) -> Splits:
+def _find(name: str, root: Location) -> Splits:
+    root = locate(root)
     for edition in _editions(name):
         folders = [f for f in (root, root / edition.folder) if (f / edition.names_file).is_file()]
         archives = [a for a in (root, root / edition.archive) if a.name == edition.archive]
@@ -100,7 +103,7 @@ def download(name: str, folder: Path) -> None:
 
     published = datasets.CIFAR10 if name == "cifar10" else datasets.CIFAR100
     with locked(folder):
-        if _find(name, folder):
+        if _find(name, locate(folder)):
             return
         log.warning(f"Downloading {published.url} into {folder}.")
         partial = folder / f".{published.filename}.partial"
@@ -115,20 +118,22 @@ def download(name: str, folder: Path) -> None:
         partial.rename(folder / published.filename)
 
 
-def _read_files(path: Path, names: list[str]) -> Iterator[tuple[str, bytes]]:
+def _read_files(path: Location, names: list[str]) -> Iterator[tuple[str, bytes]]:
     if path.is_dir():
         yield from ((name, (path / name).read_bytes()) for name in names if (path / name).is_file())
         return
+    pieces = unpacking.unpacked_pieces(path, unpacking.unpacker_for(path.read_start(8)))
+    stream: Any = SimpleNamespace(read=lambda _: next(filter(None, pieces), b""))
     try:
-        with tarfile.open(path) as archive:
+        with tarfile.open(fileobj=stream, mode="r|", bufsize=unpacking.PIECE) as archive:
             for member in archive:
                 name = member.name.rpartition("/")[2]
                 if name in names and member.isreg() and member.size <= MAX_RECORD_BYTES:
                     yield name, (archive.extractfile(member) or io.BytesIO()).read()
-            while archive.fileobj and archive.fileobj.read(1 << 20):
-                pass  # gzip checks its CRC only at the very end
-    except (tarfile.TarError, EOFError, OSError, zlib.error) as error:
+    except tarfile.TarError as error:
         raise DatasetError(f"{path} is corrupt: {first_line(error)}. Download it again.") from None
+    for _ in pieces:
+        pass  # gzip checks its CRC only at the very end
 
 
 def _class_names(edition: Edition, data: bytes) -> list[str]:

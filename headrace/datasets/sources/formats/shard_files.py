@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import itertools
-import os
 import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
-from headrace.datasets.sources.splits import SPLIT_WORDS, split_in, visible
+from headrace.datasets.sources.splits import SPLIT_WORDS, is_clutter, split_in
+from headrace.datasets.storage import Entry, Location
 from headrace.errors import DatasetError, some_of
 
 COMPRESSED = r"(?:\.(?:gz|gzip|bz2|xz|zz|zlib|z))?"
@@ -17,14 +16,16 @@ UNREAD = r"\.(?:zst|zstd|lz4|lz|br|7z|zip|part|partial|crdownload|incomplete|tmp
 DUPLICATES_FOLDER = "distributed"
 
 
-def list_shards(ending: str, root: Path) -> dict[str | None, list[Path]]:
+def list_shards(ending: str, root: Location) -> dict[str | None, list[Location]]:
     """Shards lie in `root`, or in folders named for their splits."""
     pattern = _readable(ending)
     entries = visible(root) if root.is_dir() else []
     folders = [e for e in entries if e.is_dir()]
     places = {root: entries}
-    places.update({Path(e.path): visible(e.path) for e in folders if e.name.lower() in SPLIT_WORDS})
-    found: dict[str | None, list[Path]] = {}
+    places.update(
+        {root / e.name: visible(root / e.name) for e in folders if e.name.lower() in SPLIT_WORDS}
+    )
+    found: dict[str | None, list[Location]] = {}
     if root.is_file() and pattern.search(root.name):
         found[split_in(root.name)] = [root]
     for place, listing in places.items():
@@ -42,7 +43,7 @@ def list_shards(ending: str, root: Path) -> dict[str | None, list[Path]]:
     return {} if beside_classes and not numbered else found
 
 
-def check_numbering(shards: Sequence[Path]) -> None:
+def check_numbering(shards: Sequence[Location]) -> None:
     """Names such as train-00003-of-01024 say how many shards there should be."""
     groups: dict[tuple[str, int], set[int]] = {}
     for shard in shards:
@@ -65,7 +66,7 @@ def check_numbering(shards: Sequence[Path]) -> None:
             )
 
 
-def doubts(ending: str, shards: Sequence[Path]) -> Iterator[str]:
+def doubts(ending: str, shards: Sequence[Location]) -> Iterator[str]:
     """What the names of one split's shards suggest, where no metadata can confirm it."""
     series: dict[str, set[int]] = {}
     for shard in shards:
@@ -88,14 +89,19 @@ def _readable(ending: str) -> re.Pattern[str]:
     return re.compile(f"(?i)(?:{ending}){COMPRESSED}$")
 
 
-def _left_out(ending: str, folder: Path) -> Iterator[Path]:
+def _left_out(ending: str, folder: Location) -> Iterator[Location]:
     """Shards that `list_shards` passes over: one folder deeper, or with an ending of UNREAD."""
     readable = _readable(ending)
     unread = re.compile(f"(?i)(.*(?:{ending}){COMPRESSED}){UNREAD}")
     for entry in visible(folder):
         packed = unread.fullmatch(entry.name)
         if packed and not (folder / packed[1]).exists():
-            yield Path(entry.path)
+            yield folder / entry.name
         known = entry.name.lower() in (*SPLIT_WORDS, DUPLICATES_FOLDER)
-        if entry.is_dir() and not known and os.access(entry.path, os.R_OK):
-            yield from (Path(e.path) for e in visible(entry.path) if readable.search(e.name))
+        inner = folder / entry.name
+        if entry.is_dir() and not known and inner.is_readable():
+            yield from (inner / e.name for e in visible(inner) if readable.search(e.name))
+
+
+def visible(folder: Location) -> list[Entry]:
+    return [entry for entry in folder.scan() if not is_clutter(entry.name)]

@@ -5,23 +5,24 @@ from __future__ import annotations
 import functools
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from headrace.config.launch import cores_per_process, detect_launch
-from headrace.datasets.decode import native
 from headrace.datasets.decode.pillow import MAX_RECORD_BYTES
-from headrace.datasets.parallel import in_processes, progress
+from headrace.datasets.parallel import in_order, in_processes, progress
 from headrace.datasets.sources import unpacking
 from headrace.datasets.sources.base import Source, Splits
 from headrace.datasets.sources.formats import shard_files
-from headrace.datasets.sources.index import Build, Index, Rows, cached_index
+from headrace.datasets.sources.index import REMOTE_THREADS, Build, Index, Rows, cached_index
 from headrace.datasets.sources.metadata import MAX_CLASSES, Metadata, read_metadata
-from headrace.errors import DatasetError, some_of
+from headrace.datasets.storage import LOCAL, FileChanged, Location, Prefetch, Span, locate
+from headrace.errors import DatasetError, first_line, some_of
 
 log = logging.getLogger(__name__)
 
@@ -33,13 +34,13 @@ class ShardFormat:
     """Matches the end of a shard's name, in lower case."""
     is_plain: Callable[[bytes], bool]
     """Whether a file that starts with these bytes is an uncompressed shard."""
-    scan: Callable[[Path, Path], Rows]
-    """The samples of a shard, given the file to read and the file to name in messages."""
-    extract: Callable[[memoryview, str, Path], Any]
+    scan: Callable[[IO[bytes], Location], Rows]
+    """The samples of a shard, given its plain bytes and the file to name in messages."""
+    extract: Callable[[memoryview, str, Location], Any]
     """The image in one sample's bytes, given its name and its shard."""
 
 
-def corrupt_shard(shard: Path, problem: str) -> DatasetError:
+def corrupt_shard(shard: Location, problem: str) -> DatasetError:
     return DatasetError(f"{shard} is corrupt: {problem}. Copy or download it again.")
 
 
@@ -53,15 +54,20 @@ def check_record(size: int, label: int, place: str) -> None:
 
 
 class ShardSource(Source):
-    def __init__(self, kind: ShardFormat, root: Path, shards: list[Path], index: Index) -> None:
+    def __init__(
+        self, kind: ShardFormat, root: Location, shards: list[Location], index: Index
+    ) -> None:
         self.format, self.path = kind.name, str(root)
         self._extract, self._shards, self._index = kind.extract, shards, index
-        self._files = [os.fsencode(file) for file in index.facts["files"]]
+        self._storage = LOCAL if index.facts["unpacked"] else root.storage
+        self._files = index.facts["files"]
         self._ends = np.cumsum(index.facts["counts"])
         self.label_shift = 0
 
     @functools.cached_property
     def labels(self) -> np.ndarray:  # type: ignore[override]
+        if self._index.multi_label:
+            return self._index.label_rows(len(self.classes), self.label_shift)
         return self._index.labels + self.label_shift if self.label_shift else self._index.labels
 
     def __getstate__(self) -> dict[str, Any]:
@@ -74,23 +80,34 @@ class ShardSource(Source):
     def boxes(self, index: int) -> np.ndarray:
         return self._index.boxes(index)
 
+    def prefetch(self, upcoming: Iterable[np.ndarray]) -> Prefetch:
+        return self._storage.prefetch(map(self._spans, upcoming))
+
     def read(self, indices: np.ndarray) -> list[Any]:
-        shards = np.searchsorted(self._ends, indices, "right").tolist()
-        offsets, sizes = self._index.offsets[indices].tolist(), self._index.sizes[indices].tolist()
-        found = native.read_spans(list(zip((self._files[s] for s in shards), offsets, sizes)))
-        images = []
-        for index, shard, size, data in zip(indices.tolist(), shards, sizes, found):
-            if isinstance(data, int) or len(data) != size:
-                problem = os.strerror(data) if isinstance(data, int) else "it has become shorter"
+        shards = [self._shards[number] for number in self._shard_numbers(indices)]
+        spans, images = self._spans(indices), []
+        found = self._storage.read(spans)
+        for index, shard, span, data in zip(indices.tolist(), shards, spans, found):
+            if isinstance(data, OSError):
                 raise DatasetError(
-                    f"Cannot read {self._shards[shard]}: {problem}. Restore it, and start again."
+                    f"Cannot read {shard}: {first_line(data)}. Restore it, and start again."
                 )
-            name = os.fsdecode(self._index.name(index))
-            images.append(self._extract(data, name, self._shards[shard]))
+            if len(data) != span.size:
+                raise FileChanged.at(shard)
+            images.append(self._extract(data, os.fsdecode(self._index.name(index)), shard))
         return images
 
+    def _shard_numbers(self, indices: np.ndarray) -> list[int]:
+        return np.searchsorted(self._ends, indices, "right").tolist()
 
-def find_shards(kind: ShardFormat, root: Path) -> Splits:
+    def _spans(self, indices: np.ndarray) -> list[Span]:
+        files = [self._files[number] for number in self._shard_numbers(indices)]
+        offsets, sizes = self._index.offsets[indices].tolist(), self._index.sizes[indices].tolist()
+        return [Span(key, at, size, v) for (key, v), at, size in zip(files, offsets, sizes)]
+
+
+def find_shards(kind: ShardFormat, root: Location) -> Splits:
+    root = locate(root)
     by_split = shard_files.list_shards(kind.pattern, root)
     unnamed = by_split.pop(None, [])
     if unnamed and "train" in by_split:
@@ -102,17 +119,19 @@ def find_shards(kind: ShardFormat, root: Path) -> Splits:
     return {split: functools.partial(_open, kind, root, splits, split) for split in splits}
 
 
-def _open(kind: ShardFormat, root: Path, splits: dict[str, list[Path]], split: str) -> Source:
-    shards, index = splits[split], _index(kind, splits[split], split)
+def _open(
+    kind: ShardFormat, root: Location, splits: dict[str, list[Location]], split: str
+) -> Source:
+    shards, index = splits[split], _index(kind, root, splits[split], split)
     metadata = read_metadata(root, split) if root.is_dir() else Metadata()
     metadata.check_counts(split, shards, index.facts["counts"])
-    if not len(index.labels):
+    if not len(index):
         raise DatasetError(f"The {split} shards of {root} hold no samples. Write them again.")
 
     # Without a list of classes, one split alone may not show them all.
     others = [s for s in splits if s != split and (s != "test" or "validation" not in splits)]
-    indexes = [index, *(_index(kind, splits[s], s) for s in others if not metadata.classes)]
-    labels = [each.labels for each in indexes if len(each.labels)]
+    indexes = [index, *(_index(kind, root, splits[s], s) for s in others if not metadata.classes)]
+    labels = [each.labels for each in indexes if len(each.labels)] or [np.zeros(1, np.int32)]
     source = ShardSource(kind, root, shards, index)
     if root.is_dir() and not metadata.lengths:
         source.notes = tuple(shard_files.doubts(kind.pattern, shards))
@@ -123,9 +142,10 @@ def _open(kind: ShardFormat, root: Path, splits: dict[str, list[Path]], split: s
         log.warning(note)
     count = int(max(each.max() for each in labels)) + source.label_shift + 1
     if metadata.classes and count > len(metadata.classes):
+        sample = source.name(index.sample_with_highest_label())
         raise DatasetError(
             f"{metadata.classes_file} lists {len(metadata.classes)} classes, but "
-            f"{source.name(int(source.labels.argmax()))} has the label {count - 1}. Fix that list."
+            f"{sample} has the label {count - 1}. Fix that list."
         )
     names = {} if metadata.classes else _class_names(indexes)
     found = (names.get(str(i - source.label_shift), str(i)) for i in range(count))
@@ -149,19 +169,13 @@ def _class_names(indexes: Sequence[Index]) -> dict[str, str]:
     return {label: next(iter(names)) for label, names in claims.items()}
 
 
-def _index(kind: ShardFormat, shards: list[Path], split: str) -> Index:
+def _index(kind: ShardFormat, root: Location, shards: list[Location], split: str) -> Index:
     shard_files.check_numbering(shards)
 
     def scan(build: Build) -> Iterator[Rows]:
-        for shard in shards:
-            build.watch(shard)
-        folder = build.home / "unpacked"
-        pairs = [(shard, _readable_copy(kind, shard, folder)) for shard in shards]
-        unpacking.prepare(folder, [pair for pair in pairs if pair[0] != pair[1]])
-        build.facts.update(files=[str(copy) for _, copy in pairs], counts=[], class_names={})
-        # The machine's other ranks wait for this one, so it takes their cores too.
-        workers = cores_per_process() * detect_launch().local_size
-        scans = in_processes(functools.partial(_scan, kind), pairs, workers)
+        jobs = _plan_scans(kind, shards, build)
+        build.facts.update(counts=[], class_names={})
+        scans = _in_parallel(functools.partial(_scan, kind), jobs, root.storage.is_remote)
         for rows, shard in zip(progress(scans, len(shards), f"Indexing {split}", "shard"), shards):
             build.facts["counts"].append(len(rows.labels))
             for label, name in sorted(rows.class_names):
@@ -169,22 +183,58 @@ def _index(kind: ShardFormat, shards: list[Path], split: str) -> Index:
                 if len(names) < 2:  # enough to show a contradiction
                     names.setdefault(name, str(shard))
             yield rows
-        for shard, copy in pairs:
-            if copy != shard:
-                build.watch(copy)
+        files = [job.file for job in jobs]
+        for job in jobs:
+            if job.copy:
+                build.watch(job.file)
+        build.facts["unpacked"] = any(job.copy for job in jobs)
+        build.facts["files"] = [(file.key, build.stamps[str(file)][2]) for file in files]
 
-    identity = f"{kind.name} {split} {shards[0].parent}"
-    return cached_index(identity, [shard.name for shard in shards], scan)
-
-
-def _readable_copy(kind: ShardFormat, shard: Path, folder: Path) -> Path:
-    with open(shard, "rb", buffering=0) as file:
-        start = file.read(512)
-    compressed = not kind.is_plain(start) and unpacking.unpacker_for(start)
-    return unpacking.unpacked_path(shard, folder) if compressed else shard
+    return cached_index(root, [shard.name for shard in shards], scan, f"{kind.name} {split}")
 
 
-def _scan(kind: ShardFormat, pair: tuple[Path, Path]) -> Rows:
-    shard, copy = pair
-    unpacking.unpack(shard, copy)
-    return kind.scan(copy, shard)
+class _Scan(NamedTuple):
+    shard: Location
+    is_compressed: bool
+    copy: Path | None
+    """Where it is unpacked to, if it cannot be read in place."""
+
+    @property
+    def file(self) -> Location:
+        return Location(LOCAL, str(self.copy)) if self.copy else self.shard
+
+
+def _plan_scans(kind: ShardFormat, shards: list[Location], build: Build) -> list[_Scan]:
+    def is_compressed(shard: Location) -> bool:
+        build.watch(shard)
+        start = shard.read_start(512)
+        return not kind.is_plain(start) and unpacking.unpacker_for(start) is not None
+
+    with ThreadPoolExecutor(REMOTE_THREADS if shards[0].storage.is_remote else 1) as pool:
+        compressed = list(pool.map(is_compressed, shards))
+    copied = [c or not s.storage.has_ranges(s.key) for s, c in zip(shards, compressed)]
+    if any(copied) and not shards[0].local:  # a source reads from one storage
+        copied = [True] * len(shards)
+    folder = build.home / "unpacked"
+    copies = [unpacking.unpacked_path(s, folder) if c else None for s, c in zip(shards, copied)]
+    unpacking.prepare(folder, [(shard, copy) for shard, copy in zip(shards, copies) if copy])
+    return [*map(_Scan, shards, compressed, copies)]
+
+
+def _in_parallel(
+    scan: Callable[[_Scan], Rows], jobs: list[_Scan], is_remote: bool
+) -> Iterator[Rows]:
+    if is_remote:
+        with ThreadPoolExecutor(REMOTE_THREADS) as pool:
+            yield from in_order(pool, scan, jobs, REMOTE_THREADS)
+    else:
+        # The machine's other ranks wait for this one, so it takes their cores too.
+        yield from in_processes(scan, jobs, cores_per_process() * detect_launch().local_size)
+
+
+def _scan(kind: ShardFormat, job: _Scan) -> Rows:
+    if job.copy:
+        unpacker = unpacking.unpacker_for(job.shard.read_start(8)) if job.is_compressed else None
+        unpacking.unpack(job.shard, job.copy, unpacker)
+    with job.file.open() as file:
+        return kind.scan(file, job.shard)

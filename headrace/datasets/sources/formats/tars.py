@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import io
 import json
 import tarfile
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, Dict
+from typing import IO, Any, Dict
 
 from headrace.datasets.decode.pillow import EXTENSIONS, decode_tensor
 from headrace.datasets.sources.base import Splits
@@ -20,6 +18,7 @@ from headrace.datasets.sources.formats.shards import (
 from headrace.datasets.sources.index import Rows
 from headrace.datasets.sources.splits import is_clutter
 from headrace.datasets.sources.tables import checked_box
+from headrace.datasets.storage import Location
 from headrace.errors import CorruptImage, DatasetError, first_line
 
 MAX_TEXT_BYTES = 16 << 20
@@ -31,31 +30,33 @@ PICKLES = ("pyd", "pkl", "pickle")
 Members = Dict[str, tarfile.TarInfo]
 
 
-def find(root: Path) -> Splits:
+def find(root: Location) -> Splits:
     return find_shards(WEBDATASET, root)
 
 
-class _SmallReads(io.BufferedReader):
-    def read(self, size: int | None = -1) -> bytes:
-        if size is None or not 0 <= size <= MAX_TEXT_BYTES:
+class _SmallReads:
+    def __init__(self, file: IO[bytes]) -> None:
+        self._read, self.seek, self.tell = file.read, file.seek, file.tell
+
+    def read(self, size: int) -> bytes:
+        if not 0 <= size <= MAX_TEXT_BYTES:
             raise tarfile.ReadError(f"a header or label claims {size} bytes")
-        return super().read(size)
+        return self._read(size)
 
 
-def _scan(path: Path, shard: Path) -> Rows:
-    rows = Rows()
-    with _SmallReads(io.FileIO(path)) as file:
-        try:
-            for key, members in _samples(_members(file), shard):
-                _add_sample(rows, file, members, f"Sample {key} of {shard}")
-        except (tarfile.TarError, ValueError, OverflowError, RecursionError, IndexError) as error:
-            raise corrupt_shard(shard, first_line(error)) from None
+def _scan(stream: IO[bytes], shard: Location) -> Rows:
+    rows, file = Rows(), _SmallReads(stream)
+    try:
+        for key, members in _samples(_members(file), shard):
+            _add_sample(rows, file, members, f"Sample {key} of {shard}")
+    except (tarfile.TarError, ValueError, OverflowError, RecursionError, IndexError) as error:
+        raise corrupt_shard(shard, first_line(error)) from None
     return rows
 
 
 def _members(file: _SmallReads) -> list[tarfile.TarInfo]:
     members: list[tarfile.TarInfo] = []
-    with tarfile.open(fileobj=file, mode="r:") as archive:
+    with tarfile.open(fileobj=file, mode="r:") as archive:  # type: ignore[call-overload]
         for member in archive:
             if member.size < 0 or archive.offset <= member.offset:
                 raise tarfile.ReadError("a member has a negative size")
@@ -72,7 +73,7 @@ def _members(file: _SmallReads) -> list[tarfile.TarInfo]:
     return members
 
 
-def _samples(members: list[tarfile.TarInfo], shard: Path) -> list[tuple[str, Members]]:
+def _samples(members: list[tarfile.TarInfo], shard: Location) -> list[tuple[str, Members]]:
     """In the order of their first members, which need not be next to the others."""
     samples: list[tuple[str, Members]] = []
     latest: dict[str, Members] = {}
@@ -160,7 +161,7 @@ def _boxes(value: Any, place: str) -> Iterator[list[float]]:
             yield from checked_box(box, place)
 
 
-def _extract(data: memoryview, name: str, shard: Path) -> Any:
+def _extract(data: memoryview, name: str, shard: Location) -> Any:
     if name[-4:].lower() != ".pth":
         return data
     try:

@@ -6,9 +6,9 @@ when a file is indexed, and the data's again on every read.
 
 from __future__ import annotations
 
+import os
 import struct
-from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import crc32c
 
@@ -21,6 +21,7 @@ from headrace.datasets.sources.formats.shards import (
 )
 from headrace.datasets.sources.index import Rows
 from headrace.datasets.sources.tables import checked_box
+from headrace.datasets.storage import Location
 from headrace.errors import DatasetError, some_of
 
 IMAGE_FEATURES = ("image/encoded", "image", "image_raw")
@@ -32,7 +33,7 @@ BOX_FEATURES = [f"image/object/bbox/{corner}" for corner in ("xmin", "ymin", "xm
 HEADER, FOOTER = 12, 4
 
 
-def find(root: Path) -> Splits:
+def find(root: Location) -> Splits:
     splits = find_shards(TFRECORD, root)
     if splits:
         _example_type()  # imported once here, and not in each indexing process
@@ -52,7 +53,7 @@ def _is_sound(block: Any) -> bool:
     return struct.pack("<I", masked) == block[-FOOTER:]
 
 
-def _features(record: memoryview, shard: Path, name: str) -> Any:
+def _features(record: memoryview, shard: Location, name: str) -> Any:
     from google.protobuf.message import DecodeError
 
     if not _is_sound(record):
@@ -68,24 +69,24 @@ def _first(features: Any, names: Any) -> bytes | None:
     return next((values[0] for values in lists if values), None)
 
 
-def _scan(path: Path, shard: Path) -> Rows:
-    rows, length = Rows(), path.stat().st_size
-    with open(path, "rb") as file:
-        while header := file.read(HEADER):
-            name = f"record {len(rows.labels)}"
-            if len(header) == HEADER and not _is_sound(header):
-                raise corrupt_shard(shard, f"the length of {name} fails its checksum")
-            offset, size = file.tell(), int.from_bytes(header[:8], "little") + FOOTER
-            check_record(size if len(header) == HEADER else 0, 0, f"In {shard}, {name}")
-            if len(header) < HEADER or offset + size > length:
-                raise corrupt_shard(shard, f"it was cut short in {name}")
-            _add_sample(rows, _features(memoryview(file.read(size)), shard, name), name, shard)
-            rows.offsets.append(offset)
-            rows.sizes.append(size)
+def _scan(file: IO[bytes], shard: Location) -> Rows:
+    rows, length = Rows(), file.seek(0, os.SEEK_END)
+    file.seek(0)
+    while header := file.read(HEADER):
+        name = f"record {len(rows.labels)}"
+        if len(header) == HEADER and not _is_sound(header):
+            raise corrupt_shard(shard, f"the length of {name} fails its checksum")
+        offset, size = file.tell(), int.from_bytes(header[:8], "little") + FOOTER
+        check_record(size if len(header) == HEADER else 0, 0, f"In {shard}, {name}")
+        if len(header) < HEADER or offset + size > length:
+            raise corrupt_shard(shard, f"it was cut short in {name}")
+        _add_sample(rows, _features(memoryview(file.read(size)), shard, name), name, shard)
+        rows.offsets.append(offset)
+        rows.sizes.append(size)
     return rows
 
 
-def _add_sample(rows: Rows, features: Any, name: str, shard: Path) -> None:
+def _add_sample(rows: Rows, features: Any, name: str, shard: Location) -> None:
     place, present = f"In {shard}, {name}", sorted(features)
     keys = [key for key in LABEL_FEATURES if key in present and features[key].int64_list.value]
     if _first(features, IMAGE_FEATURES) is None or not keys:
@@ -111,7 +112,7 @@ def _add_sample(rows: Rows, features: Any, name: str, shard: Path) -> None:
     rows.boxes.append([box for values in zip(*corners) for box in checked_box(values, place)])
 
 
-def _extract(record: memoryview, name: str, shard: Path) -> Any:
+def _extract(record: memoryview, name: str, shard: Location) -> Any:
     return memoryview(_first(_features(record, shard, name), IMAGE_FEATURES) or b"")
 
 

@@ -1,0 +1,65 @@
+"""List, stat and read byte ranges: of local files, zip archives and object stores."""
+
+from __future__ import annotations
+
+import os
+
+from headrace.config.sections.storage import StorageSpec
+from headrace.datasets.storage.base import (
+    Entry,
+    FileChanged,
+    Location,
+    Prefetch,
+    Span,
+    Stat,
+    Storage,
+    StorageError,
+)
+from headrace.datasets.storage.local import LOCAL
+from headrace.datasets.storage.urls import is_url, without_secrets
+from headrace.datasets.storage.zips import ZipStorage
+from headrace.errors import DatasetError
+
+__all__ = [
+    "LOCAL",
+    "Entry",
+    "FileChanged",
+    "Location",
+    "Prefetch",
+    "Span",
+    "Stat",
+    "Storage",
+    "StorageError",
+    "is_url",
+    "locate",
+    "unzipped",
+    "without_secrets",
+]
+
+DEFAULT_STORAGE = StorageSpec()
+
+
+def locate(
+    path: str | os.PathLike[str] | Location, spec: StorageSpec = DEFAULT_STORAGE
+) -> Location:
+    """Where a path or URL leads. A zip archive is a folder, so photos.zip/train is a place too."""
+    if isinstance(path, Location):
+        return path
+    if is_url(path) or str(path).startswith("pipe:"):
+        raise DatasetError(
+            f"{without_secrets(str(path))} is a URL, and Headrace reads files. Mount it or copy "
+            "it to a local folder, and give that folder's path."
+        )
+    place = Location(LOCAL, os.path.abspath(os.path.expanduser(path)))
+    for each in (place, *place.parents):
+        inside = unzipped(each)
+        if inside is not each:
+            return inside / place.key[len(each.key) :].lstrip("/")
+    return place
+
+
+def unzipped(place: Location) -> Location:
+    """The top folder inside a .zip file. Any other place is given back."""
+    if place.name.lower().endswith(".zip") and place.is_file():
+        return Location(ZipStorage(place), "/")
+    return place
