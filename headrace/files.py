@@ -12,12 +12,26 @@ from typing import IO
 from headrace.errors import HeadraceError, first_line
 
 
-def read_text(path: Path, error: type[HeadraceError]) -> str:
-    """UTF-8 or UTF-16 with or without a byte-order mark, or else Windows-1252."""
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """With ~ expanded as a shell does it. `Path.expanduser` raises for `~x` if x is no user."""
+    return Path(os.path.expanduser(path))
+
+
+def read_text(path: Path, error: type[HeadraceError], most_bytes: int | None = None) -> str:
     try:
-        data = path.read_bytes()
+        with open(path, "rb") as file:
+            data = file.read(-1 if most_bytes is None else most_bytes + 1)
     except OSError as problem:
         raise error(f"Cannot read {path}: {first_line(problem)}. Check the path.") from None
+    if most_bytes is not None and len(data) > most_bytes:
+        raise error(
+            f"{path} is over {most_bytes / 1e6:g} MB, the limit for such a file. Check the path."
+        )
+    return decode_text(data)
+
+
+def decode_text(data: bytes) -> str:
+    """UTF-8 or UTF-16 with or without a byte-order mark, or else Windows-1252."""
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         encoding = "utf-16"
     elif b"\0" in data[:2]:

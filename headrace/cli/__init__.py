@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import os
 import sys
@@ -11,10 +12,11 @@ from collections.abc import Sequence
 
 import headrace
 from headrace.cli import bench, check, export, pack, predict, recipes, train, validate
-from headrace.cli.console import logging_to_stderr
+from headrace.cli.console import logging_to_stderr, print_error
 from headrace.cli.flags import Parser
 from headrace.config.launch import detect_launch
-from headrace.errors import HeadraceError, first_line, printable, suggest
+from headrace.errors import HeadraceError, first_line, suggest
+from headrace.streams import discard_unwritable, guarded_streams
 
 COMMANDS = {
     "train": train,
@@ -30,9 +32,34 @@ COMMANDS = {
 what --json prints. A result with `problems` is a failure."""
 
 RANK_ZERO_LEAD_SECONDS = 2
+MEMORY_CURE = (
+    "Halve --micro-batch-size and double --gradient-accumulation, or add --recompute-mode auto."
+)
+DISK_CURES = {
+    **dict.fromkeys(
+        (errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "Free some space, or use another disk."
+    ),
+    **dict.fromkeys((errno.EACCES, errno.EROFS), "Check its permissions, or give another path."),
+    errno.ENAMETOOLONG: "Give a shorter name.",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        with guarded_streams() as output:
+            try:
+                status = _explaining_failure(list(sys.argv[1:] if argv is None else argv))
+            except SystemExit as stop:
+                if stop.code:
+                    raise
+                status = 0  # after --help or --version, whose text may be lost too
+            output.flush()
+            return status or _delivery_status(output.failure)
+    finally:
+        discard_unwritable()
+
+
+def _explaining_failure(argv: list[str]) -> int:
     rank = 0
     try:
         launch = detect_launch()
@@ -40,28 +67,35 @@ def main(argv: Sequence[str] | None = None) -> int:
         if launch.size > 1:  # or each rank would advise against DDP's find_unused_parameters
             os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
         with logging_to_stderr(rank):
-            return _run(list(sys.argv[1:] if argv is None else argv), rank)
+            return _run(argv, rank)
     except HeadraceError as error:
         if rank:  # most errors meet every rank, and a launcher ends this one once rank 0 has gone
             time.sleep(RANK_ZERO_LEAD_SECONDS)
-        where = f" in process {rank}" if rank else ""
-        print(f"error{where}: {printable(error, lines=True)}", file=sys.stderr)
-        return 1
+        print_error(str(error), rank)
     except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError) and not _is_out_of_memory(error):
+        if not _is_out_of_memory(error):
             raise
-        print(
-            f"error: Out of memory ({first_line(error)}). Halve --micro-batch-size and double "
-            "--gradient-accumulation, or add --recompute-mode auto.",
-            file=sys.stderr,
-        )
-        return 1
+        print_error(f"Out of memory ({first_line(error)}). {MEMORY_CURE}", rank)
+    except OSError as error:
+        if error.errno not in DISK_CURES:
+            raise
+        place = f" ({error.filename})" if error.filename else ""
+        print_error(f"{first_line(error)}{place}. {DISK_CURES[error.errno]}", rank)
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
-    except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 1
+
+
+def _delivery_status(failure: OSError | None) -> int:
+    if failure is None:
+        return 0
+    if isinstance(failure, BrokenPipeError):  # as under `| head`
         return 141
+    print_error(
+        f"Cannot write the result to standard output: {first_line(failure)}. Send it elsewhere."
+    )
+    return 1
 
 
 def _run(argv: list[str], rank: int) -> int:
@@ -85,9 +119,11 @@ def _run(argv: list[str], rank: int) -> int:
         result = COMMANDS[argv[0]].run(arguments)
     if arguments.json and rank == 0:
         print(json.dumps(result))
-    sys.stdout.flush()
     return 1 if result and result.get("problems") else 0
 
 
 def _is_out_of_memory(error: BaseException) -> bool:
-    return "out of memory" in str(error) or "can't allocate memory" in str(error)
+    torch = sys.modules.get("torch")
+    if isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError) if torch else MemoryError):
+        return True
+    return "DefaultCPUAllocator" in str(error)  # which has no type of its own

@@ -4,18 +4,30 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import re
 import sys
 import unicodedata
 from collections.abc import Iterator, Sequence
 
 from headrace.errors import printable
 
+LOADING = "headrace.datasets.loading.stream"
+_INVISIBLE = re.compile(r"[\xa0\xad\u2000-\u200b\u202f\u2060\ufeff]")
+
 
 class _Handler(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._warned: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        text = printable(record.getMessage(), lines=True)
+        if record.levelno >= logging.WARNING:
+            if text in self._warned:
+                return
+            self._warned.add(text)
+            text = f"warning: {text}"
         bars = sys.modules.get("tqdm")
-        text = prefix + printable(record.getMessage(), lines=True)
         (bars.tqdm.write if bars else print)(text, file=sys.stderr)
 
 
@@ -23,7 +35,7 @@ class _Handler(logging.Handler):
 def logging_to_stderr(rank: int) -> Iterator[None]:
     """Other ranks speak only of corrupt images, which rank 0 does not see."""
     logger, handler = logging.getLogger("headrace"), _Handler()
-    handler.addFilter(lambda record: rank == 0 or record.name == "headrace.datasets.loading.stream")
+    handler.addFilter(lambda record: rank == 0 or record.name.startswith(LOADING))
     before = logger.level, logger.propagate
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
@@ -36,6 +48,12 @@ def logging_to_stderr(rank: int) -> Iterator[None]:
         logger.removeHandler(handler)
         logger.setLevel(before[0])
         logger.propagate = before[1]
+
+
+def print_error(message: str, rank: int = 0) -> None:
+    """A no-break space that was pasted into a path is spelt out, since it may be the cause."""
+    text = _INVISIBLE.sub(lambda found: ascii(found[0])[1:-1], printable(message, lines=True))
+    print(f"error{f' in process {rank}' if rank else ''}: {text}", file=sys.stderr)
 
 
 def print_table(rows: Sequence[Sequence[object]], right: Sequence[int] = ()) -> None:

@@ -22,6 +22,7 @@ from headrace.errors import SettingsError
 from headrace.export import folder as folders
 from headrace.export.options import Options, require_extra
 from headrace.export.runtimes import CANDIDATES
+from headrace.files import user_path
 
 if TYPE_CHECKING:
     from headrace.export.samples import Data
@@ -66,7 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     options = Options(**{field.name: getattr(arguments, field.name) for field in fields(Options)})
-    stated, target = flags.stated_settings(arguments), Path(arguments.output).expanduser()
+    stated, target = flags.stated_settings(arguments), user_path(arguments.output)
     require_extra()
     if detect_launch().size > 1:
         raise SettingsError("Processes would spoil each other's timings. Export with no launcher.")
@@ -121,7 +122,7 @@ def _read(trained: Trained, stated: Mapping[str, Any], most: int) -> Data:
 def _holds_loose_images(path: str) -> bool:
     from headrace.datasets.decode.pillow import EXTENSIONS
 
-    folder = Path(path).expanduser()
+    folder = user_path(path)
     names = (
         [n for n in os.listdir(folder) if not n.startswith(".")] if os.path.isdir(folder) else []
     )

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 from headrace.cli.console import print_table
 from headrace.config.recipe_file import RecipeFile
 from headrace.config.recipes import shipped_recipes
+from headrace.files import user_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config-file", type=Path, metavar="FILE", help="list this file's instead")
+    parser.add_argument(
+        "--config-file", type=user_path, metavar="FILE", help="list this file's instead"
+    )
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:

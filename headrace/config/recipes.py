@@ -34,7 +34,7 @@ def layers_of(
     if config_file is None:
         layers = _recipe_layers(name)
     else:
-        file = RecipeFile(Path(config_file).expanduser())
+        file = RecipeFile(Path(os.path.expanduser(config_file)))
         layers = (
             _file_layers(file, name) if file.names else _recipe_layers(name) + _file_layers(file)
         )

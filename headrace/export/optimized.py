@@ -18,6 +18,7 @@ from headrace.export.machine import default_threads, processor_features
 from headrace.export.nesting import nest
 from headrace.export.original import as_array
 from headrace.export.runtimes import CANDIDATES, ONNX_FILE, PORTABLE, Runner, Unavailable
+from headrace.files import user_path
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ class OptimizedModel(nn.Module):
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write a folder that `headrace.load_optimized` reads."""
-        folders.install(self._folder, self.manifest, Path(folder).expanduser())
+        folders.install(self._folder, self.manifest, user_path(folder))
 
     def extra_repr(self) -> str:
         return self.runtime
@@ -114,4 +115,4 @@ class OptimizedModel(nn.Module):
 
 def load_optimized(folder: str | os.PathLike[str], threads: int | None = None) -> OptimizedModel:
     """Open what `save` or `headrace export` wrote. It may hold code, so it must be trusted."""
-    return OptimizedModel(Path(folder).expanduser().absolute(), threads)
+    return OptimizedModel(user_path(folder).absolute(), threads)

@@ -17,6 +17,7 @@ from headrace.config.sections.preprocessing import PreprocessingSpec
 from headrace.config.settings import Config
 from headrace.datasets.transforms.pipeline import short_side
 from headrace.errors import HeadraceError
+from headrace.files import user_path
 from headrace.models.classifier import Classifier
 from headrace.models.factory import create_model
 
@@ -68,7 +69,7 @@ def make_checkpoint(
 
 def locate(path: str | Path) -> Path:
     """A run's folder means its best checkpoint, or its last if none has been judged yet."""
-    path = Path(path).expanduser()
+    path = user_path(path)
     names = ("checkpoints/best.pt", "checkpoints/last.pt", "best.pt", "last.pt")
     for candidate in (path, *(path / name for name in names)):
         if candidate.is_file():
