@@ -33,9 +33,14 @@ def test_settings_v1():
     assert read("run_v1")["settings"].items() <= config.as_dict().items()
 
 
+def scores_agree(found, released):
+    """On every key that the release wrote. Later ones may add keys."""
+    return {key: found[key] for key in released} == pytest.approx(released, abs=1e-4)
+
+
 def test_checkpoint_v1_scores_as_it_did(cli):
     found = cli("validate", "--checkpoint", "run_v1", "--json").json
-    assert found == pytest.approx(read("run_v1", "best")["validation"], abs=1e-4)
+    assert scores_agree(found, read("run_v1", "best")["validation"])
 
 
 def test_a_run_stopped_under_v1_ends_as_it_would_have(cli):
@@ -43,7 +48,7 @@ def test_a_run_stopped_under_v1_ends_as_it_would_have(cli):
     lines = (SAVED / "run_v1_finished.jsonl").read_text().splitlines()
     expected, found = [json.loads(line) for line in lines], metrics_of("run_v1")
     assert [x["loss"] for x in found] == pytest.approx([x["loss"] for x in expected], abs=1e-4)
-    assert found[-1]["validation"] == pytest.approx(expected[-1]["validation"], abs=1e-4)
+    assert scores_agree(found[-1]["validation"], expected[-1]["validation"])
 
 
 def test_a_newer_checkpoint_asks_for_an_upgrade(cli):
