@@ -7,7 +7,12 @@ set -euo pipefail
 engine_options='{"opt.enableMultiAccessCopies": "false"}'
 export POPLAR_ENGINE_OPTIONS="${POPLAR_ENGINE_OPTIONS:-$engine_options}"
 
+# A program depends on the number of instances, so even --compile-only goes through poprun.
+offline=""
+[[ " $* " != *" --compile"[-_]"only "* ]] || offline=1
+
 exec poprun \
+    ${offline:+--offline-mode=1} \
     --num-instances="${INSTANCES:-8}" \
     --num-replicas="${REPLICAS:-16}" \
     --ipus-per-replica="${IPUS_PER_REPLICA:-1}" \

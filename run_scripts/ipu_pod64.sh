@@ -19,7 +19,12 @@ for name in PATH LD_LIBRARY_PATH PYTHONPATH CPATH OPAL_PREFIX POPLAR_ENGINE_OPTI
     forwarded+="${!name:+ -x $name}"
 done
 
+# A program depends on the number of instances, so even --compile-only goes through poprun.
+offline=""
+[[ " $* " != *" --compile"[-_]"only "* ]] || offline=1
+
 exec poprun \
+    ${offline:+--offline-mode=1} \
     --num-instances="${INSTANCES:-16}" \
     --num-replicas="${REPLICAS:-64}" \
     --ipus-per-replica="${IPUS_PER_REPLICA:-1}" \

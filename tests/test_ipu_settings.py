@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from ipu_for_tests import SCRIPTS, TESTS, launch, standin, trainer  # noqa: F401
 
 import headrace
@@ -60,6 +61,26 @@ def test_a_recipes_splits_are_places_in_its_whole_model(poptorch, recipe):
     assert len(starts) + 1 == PUBLISHED[recipe][3]
 
 
+def test_settings_that_popart_does_not_hash_get_their_own_cache(poptorch):
+    def cache(*constants, **settings):
+        config = headrace.load_config(
+            model_cache_path="cache", **{"optimizer": "rmsprop", **settings}
+        )
+        built = options.training_options(config, *constants)
+        return Path(built._Popart.options["cachePath"])
+
+    changes = {
+        "label_smoothing": 0.2,
+        "drop_path": 0.1,
+        "optimizer": "rmsprop_tf",
+        "std": [1, 1, 1],
+    }
+    folders = {cache(), *(cache(**{name: value}) for name, value in changes.items())}
+    assert len(folders) == 5 and {folder.parent for folder in folders} == {Path("cache")}
+    assert cache() == cache(lr=3, epochs=2, compile_only=True, data="generated", run_dir="x")
+    assert cache([torch.ones(2)]) != cache([torch.zeros(2)])
+
+
 def test_resnet50s_row(poptorch):
     built = options.training_options(headrace.load_config("resnet50_pod16"))
     assert built.available_memory_proportion == {0: 0.16}
@@ -79,7 +100,6 @@ def test_resnet50s_row(poptorch):
         ({"half_partial": True}, "convolutionOptions", {"partialsType": "half"}),
         ({"enable_stochastic_rounding": True}, "enableStochasticRounding", True),
         ({"disable_stable_batchnorm": True}, "enableStableNorm", False),
-        ({"model_cache_path": "cache"}, "cachePath", "cache"),
         ({"compile_only": True}, "connection_type", 2),
         (
             {"enable_fast_groupnorm": True, "norm_type": "group"},

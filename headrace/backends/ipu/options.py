@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
-import os
+import hashlib
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 
+import headrace
 from headrace.backends.ipu import sdk
 from headrace.backends.ipu.instances import under_poprun
 from headrace.backends.ipu.modules import strides_groups
 from headrace.config.phases import stage_count
-from headrace.config.settings import Config
+from headrace.config.sections.data import DataSpec
+from headrace.config.settings import FIELDS, Config, names_in
+from headrace.files import user_path
+
+SCHEDULE_SETTINGS = ("lr", "epochs", "training_steps", "warmup_")
+"""How the names begin of settings that the host applies, between calls."""
 
 
-def training_options(config: Config) -> Any:
+def training_options(config: Config, constants: Iterable[torch.Tensor] = ()) -> Any:
+    """`constants` are those of the program that no setting decides, such as class weights."""
     poptorch, popart = sdk.load(), sdk.load("popart")
-    options = _shared_options(config)
+    options = _shared_options(config, constants)
     options.deviceIterations(config.device_iterations)
     options.Training.gradientAccumulation(config.gradient_accumulation)
     options.Training.accumulationAndReplicationReductionType(poptorch.ReductionType.Mean)
@@ -55,7 +63,7 @@ def inference_options(config: Config) -> Any:
     return options
 
 
-def _shared_options(config: Config) -> Any:
+def _shared_options(config: Config, constants: Iterable[torch.Tensor] = ()) -> Any:
     poptorch, stages = sdk.load(), stage_count(config)
     if under_poprun():
         options = sdk.load("popdist.poptorch").Options(ipus_per_replica=sdk.reserved(stages))
@@ -78,7 +86,22 @@ def _shared_options(config: Config) -> Any:
     options._Popart.set("engineOptions", engine)
 
     if config.model_cache_path:
-        options.enableExecutableCaching(os.path.expanduser(config.model_cache_path))
+        folder = user_path(config.model_cache_path) / _cache_key(config.as_dict(), constants)
+        options.enableExecutableCaching(str(folder))
     if config.compile_only:
         options.useOfflineIpuTarget()
     return options
+
+
+def _cache_key(settings: Mapping[str, Any], constants: Iterable[torch.Tensor]) -> str:
+    """PopART's own hash covers the graph's operators and shapes, but neither the values of its
+    constants nor RMSprop's TF variant. With one folder for all, the old program would run."""
+    compiled = {
+        name: value
+        for name, value in settings.items()
+        if not FIELDS[name].metadata.get("free")
+        and not name.startswith(SCHEDULE_SETTINGS)
+        and name not in names_in(DataSpec)
+    }
+    facts = headrace.__version__, sorted(compiled.items()), [each.tolist() for each in constants]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
