@@ -14,7 +14,10 @@ replicas: 4
 epochs: 300
 optimizer: adam
 lr: 1.0e-3
-weight_decay: 0.004
+# The published run sums its 512 micro-batches' gradients, where Headrace averages them. Adam adds
+# the decay to the gradient, so these are its 0.004 and 1e-8, each divided by 512.
+weight_decay: 7.8125e-6
+optimizer_eps: 1.953125e-11
 lr_schedule: cosine
 warmup_steps: 10000
 decay_after_warmup: true

@@ -5,6 +5,7 @@ training_steps: 11730
 optimizer: lamb
 lr: 0.006
 weight_decay: 0.01
-optimizer_eps: 1.0e-6
+# The published 1e-6, divided by the 8,192 micro-batches that its run sums. LAMB's decay is decoupled.
+optimizer_eps: 1.220703125e-10
 warmup_steps: 1200
 loss_scaling: 1024
