@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from headrace.config.settings import ALIASES, FIELDS, SECTIONS, names_in
+from headrace.config.aliases import ALIASES
+from headrace.config.settings import FIELDS, SECTIONS, names_in
 
 PAGE = Path(__file__).parents[1] / "docs/settings.md"
 MARK = "<!-- run_scripts/settings_page.py writes the rest of this page. -->\n"

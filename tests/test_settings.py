@@ -9,8 +9,9 @@ from datasets_for_tests import write
 
 from headrace import HeadraceError, load_config
 from headrace.config import launch
+from headrace.config.aliases import ALIASES
 from headrace.config.recipes import shipped_recipes, to_yaml
-from headrace.config.settings import ALIASES, FIELDS
+from headrace.config.settings import FIELDS
 
 ROOT = Path(__file__).parents[1]
 BATCHES = {

@@ -8,11 +8,30 @@ from collections.abc import Collection, Sequence
 from typing import Any, NoReturn
 
 from headrace.api.settings import load_config
+from headrace.config.aliases import ALIASES, AMP_PRECISIONS, hint
 from headrace.config.sections.data import DataSpec
-from headrace.config.settings import ALIASES, FIELDS, SECTIONS, Config, flag, names_in
-from headrace.config.values import parse_settings, type_of
-from headrace.errors import printable, suggest
+from headrace.config.settings import FIELDS, SECTIONS, Config, flag, names_in
+from headrace.config.values import add_setting, parse_settings, type_of
+from headrace.errors import SettingsError, printable
 
+EVERYDAY = (
+    "data_path",
+    "model",
+    "pretrained",
+    "weights",
+    "epochs",
+    "lr",
+    "micro_batch_size",
+    "image_size",
+    "holdout",
+    "class_balance",
+    "freeze",
+    "early_stopping",
+    "run_dir",
+    "device",
+    "precision",
+    "seed",
+)
 DATA_SETTINGS = tuple(name for name in names_in(DataSpec) if name != "data_path")
 _NUMBER = re.compile(r"[-+]?\.?\d[\d.]*([eE][-+]?\d+)?,?")
 
@@ -26,8 +45,8 @@ class Parser(argparse.ArgumentParser):
         arguments, unknown = self.parse_known_args(words, namespace)
         wrong = next((word.split("=")[0] for word in unknown if word.startswith("--")), None)
         if wrong:
-            known = [option[2:] for option in self._option_string_actions]
-            self.error(f"There is no flag {wrong}.{suggest(wrong[2:], known, '--')}")
+            known = [option[2:].replace("-", "_") for option in self._option_string_actions]
+            self.error(f"There is no flag {wrong}.{hint(wrong[2:].replace('-', '_'), known, flag)}")
         if unknown:
             self.error(f"'{unknown[0]}' follows no flag that takes it.")
         return arguments
@@ -75,30 +94,44 @@ def add_settings(
 ) -> None:
     """A flag for each of `offered`. Those that are not `shown` work, but are left out of --help."""
     shown = offered if shown is None else shown
-    group = parser.add_argument_group(title)
-    openers = {names_in(spec)[0]: section for section, spec in SECTIONS.items()}
-    for name in FIELDS:
-        kind, is_list, _ = type_of(name)
-        if name in openers and shown is FIELDS:
-            group = parser.add_argument_group(openers[name])
-        if name not in offered:
-            continue
-        options: dict[str, Any] = {"dest": f"setting:{name}", "default": argparse.SUPPRESS}
-        if kind is bool:
-            negative = f"--no-{flag(name)[2:]}"
-            off = {"action": "store_const", "const": "false", "help": argparse.SUPPRESS}
-            group.add_argument(negative, **options, **off)  # type: ignore[arg-type]
-            options.update(nargs="?", const="true", metavar="false")
-        elif kind is not str and (is_list or "parse" in FIELDS[name].metadata):
-            empty = {"nargs": "?", "const": ""} if is_list else {}
-            options.update(type=_numbers, metavar=_placeholder(name), **empty)
-        else:
-            options.update(nargs="*" if is_list else None, metavar=_placeholder(name))
-        group.add_argument(
-            flag(name), help=_help(name) if name in shown else argparse.SUPPRESS, **options
-        )
-        for alias in (alias for alias, target in ALIASES.items() if target == name):
+    for heading, names in (_sections() if shown is FIELDS else {title: list(FIELDS)}).items():
+        group = parser.add_argument_group(heading)
+        for name in names:
+            if name in offered:
+                _add_setting(group, name, name in shown)
+
+
+def _sections() -> dict[str, list[str]]:
+    rest = {
+        title: [name for name in names_in(spec) if name not in EVERYDAY]
+        for title, spec in SECTIONS.items()
+    }
+    return {"Everyday settings": [name for name in EVERYDAY if name in FIELDS], **rest}
+
+
+def _add_setting(group: Any, name: str, is_shown: bool) -> None:
+    kind, is_list, _ = type_of(name)
+    options: dict[str, Any] = {"dest": f"setting:{name}", "default": argparse.SUPPRESS}
+    if kind is bool:
+        off = {"action": "store_const", "const": "false", "help": argparse.SUPPRESS}
+        group.add_argument(f"--no-{flag(name)[2:]}", **options, **off)
+        options.update(nargs="?", const="true", metavar="false")
+    elif kind is not str and (is_list or "parse" in FIELDS[name].metadata):
+        empty = {"nargs": "?", "const": ""} if is_list else {}
+        options.update(type=_numbers, metavar=_placeholder(name), **empty)
+    else:
+        options.update(nargs="*" if is_list else None, metavar=_placeholder(name))
+    group.add_argument(flag(name), help=_help(name) if is_shown else argparse.SUPPRESS, **options)
+    for alias, target in ALIASES.items():
+        # A command that makes no run has its own meaning for --output.
+        if target == name and (is_shown or alias != "output"):
             group.add_argument(flag(alias), help=argparse.SUPPRESS, **options)
+    if name == "precision":
+        amp = "mixed precision (AMP): --precision 16.32, or bfloat16 with --amp-dtype bfloat16"
+        group.add_argument(
+            "--amp", action="store_true", help=amp if is_shown else argparse.SUPPRESS
+        )
+        group.add_argument("--amp-dtype", choices=AMP_PRECISIONS, help=argparse.SUPPRESS)
 
 
 def add_data_settings(parser: argparse.ArgumentParser) -> None:
@@ -113,7 +146,13 @@ def add_recipe(parser: argparse.ArgumentParser) -> None:
 
 def stated_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     pairs = ((key.partition("setting:")[2], value) for key, value in vars(arguments).items())
-    return parse_settings({name: value for name, value in pairs if name})
+    stated = parse_settings({name: value for name, value in pairs if name})
+    amp_dtype = getattr(arguments, "amp_dtype", None)
+    if getattr(arguments, "amp", False):
+        add_setting(stated, "precision", AMP_PRECISIONS[amp_dtype or "float16"])
+    elif amp_dtype:
+        raise SettingsError("--amp-dtype does nothing without --amp. Add that, or remove it.")
+    return stated
 
 
 def config_from(arguments: argparse.Namespace) -> Config:
@@ -131,6 +170,7 @@ def _help(name: str) -> str:
     choices: Sequence[str] = field.metadata.get("choices", ())
     notes = [" | ".join(choices)] if choices else []
     if field.default not in (None, ()) and field.default is not False:
-        notes.append(f"default {str(field.default).lower()}")
+        values = field.default if isinstance(field.default, tuple) else [field.default]
+        notes.append(f"default {' '.join(map(str, values)).lower()}")
     text = field.metadata["help"] + (f" ({'; '.join(notes)})" if notes else "")
     return text.replace("%", "%%")

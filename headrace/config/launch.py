@@ -39,6 +39,10 @@ class Launch:
 
 
 def detect_launch(environment: Mapping[str, str] = os.environ) -> Launch:
+    if "MPI_LOCALNRANKS" in environment:
+        # MPICH's mpirun has srun start one proxy on each node, and Slurm's variables describe that.
+        # PMI_RANK alone would not tell, since `srun --mpi=pmi2` sets it too.
+        environment = {k: v for k, v in environment.items() if not k.startswith("SLURM_")}
     if "SLURM_NTASKS" in environment and "MASTER_ADDR" in environment:
         environment = {"SLURM_STEP_NUM_TASKS": environment["SLURM_NTASKS"], **environment}
     for launcher, names in LAUNCHERS.items():

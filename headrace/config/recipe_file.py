@@ -16,6 +16,7 @@ from headrace.files import read_text
 
 ABOUT_KEYS = ("base", "description", "format_version")
 MAX_MERGE_DEPTH = 32
+MAX_BYTES = 1_000_000
 
 
 @dataclass
@@ -35,13 +36,15 @@ class RecipeFile:
         self.path = path
         self._root = self._compose()
         self._named: dict[str, yaml.MappingNode] = {}
-        for key, node in self._root.value:
+        self._recipes: dict[yaml.Node, Recipe] = {}  # or nested merges would multiply the work
+        for key, node in self._pairs(self._root):
             if isinstance(node, yaml.MappingNode) and key.value != "<<":
-                name = plain_name(str(key.value))
-                if self._named.setdefault(name, node) is not node:
+                if plain_name(key.value) in self._named:
                     raise self._error(key, f"The recipe '{key.value}' is given twice. Rename one.")
+                self._named[plain_name(key.value)] = node
         if self._named and len(self._named) < len(self._root.value):
-            stray = next(k for k, n in self._root.value if n not in self._named.values())
+            sections = set(self._named.values())
+            stray = next(k for k, n in self._root.value if n not in sections or k.value == "<<")
             raise self._error(
                 stray,
                 f"'{stray.value}' stands beside the section '{next(iter(self._named))}'. A file "
@@ -69,8 +72,10 @@ class RecipeFile:
         return self._read(self._named[plain_name(name)])
 
     def _compose(self) -> yaml.MappingNode:
-        text = read_text(self.path, SettingsError).replace("\xa0", " ")
-        text = re.sub(r"(?m)(?<=:)\t+|\t+(?=#|$)", " ", text)  # which PyYAML alone refuses
+        text = read_text(self.path, SettingsError, MAX_BYTES)
+        # Web pages indent with no-break spaces. One inside a name may be part of a path.
+        text = re.sub(r"(?<![\w)])\xa0|\xa0(?![\w(])", " ", text)
+        text = re.sub(r"(?m)(?<=:)\t+|(?<!\t)\t+(?=#|$)", " ", text)  # which PyYAML alone refuses
         try:
             documents = list(yaml.compose_all(text, Loader=yaml.BaseLoader))
         except (yaml.YAMLError, RecursionError) as error:
@@ -89,15 +94,19 @@ class RecipeFile:
     def _read(self, mapping: yaml.Node, depth: int = 0) -> Recipe:
         if not isinstance(mapping, yaml.MappingNode) or depth > MAX_MERGE_DEPTH:
             raise self._error(mapping, "`<<` must name another recipe's anchor, as in `<<: *base`.")
+        if mapping in self._recipes:
+            return self._recipes[mapping]
         own, merged = Recipe(), Recipe()
-        for key, node in mapping.value:
+        for key, node in self._pairs(mapping):
             if key.value == "<<":
                 parents = node.value if isinstance(node, yaml.SequenceNode) else [node]
                 for parent in (self._read(each, depth + 1) for each in reversed(parents)):
                     merged.settings.update(parent.settings)
                     merged.about.update(parent.about)
-            elif plain_name(str(key.value)) in ABOUT_KEYS:
-                own.about[plain_name(key.value)] = str(node.value)
+            elif plain_name(key.value) in ABOUT_KEYS:
+                if not isinstance(node, yaml.ScalarNode):
+                    raise self._error(key, f"{key.value} takes one value, not a list or a section.")
+                own.about[plain_name(key.value)] = node.value
             else:
                 self._add(own, key, node)
         version = own.about.get("format_version", "1")
@@ -106,11 +115,18 @@ class RecipeFile:
                 f"{self.path} has settings format {version}, and this Headrace reads up to "
                 f"{FORMAT_VERSION}. Upgrade Headrace."
             )
-        return Recipe({**merged.settings, **own.settings}, {**merged.about, **own.about})
+        whole = Recipe({**merged.settings, **own.settings}, {**merged.about, **own.about})
+        return self._recipes.setdefault(mapping, whole)
+
+    def _pairs(self, mapping: yaml.MappingNode) -> list[tuple[yaml.ScalarNode, yaml.Node]]:
+        for key, _ in mapping.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise self._error(key, "A name is one word, not a list or a section.")
+        return mapping.value
 
     def _add(self, recipe: Recipe, key: yaml.Node, node: yaml.Node) -> None:
         items = node.value if isinstance(node, yaml.SequenceNode) else [node]
-        if not all(isinstance(item, yaml.ScalarNode) for item in [key, *items]):
+        if not all(isinstance(item, yaml.ScalarNode) for item in items):
             raise self._error(key, "A setting takes a value or a list of values, not a section.")
         texts = [item.value for item in items]
         try:

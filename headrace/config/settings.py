@@ -70,31 +70,6 @@ RELEASED_VALUES = {n: f.metadata["released"] for n, f in FIELDS.items() if "rele
 
 PREPROCESSING_SETTINGS = ("image_size", "interpolation", "crop_ratio", "mean", "std")
 
-ALIASES = {
-    "epoch": "epochs",
-    "warmup_epoch": "warmup_epochs",
-    "batch_size": "micro_batch_size",
-    "imagenet_data_path": "data_path",
-    "dataloader_worker": "workers",
-    "checkpoint_path": "run_dir",
-    "checkpoint_output_dir": "run_dir",
-    "dataset": "data",
-    "dataset_path": "data_path",
-    "dataloader_workers": "workers",
-    "rebatched_worker_size": "dataloader_rebatch_size",
-    "replication_factor": "replicas",
-    "learning_rate": "lr",
-    "random_seed": "seed",
-    "weight_avg_n": "weight_avg_N",
-}
-
-VALUE_ALIASES = {
-    "normalization_location": {"ipu": "device"},
-    "precision": {"bf16": "bfloat16", "float32": "32.32", "fp32": "32.32", "fp16": "16.32"},
-    "device": {"gpu": "cuda"},
-    "train_crop": {"centre": "center"},
-}
-
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")

@@ -14,8 +14,9 @@ import re
 from collections.abc import Mapping
 from typing import Any, Union, get_args, get_origin
 
-from headrace.config.settings import ALIASES, FIELDS, VALUE_ALIASES
-from headrace.errors import SettingsError, suggest
+from headrace.config.aliases import ALIASES, VALUE_ALIASES, hint
+from headrace.config.settings import FIELDS
+from headrace.errors import SettingsError
 
 TRUE = ("true", "yes", "on", "1")
 FALSE = ("false", "no", "off", "0")
@@ -32,8 +33,8 @@ def canonical_name(key: str) -> str:
     name = re.sub(r"[-\s]+", "_", key.strip().lower())
     name = ALIASES.get(name, name)
     if name not in FIELDS:
-        hint = suggest(name, [*FIELDS, *ALIASES]) or " `headrace train --help` lists them."
-        raise SettingsError(f"There is no setting '{key}'.{hint}")
+        cure = hint(name, [*FIELDS, *ALIASES]) or " `headrace train --help` lists them."
+        raise SettingsError(f"There is no setting '{key}'.{cure}")
     return name
 
 
@@ -105,10 +106,10 @@ def _parse_choice(name: str, text: str) -> str:
     for choice in choices:
         if word.replace("_", "") == choice.replace("_", ""):
             return choice
-    hint = " Give a folder as data_path." if name == "data" and os.path.exists(text) else ""
+    cure = " Give a folder as data_path." if name == "data" and os.path.exists(text) else ""
     raise SettingsError(
         f"{name} cannot be '{text}'; it is one of {', '.join(choices)}."
-        + (hint or suggest(word, choices))
+        + (cure or hint(word, choices))
     )
 
 
