@@ -1,4 +1,4 @@
-"""Which sample comes at which position, its random numbers, and which rank takes it.
+"""Permutations, per-sample random numbers and sharding: the arithmetic under every order.
 
 All of it is a function of (seed, epoch, position), computed for many positions at once. Changing
 any arithmetic here changes every run, including those that are waiting to resume.
@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -44,11 +43,27 @@ def shuffled(positions: np.ndarray, length: int, seed: int, epoch: int) -> np.nd
     """
     indices = positions.astype(np.int64)
     for key in keys_for(np.arange(_SHUFFLE_ROUNDS), "order", seed, epoch):
-        partners = int(key) % length - indices
-        partners += (partners < 0) * length
-        coins = scramble(np.maximum(indices, partners).view(np.uint64) * _GOLDEN + key)
-        indices = np.where(coins.view(np.int64) < 0, partners, indices)
+        indices = _swap_or_not(indices, int(key) % length, length, key)
     return indices
+
+
+def shuffled_apart(
+    positions: np.ndarray, lengths: np.ndarray, groups: np.ndarray, seed: int, epoch: int
+) -> np.ndarray:
+    """As `shuffled`, where each position lies in a group with its own length and permutation."""
+    indices, keys = positions.astype(np.int64), keys_for(groups, "group", seed, epoch)
+    for _ in range(_SHUFFLE_ROUNDS):
+        keys = scramble(keys + _GOLDEN)
+        pivots = (keys % lengths.astype(np.uint64)).view(np.int64)
+        indices = _swap_or_not(indices, pivots, lengths, keys)
+    return indices
+
+
+def _swap_or_not(indices: np.ndarray, pivot: Any, length: Any, key: Any) -> np.ndarray:
+    partners = pivot - indices
+    partners += (partners < 0) * length
+    coins = scramble(np.maximum(indices, partners).view(np.uint64) * _GOLDEN + key)
+    return np.where(coins.view(np.int64) < 0, partners, indices)
 
 
 class SampleRng:
@@ -88,26 +103,3 @@ def deal(count: int, rank: int, world_size: int) -> range:
     each, extra = divmod(count, world_size)
     start = rank * each + min(rank, extra)
     return range(start, start + each + (rank < extra))
-
-
-@dataclass(frozen=True)
-class BatchSampler:
-    """How an epoch is cut into steps, and each step dealt among the ranks in whole units."""
-
-    step_size: int
-    unit: int = 1
-    rank: int = 0
-    world_size: int = 1
-    drop_last: bool = False
-
-    def count(self, length: int) -> int:
-        return length // self.step_size if self.drop_last else -(-length // self.step_size)
-
-    def steps(self, start: int, length: int) -> Iterator[tuple[range, int]]:
-        """From position `start` on: this rank's positions in each step, and where the step ends."""
-        for step in range(self.count(length - start)):
-            first = start + step * self.step_size
-            end = min(first + self.step_size, length)
-            units = deal(-(-(end - first) // self.unit), self.rank, self.world_size)
-            low, high = (min(first + u * self.unit, end) for u in (units.start, units.stop))
-            yield range(low, high), end

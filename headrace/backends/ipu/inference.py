@@ -11,7 +11,7 @@ from headrace.backends.ipu.modules import for_inference
 from headrace.backends.ipu.options import inference_options
 from headrace.backends.ipu.rows import blank_chunk
 from headrace.config.settings import Config
-from headrace.datasets.loading.stream import SKIPPED, Stream
+from headrace.datasets.loading.stream import Stream
 from headrace.models.classifier import Classifier
 
 
@@ -32,12 +32,11 @@ class Inference:
         """Each instance makes each call, even one of only padding, or the others would hang."""
         self.executor.load_state_dict(classifier.state_dict())
         layout = self.loader.layout
-        for position, images, labels in self.loader.calls(0):
-            parts = labels.split(layout.share), self.executor(images).float().split(layout.share)
-            for span, own_labels, values in zip(layout.spans(position), *parts):
+        for position, images, labels, valid in self.loader.host_calls(0):
+            parts = labels, valid, self.executor(images).float()
+            for span, *own in zip(layout.spans(position), *(p.split(layout.share) for p in parts)):
                 if span:
-                    kept = own_labels[: len(span)].clone()
-                    yield Logits(span.start, kept, kept != SKIPPED, values[: len(span)].clone())
+                    yield Logits(span.start, *(tensor[: len(span)].clone() for tensor in own))
 
     def release(self) -> None:
         if self.executor.isAttachedToDevice():

@@ -6,31 +6,23 @@ import contextlib
 import shutil
 import weakref
 from collections.abc import Generator, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from headrace.backends.ipu import sdk
-from headrace.backends.ipu.rows import Chunk, Layout, Rows, already_batched, fill
-from headrace.config.settings import Config
-from headrace.datasets.loading.loader import Loader
-from headrace.datasets.loading.stream import SKIPPED, Stream
+from headrace.backends.ipu.rows import PADDING, Chunk, Layout, Rows, already_batched, fill
+from headrace.config.sections.loading import LoadingSpec
+from headrace.datasets.loading.loader import BaseLoader, MicroBatch
+from headrace.datasets.loading.sampler import BatchSampler
+from headrace.datasets.loading.stream import Stream
 from headrace.datasets.loading.threads import PREFETCH_BYTES, sample_bytes
 from headrace.datasets.loading.updates import corruption_limit
-from headrace.datasets.order import BatchSampler
-from headrace.errors import HeadraceError, first_line
+from headrace.errors import HeadraceError, SettingsError, first_line
 
 LARGEST_REBATCH = 1024
 SHARED_MEMORY = "/dev/shm"
-
-
-class Call(NamedTuple):
-    """The inputs of one host call, at full size. The next call's may overwrite them."""
-
-    position: int
-    images: torch.Tensor
-    labels: torch.Tensor
 
 
 def replicas_of(options: Any) -> int:
@@ -46,21 +38,26 @@ def layout_of(options: Any, micro_batch_size: int, length: int, drop_last: bool)
     return Layout(sampler, options.device_iterations, length)
 
 
-class IpuLoader(Loader):
+class IpuLoader(BaseLoader):
     """A loader whose steps are host calls. Its workers run on into the next epoch, and are
     replaced only when another place is asked for, so they last until `close`."""
 
     def __init__(
-        self, stream: Stream, config: Config, options: Any, drop_last: bool, asynchronous: bool
+        self, stream: Stream, spec: LoadingSpec, options: Any, drop_last: bool, asynchronous: bool
     ) -> None:
+        if len(stream.plan.views) != 1 or stream.plan.multi_view:
+            raise SettingsError(
+                "An IPU takes one view of built-in steps, whose shape is known before compiling. "
+                "Use the recipe's preprocessing settings, or another device."
+            )
         self.options, self._asynchronous = options, asynchronous
-        self.layout = layout_of(options, config.micro_batch_size, len(stream.source), drop_last)
-        self._configure(
+        self.layout = layout_of(options, spec.micro_batch_size, len(stream.source), drop_last)
+        super().__init__(
             stream,
             BatchSampler(self.layout.call_size, drop_last=drop_last),
-            config.workers if asynchronous else 0,
-            corruption_limit(config, train=stream.shuffle),
-            config.dataloader_rebatch_size,
+            spec.workers if asynchronous else 0,
+            corruption_limit(spec, train=stream.shuffle),
+            spec.dataloader_rebatch_size,
         )
         self._started = contextlib.ExitStack()
         self._upcoming: tuple[int, int] | None = None
@@ -78,8 +75,9 @@ class IpuLoader(Loader):
         """PopTorch's name for `close`."""
         self.close()
 
-    def calls(self, epoch: int, start: int = 0) -> Generator[Call, None, None]:
-        """Padding, and a corrupt image that is not replaced, have the label SKIPPED."""
+    def host_calls(self, epoch: int, start: int = 0) -> Generator[MicroBatch, None, None]:
+        """The inputs of each call at full size, which the next call's may overwrite. Padding is
+        not valid, nor is a corrupt image that is not replaced."""
         epoch = epoch if self._stream.shuffle else 0
         positions = self.layout.calls(start)
         for position in positions:
@@ -88,20 +86,19 @@ class IpuLoader(Loader):
             self._upcoming = None
             with self._explaining():
                 chunk = Chunk(*next(self._chunks))
-            rows = np.flatnonzero(chunk.troubled.numpy())
-            if len(rows):
-                own = self.layout.positions(position)[rows]
-                self._corruptions.record(fill(self._stream, epoch, own, chunk, rows))
+            if not chunk.valid.all():
+                own = self.layout.positions(position)
+                rows = np.flatnonzero(~chunk.valid.numpy() & (own != PADDING))
+                self._corruptions.record(fill(self._stream, epoch, own[rows], chunk, rows))
             self._upcoming = epoch, position + positions.step
             if position == positions[-1]:
                 self._upcoming = epoch + self._stream.shuffle, 0
-            yield Call(position, chunk.images, chunk.labels)
+            yield MicroBatch(position, *chunk)
 
     def _iterate(self, epoch: int, start: int) -> Generator[tuple[Any, torch.Tensor], None, None]:
-        for position, images, labels in self.calls(epoch, start):
+        for position, images, labels, valid in self.host_calls(epoch, start):
             self._position = min(position + self.layout.call_size, self.layout.length)
-            kept = labels != SKIPPED
-            yield images[kept], labels[kept]  # copies, which are the caller's to keep
+            yield images[valid], labels[valid]  # copies, which are the caller's to keep
         self._repeating = epoch == self._epoch
 
     def _start(self, epoch: int, position: int) -> None:

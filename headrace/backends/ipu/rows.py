@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from headrace.datasets.loading.stream import SKIPPED, Corruption, Stream
-from headrace.datasets.order import BatchSampler
+from headrace.datasets.loading.sampler import BatchSampler
+from headrace.datasets.loading.stream import Corruption, Stream
 
 ENDLESS = 1 << 60
 PADDING = -1
@@ -67,8 +67,9 @@ class Chunk(NamedTuple):
 
     images: torch.Tensor
     labels: torch.Tensor
-    troubled: torch.Tensor
-    """Rows that met damage or an error. Filling them again tells the trainer's process which."""
+    valid: torch.Tensor
+    """A worker also clears it for a row that met corruption or an error. The trainer's process
+    fills that row again, and so learns the cause."""
 
 
 class Rows(Dataset):
@@ -100,11 +101,11 @@ class Rows(Dataset):
             try:
                 corrupt = [each.sample for each in fill(self._stream, epoch, positions, chunk, own)]
             except Exception:  # PopTorch would report it as an AssertionError with no cause
-                chunk.troubled.numpy()[own] = True
+                chunk.valid.numpy()[own] = False
                 continue
             if corrupt:
                 indices = self._stream.indices(epoch, positions)
-                chunk.troubled.numpy()[own] = np.isin(indices, corrupt)
+                chunk.valid.numpy()[own] = ~np.isin(indices, corrupt)
         return chunk
 
     def _place(self, number: int) -> tuple[int, int]:
@@ -119,7 +120,7 @@ class Rows(Dataset):
 def blank_chunk(stream: Stream, count: int) -> Chunk:
     ((_, height, width, channels), dtype), *_ = stream.shapes(count)
     images = torch.from_numpy(np.zeros((count, channels, height, width), dtype))
-    return Chunk(images, torch.full((count,), SKIPPED), torch.zeros(count, dtype=torch.bool))
+    return Chunk(images, *map(torch.from_numpy, stream.allocate(count)[1:]))
 
 
 def fill(
@@ -129,13 +130,10 @@ def fill(
     if not len(positions):
         return []
     indices = stream.indices(epoch, positions)
-    outputs = [np.empty(shape, dtype) for shape, dtype in stream.shapes(len(positions))]
-    labels = np.empty(len(positions), np.int64)
-    corruptions = stream.fill(
-        epoch, positions, indices, stream.source.read(indices), outputs, labels
-    )
-    chunk.images.numpy()[rows] = outputs[0].transpose(0, 3, 1, 2)
-    chunk.labels.numpy()[rows] = labels
+    out = stream.allocate(len(positions))
+    corruptions = stream.fill(epoch, positions, indices, stream.source.read(indices), out)
+    chunk.images.numpy()[rows] = out.views[0].transpose(0, 3, 1, 2)
+    chunk.labels.numpy()[rows], chunk.valid.numpy()[rows] = out.labels, out.valid
     return corruptions
 
 

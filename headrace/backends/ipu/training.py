@@ -71,7 +71,7 @@ class Training:
             )
         self._seed = derive("ipu", c.seed, epoch, start) >> 1
         mixes = c.mixup_alpha or c.uses_cutmix
-        for position, images, labels in self.loader.calls(epoch, start):
+        for position, images, labels, _ in self.loader.host_calls(epoch, start):
             drawn = self._draw(epoch, position, images) if mixes else self._unmixed
             if c.data == "synthetic":
                 batch = images.clone(), labels.clone(), drawn

@@ -14,6 +14,14 @@ class LoadingSpec:
         None, "data-parallel copies; unset, the processes of the first launch", least=1
     )
     seed: int = setting(0, "decides the weights, the order and every random choice", least=0)
+    class_balance: str = setting(
+        "none",
+        "make rare classes count equally, by weighting the loss or by sampling them more often",
+        choices=("none", "loss", "sampler"),
+    )
+    aug_repeats: int = setting(
+        1, "repeated augmentation: differently augmented copies of an image in a row", least=1
+    )
     max_damaged: float = setting(
         0.05,
         "share of training images that may be unreadable; 0 makes the first one fatal",

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from headrace.datasets.loading.stream import Corruption, Stream
 
@@ -19,7 +20,8 @@ class Request(NamedTuple):
 
 class Batch(NamedTuple):
     images: Any
-    labels: Any
+    labels: torch.Tensor
+    valid: torch.Tensor
     corruptions: list[Corruption]
 
 

@@ -17,16 +17,16 @@ from headrace.datasets.decode import native
 from headrace.datasets.loading.batches import Batch, requests, select_rows
 from headrace.datasets.loading.buffers import BufferPool
 from headrace.datasets.loading.processes import fill_with_processes
-from headrace.datasets.loading.stream import SKIPPED, CorruptionLog, Stream
+from headrace.datasets.loading.sampler import BatchSampler, Sampler
+from headrace.datasets.loading.stream import CorruptionLog, Stream
 from headrace.datasets.loading.threads import fill_with_threads, sample_bytes
-from headrace.datasets.order import BatchSampler
 from headrace.datasets.sources.base import Source
 from headrace.datasets.transforms.plan import Plan
 from headrace.errors import SettingsError
 
 log = logging.getLogger(__name__)
 
-AnyLoader = TypeVar("AnyLoader", bound="Loader")
+AnyLoader = TypeVar("AnyLoader", bound="BaseLoader")
 
 BLOCK_BYTES = 16 << 20
 CORRUPT_SHARES = {"raise": 0.0, "replace": 0.05, "skip": 1.0}
@@ -35,57 +35,18 @@ CORRUPT_SHARES = {"raise": 0.0, "replace": 0.05, "skip": 1.0}
 class MicroBatch(NamedTuple):
     position: int
     """Of its first sample, in the epoch."""
-    images: torch.Tensor
+    images: Any
+    """A tensor, a list with one for each view, or a Python pipeline's results, collated."""
     labels: torch.Tensor
+    """int64 classes, or float32 (samples, classes) of 0 and 1 for a multi-label dataset."""
     valid: torch.Tensor
-    """False for a corrupt image that was not replaced."""
+    """False for a corrupt image that was not replaced, whose row means nothing."""
 
 
-class Loader:
-    """Batches of (images, labels) that depend only on the seed, the epoch and the position.
-
-    `batch_size` is per rank. `workers=0` loads nothing ahead. A corrupt image raises an error,
-    unless `on_damage` is "replace" (by another sample, for up to 5% of the dataset) or "skip".
-    """
+class BaseLoader:
+    """What every loader shares: its place in the run, and the iterations under way."""
 
     def __init__(
-        self,
-        source: Source,
-        pipeline: Any,
-        batch_size: int = 64,
-        shuffle: bool = False,
-        seed: int = 0,
-        workers: int | None = None,
-        rank: int = 0,
-        world_size: int = 1,
-        drop_last: bool = False,
-        *,
-        on_damage: str = "raise",
-        reduced_decode: bool = False,
-    ) -> None:
-        if not isinstance(source, Source):
-            raise SettingsError("A Loader's source must come from headrace.open_dataset(path).")
-        numbers = {"batch_size": batch_size, "seed": seed, "rank": rank, "world_size": world_size}
-        for name, value in {**numbers, "workers": workers or 0}.items():
-            if not isinstance(value, Integral):
-                raise SettingsError(f"A Loader's {name} must be a whole number, not {value!r}.")
-        if source.transform is not None and source.transform is not pipeline:
-            log.warning("A Loader runs its own pipeline, and not its source's transform.")
-        if batch_size < 1 or (workers or 0) < 0 or not 0 <= rank < world_size:
-            raise SettingsError(
-                "A Loader needs batch_size ≥ 1, workers ≥ 0 and 0 ≤ rank < world_size, not "
-                f"{batch_size=}, {workers=}, {rank=} and {world_size=}."
-            )
-        if on_damage not in CORRUPT_SHARES:
-            raise SettingsError(
-                f"on_damage is one of {', '.join(CORRUPT_SHARES)}, not {on_damage!r}."
-            )
-        plan = Plan(pipeline, source.applied_steps, reduced_decode)
-        stream = Stream(source, plan, shuffle, int(seed), replace_corrupt=on_damage == "replace")
-        sampler = BatchSampler(batch_size * world_size, 1, rank, world_size, drop_last)
-        self._configure(stream, sampler, workers, CORRUPT_SHARES[on_damage])
-
-    def _configure(
         self,
         stream: Stream,
         sampler: BatchSampler,
@@ -166,10 +127,10 @@ class Loader:
     def _iterate(self, epoch: int, start: int) -> Generator[tuple[Any, torch.Tensor], None, None]:
         steps, ahead = itertools.tee(self._sampler.steps(start, len(self._stream.source)))
         with contextlib.closing(self._fill(epoch, (span for span, _ in ahead))) as batches:
-            for (_, end), (images, labels, corruptions) in zip(steps, batches):
+            for (_, end), (images, labels, valid, corruptions) in zip(steps, batches):
                 self._corruptions.record(corruptions)
                 if corruptions and not self._stream.replace_corrupt:
-                    images, labels = select_rows([images, labels], labels != SKIPPED)
+                    images, labels = select_rows([images, labels], valid)
                 self._position = end
                 yield images, labels
         self._repeating = epoch == self._epoch
@@ -181,31 +142,70 @@ class Loader:
         return fill_with_processes(*work, self._chunk_size)
 
 
-class UpdateLoader(Loader):
-    """A loader whose steps are a recipe's updates, dealt among the ranks in micro-batches."""
+class Loader(BaseLoader):
+    """Batches of (images, labels) that depend only on the seed, the epoch and the position.
+
+    `batch_size` is per rank. `workers=0` loads nothing ahead. A corrupt image raises an error,
+    unless `on_damage` is "replace" (by another sample, for up to 5% of the dataset) or "skip".
+    """
 
     def __init__(
         self,
-        stream: Stream,
-        sampler: BatchSampler,
-        workers: int | None,
-        max_damaged: float,
-        chunk_size: int | None = None,
+        source: Source,
+        pipeline: Any,
+        batch_size: int = 64,
+        shuffle: bool = False,
+        seed: int = 0,
+        workers: int | None = None,
+        rank: int = 0,
+        world_size: int = 1,
+        drop_last: bool = False,
+        *,
+        on_damage: str = "raise",
+        reduced_decode: bool = False,
     ) -> None:
-        self._configure(stream, sampler, workers, max_damaged, chunk_size)
+        if not isinstance(source, Source):
+            raise SettingsError("A Loader's source must come from headrace.open_dataset(path).")
+        numbers = {"batch_size": batch_size, "seed": seed, "rank": rank, "world_size": world_size}
+        for name, value in {**numbers, "workers": workers or 0}.items():
+            if not isinstance(value, Integral):
+                raise SettingsError(f"A Loader's {name} must be a whole number, not {value!r}.")
+        if source.transform is not None and source.transform is not pipeline:
+            log.warning("A Loader runs its own pipeline, and not its source's transform.")
+        if batch_size < 1 or (workers or 0) < 0 or not 0 <= rank < world_size:
+            raise SettingsError(
+                "A Loader needs batch_size ≥ 1, workers ≥ 0 and 0 ≤ rank < world_size, not "
+                f"{batch_size=}, {workers=}, {rank=} and {world_size=}."
+            )
+        if on_damage not in CORRUPT_SHARES:
+            raise SettingsError(
+                f"on_damage is one of {', '.join(CORRUPT_SHARES)}, not {on_damage!r}."
+            )
+        plan = Plan(pipeline, source.applied_steps, reduced_decode)
+        order = Sampler(len(source), int(seed)) if shuffle else None
+        stream = Stream(source, plan, order, int(seed), replace_corrupt=on_damage == "replace")
+        sampler = BatchSampler(batch_size * world_size, 1, rank, world_size, drop_last)
+        super().__init__(stream, sampler, workers, CORRUPT_SHARES[on_damage])
+
+
+class UpdateLoader(BaseLoader):
+    """A loader whose steps are a recipe's updates, sharded among the ranks in micro-batches."""
 
     def micro_batches(self, epoch: int, start: int = 0) -> Generator[MicroBatch, None, None]:
         """This rank's share of the epoch from position `start`, without ever holding a whole
-        update. A corrupt image that is not replaced keeps its row, with the label SKIPPED."""
+        update. Passing `max_damaged` raises before the micro-batch that does so is handed out."""
         unit = self._sampler.unit
-        block = unit * max(BLOCK_BYTES // (unit * sample_bytes(self._stream)), 1)
+        size = unit * sample_bytes(self._stream)
+        block = unit * max(BLOCK_BYTES // size, 1) if size else unit
         spans, ahead = itertools.tee(
             span[first : first + block]
             for span, _ in self._sampler.steps(start, len(self._stream.source))
             for first in range(0, len(span), block)
         )
         with contextlib.closing(self._fill(epoch, ahead)) as batches:
-            for span, (images, labels, corruptions) in zip(spans, batches):
+            for span, (*parts, corruptions) in zip(spans, batches):
                 self._corruptions.record(corruptions)
-                parts = images, labels, labels != SKIPPED
-                yield from map(MicroBatch, span[::unit], *(each.split(unit) for each in parts))
+                for first in range(0, len(span), unit):
+                    rows = slice(first, first + unit)
+                    own = parts if len(span) <= unit else select_rows(parts, rows)
+                    yield MicroBatch(span[first], *own)

@@ -16,7 +16,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from headrace.datasets.loading.batches import Batch, Request, even_slices, select_rows
-from headrace.datasets.loading.stream import SKIPPED, Stream
+from headrace.datasets.loading.stream import Stream
 from headrace.datasets.transforms.steps import ToByte
 from headrace.errors import HeadraceError, SettingsError, first_line
 
@@ -48,19 +48,19 @@ def fill_with_processes(
                 yield Request(positions[rows], indices[rows])
 
     results = _start(_Chunks(stream, epoch), cut(), workers)
-    samples, labels, corruptions = [], [], []
+    samples, parts, corruptions = [], [], []
     try:
         for pickled in results:
             result = pickle.loads(pickled)
             if isinstance(result, HeadraceError):
                 raise result
             samples += result[0]
-            labels += result[1]
+            parts.append(result[1][1:])
             corruptions += result[2]
             if ends.popleft():
-                images = _collate(stream, samples, labels)
-                yield Batch(images, torch.tensor(labels, dtype=torch.int64), corruptions)
-                samples, labels, corruptions = [], [], []
+                labels, valid = (torch.from_numpy(np.concatenate(each)) for each in zip(*parts))
+                yield Batch(_collate(stream, samples, valid.tolist()), labels, valid, corruptions)
+                samples, parts, corruptions = [], [], []
     finally:
         del results  # torch stops its workers when their iterator is freed
 
@@ -78,16 +78,16 @@ def _start(chunks: _Chunks, requests: Iterator[Request], workers: int) -> Iterat
         return iter(DataLoader(chunks, None, sampler=requests, num_workers=workers, **options))
 
 
-def _collate(stream: Stream, samples: list[Any], labels: list[int]) -> Any:
+def _collate(stream: Stream, samples: list[Any], valid: list[bool]) -> Any:
     """Skipped rows repeat a sound sample, and an empty batch takes its shape from one."""
-    sound = next((s for s, label in zip(samples, labels) if label != SKIPPED), None)
+    sound = next((sample for sample, kept in zip(samples, valid) if kept), None)
     for index in range(len(stream.source) if sound is None else 0):
         sound = stream.transform(0, np.array([index]), np.array([index]))[0][0]
         if sound is not None:
             break
     if sound is None:
         return torch.empty(len(samples), 0)
-    rows = [sound if label == SKIPPED else s for s, label in zip(samples, labels)] or [sound]
+    rows = [sample if kept else sound for sample, kept in zip(samples, valid)] or [sound]
     try:
         images = default_collate([ToByte()(r) if isinstance(r, Image.Image) else r for r in rows])
     except (RuntimeError, TypeError) as error:

@@ -6,7 +6,7 @@ import contextlib
 import logging
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ import numpy as np
 
 from headrace.datasets import order
 from headrace.datasets.decode.pillow import decode
+from headrace.datasets.loading.sampler import Sampler
 from headrace.datasets.sources.base import Source
 from headrace.datasets.transforms.plan import Plan
 from headrace.errors import CorruptImage, DatasetError
@@ -21,7 +22,6 @@ from headrace.errors import CorruptImage, DatasetError
 log = logging.getLogger(__name__)
 
 SKIPPED = -1
-"""The label of a row whose image is corrupt and was not replaced."""
 REPLACEMENT_TRIES = 100
 
 
@@ -30,23 +30,44 @@ class Corruption(NamedTuple):
     reason: str
 
 
+class Arrays(NamedTuple):
+    """Room for some samples."""
+
+    views: list[np.ndarray]
+    """NHWC. There are none for a plan that runs in Python."""
+    labels: np.ndarray
+    valid: np.ndarray
+
+    def rows(self, rows: slice) -> Arrays:
+        return Arrays([view[rows] for view in self.views], self.labels[rows], self.valid[rows])
+
+
 @dataclass(frozen=True)
 class Stream:
     source: Source
     plan: Plan
-    shuffle: bool = False
+    sampler: Sampler | None = None
+    """Without one, the samples come in the dataset's order."""
     seed: int = 0
     replace_corrupt: bool = False
 
+    @property
+    def shuffle(self) -> bool:
+        return self.sampler is not None
+
     def indices(self, epoch: int, positions: np.ndarray) -> np.ndarray:
         """The samples that come at these positions."""
-        if not self.shuffle:
-            return positions
-        return order.shuffled(positions, len(self.source), self.seed, epoch)
+        return self.sampler.indices(epoch, positions) if self.sampler else positions
 
     def shapes(self, count: int) -> list[tuple[tuple[int, ...], np.dtype]]:
-        """The NHWC shape and the type of each of `fill`'s outputs."""
+        """The NHWC shape and the type of each view."""
         return [((count, view.size, view.size, 3), view.dtype) for view in self.plan.views]
+
+    def allocate(self, count: int, empty: Callable[..., np.ndarray] = np.empty) -> Arrays:
+        """A label is an int64 class, or a float32 row of 0 and 1 as binary losses take it."""
+        classes = self.source.labels.shape[1:]
+        labels = np.zeros((count, *classes), np.float32 if classes else np.int64)
+        return Arrays([empty(*form) for form in self.shapes(count)], labels, np.zeros(count, bool))
 
     def fill(
         self,
@@ -54,34 +75,35 @@ class Stream:
         positions: np.ndarray,
         indices: np.ndarray,
         stored: Sequence[Any],
-        outputs: Sequence[np.ndarray],
-        labels: np.ndarray,
+        out: Arrays,
     ) -> list[Corruption]:
-        """Write the samples at `positions` into arrays, given what `source.read(indices)` gave."""
+        """Write the samples at `positions` into `out`, given what `source.read(indices)` gave."""
         keys = order.keys_for(positions, "sample", self.seed, epoch)
-        labels[:] = self.source.labels[indices]
+        out.labels[:], out.valid[:] = self.source.labels[indices], True
         corruptions = []
-        for row, error in sorted(self._render(indices, stored, keys, outputs).items()):
+        for row, error in sorted(self._render(indices, stored, keys, out.views).items()):
             corruptions.append(Corruption(int(indices[row]), str(error)))
-            labels[row] = SKIPPED
+            out.labels[row], out.valid[row] = SKIPPED, False
             one = slice(row, row + 1)
             for other in self._replacements(keys[row]):
                 index = np.array([other])
-                rows = [out[one] for out in outputs]
-                failed = self._render(index, self.source.read(index), keys[one], rows)
+                failed = self._render(
+                    index, self.source.read(index), keys[one], out.rows(one).views
+                )
                 if not failed:
-                    labels[row] = self.source.labels[other]
+                    out.labels[row], out.valid[row] = self.source.labels[other], True
                     break
                 corruptions.append(Corruption(other, str(failed[0])))
         return corruptions
 
     def transform(
         self, epoch: int, positions: np.ndarray, indices: np.ndarray
-    ) -> tuple[list[Any], list[int], list[Corruption]]:
-        """As `fill`, for a plan that runs in Python. A skipped sample is None."""
+    ) -> tuple[list[Any], Arrays, list[Corruption]]:
+        """As `fill`, for a plan that runs in Python. A sample that is not valid is None."""
         keys = order.keys_for(positions, "sample", self.seed, epoch)
         samples: list[Any] = [None] * len(keys)
-        labels, corruptions = [SKIPPED] * len(keys), []
+        out, corruptions = self.allocate(len(keys)), []
+        out.labels[:] = SKIPPED
         with _own_random_state():
             for row, key in enumerate(keys):
                 for index in self._candidates(int(indices[row]), key):
@@ -94,9 +116,9 @@ class Stream:
                     _seed_everything(int(key))
                     sample = (image, self.source.boxes(index)) if self.plan.uses_boxes else image
                     samples[row] = self.plan.transform(sample)
-                    labels[row] = int(self.source.labels[index])
+                    out.labels[row], out.valid[row] = self.source.labels[index], True
                     break
-        return samples, labels, corruptions
+        return samples, out, corruptions
 
     def _render(
         self,

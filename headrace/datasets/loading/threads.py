@@ -12,12 +12,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 
 from headrace.datasets.loading.batches import Batch, Request, even_slices
 from headrace.datasets.loading.buffers import BufferPool
-from headrace.datasets.loading.stream import Corruption, Stream
+from headrace.datasets.loading.stream import Arrays, Corruption, Stream
 
 PREFETCH_BYTES = 256 << 20
 """The most that is decoded beyond the batch being waited for; and the most read beyond that."""
@@ -33,8 +32,7 @@ _THREAD_NAME = "headrace"
 @dataclass(eq=False)
 class _Chunk:
     request: Request
-    outputs: list[np.ndarray]
-    labels: np.ndarray
+    batch: Arrays
     rows: slice
     is_last: bool
     """Whether it completes its batch."""
@@ -85,16 +83,16 @@ def _cut(
 ) -> Iterator[_Chunk]:
     for request in requests:
         count = len(request.positions)
-        outputs = [pool.empty(shape, dtype) for shape, dtype in stream.shapes(count)]
-        labels = np.empty(count, np.int64)
+        batch = stream.allocate(count, pool.empty)
         for rows in even_slices(count, chunk_size) or [slice(0, 0)]:
             part = Request(request.positions[rows], request.indices[rows])
-            yield _Chunk(part, outputs, labels, rows, is_last=rows.stop == count)
+            yield _Chunk(part, batch, rows, is_last=rows.stop == count)
 
 
 def _as_batch(chunk: _Chunk, corruptions: list[Corruption], multi_view: bool) -> Batch:
-    views = [torch.from_numpy(out).permute(0, 3, 1, 2) for out in chunk.outputs]
-    return Batch(views if multi_view else views[0], torch.from_numpy(chunk.labels), corruptions)
+    views = [torch.from_numpy(out).permute(0, 3, 1, 2) for out in chunk.batch.views]
+    labels, valid = map(torch.from_numpy, chunk.batch[1:])
+    return Batch(views if multi_view else views[0], labels, valid, corruptions)
 
 
 class _WorkerPool:
@@ -136,10 +134,7 @@ class _WorkerPool:
         chunk.reading = None
         if self._dismissed or not stored:
             return []
-        outputs = [out[chunk.rows] for out in chunk.outputs]
-        return self._stream.fill(
-            self._epoch, *chunk.request, stored, outputs, chunk.labels[chunk.rows]
-        )
+        return self._stream.fill(self._epoch, *chunk.request, stored, chunk.batch.rows(chunk.rows))
 
     def _read(self, chunk: _Chunk) -> list[Any]:
         if self._dismissed:

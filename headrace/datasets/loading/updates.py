@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from headrace.config.sections.loading import LoadingSpec
 from headrace.datasets.loading.loader import UpdateLoader
+from headrace.datasets.loading.sampler import BatchSampler, Sampler
 from headrace.datasets.loading.stream import Stream
-from headrace.datasets.order import BatchSampler
 from headrace.datasets.sources.base import Source
 from headrace.datasets.transforms.plan import Plan
 from headrace.errors import SettingsError
 
 
 def make_stream(spec: LoadingSpec, source: Source, plan: Plan, train: bool) -> Stream:
-    return Stream(source, plan, train, spec.seed, replace_corrupt=train and spec.max_damaged > 0)
+    if not train:
+        return Stream(source, plan, seed=spec.seed)
+    balanced_by = source.labels if spec.class_balance == "sampler" else None
+    sampler = Sampler(len(source), spec.seed, balanced_by=balanced_by, repeats=spec.aug_repeats)
+    return Stream(source, plan, sampler, spec.seed, replace_corrupt=spec.max_damaged > 0)
 
 
 def corruption_limit(spec: LoadingSpec, train: bool) -> float:
