@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from headrace import transforms
     from headrace.api.data import get_data
     from headrace.api.settings import load_config
     from headrace.datasets.loading.loader import Loader
@@ -34,6 +35,7 @@ __all__ = [
     "match_preprocess",
     "open_dataset",
     "optimize_model",
+    "transforms",
 ]
 
 # Imported on first use, so that the command line answers without waiting for torch.
@@ -53,6 +55,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "transforms":
+        return importlib.import_module("headrace.transforms")
     if name not in _HOMES:
         raise AttributeError(f"module 'headrace' has no attribute '{name}'")
     return getattr(importlib.import_module(f"headrace.{_HOMES[name]}"), name)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from headrace.config.model_names import natural_size
-from headrace.config.sections.preprocessing import IMAGENET_MEAN, IMAGENET_STD
+from headrace.config.sections.preprocessing import IMAGENET_MEAN, IMAGENET_STD, scaled
 from headrace.config.settings import Config
 
 
@@ -34,7 +34,9 @@ def with_preprocessing(config: Config) -> Config:
 def main_phase(config: Config) -> Phase:
     config = with_preprocessing(config)
     assert config.image_size
-    size = config.train_image_size or config.image_size // (2 if config.half_res_training else 1)
+    size = config.train_image_size or scaled(
+        config.image_size, 0.5 if config.half_res_training else 1
+    )
     return Phase(replace(config, image_size=size, train_image_size=None, half_res_training=False))
 
 

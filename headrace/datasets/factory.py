@@ -145,7 +145,7 @@ def require_trainable(source: Source) -> None:
 
 
 def open_data(config: Config) -> Dataset:
-    size = with_preprocessing(config).spec(PreprocessingSpec).image_size
+    size = max(with_preprocessing(config).spec(PreprocessingSpec).size)
     return Dataset(
         config.spec(DataSpec), (config.device_iterations * config.global_batch_size, size)
     )

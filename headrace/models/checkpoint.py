@@ -15,7 +15,7 @@ import headrace
 from headrace.config.recipes import from_stored
 from headrace.config.sections.preprocessing import PreprocessingSpec
 from headrace.config.settings import Config
-from headrace.datasets.transforms.pipeline import short_side
+from headrace.datasets.transforms.presets import describe_validation
 from headrace.errors import HeadraceError
 from headrace.files import user_path
 from headrace.models.classifier import Classifier
@@ -41,16 +41,8 @@ class Trained:
 
 def preprocessing_of(config: Config) -> dict[str, Any]:
     """For readers that know nothing of our settings. With no normalisation, these undo the /255."""
-    assert config.image_size and config.crop_ratio and config.mean and config.std
-    raw = config.normalization_location == "none"
-    return {
-        "resize": short_side(config.image_size, config.crop_ratio),
-        "interpolation": config.interpolation,
-        "crop": config.image_size,
-        "exif_rotation": config.exif_rotation,
-        "mean": [0.0] * 3 if raw else list(config.mean),
-        "std": [1 / 255] * 3 if raw else list(config.std),
-    }
+    told = describe_validation(config.spec(PreprocessingSpec))
+    return {**told, "exif_rotation": config.exif_rotation}
 
 
 def make_checkpoint(

@@ -1,27 +1,81 @@
 """From a decoded image to the model's input."""
 
+import re
 from dataclasses import dataclass
-from typing import Optional, Tuple
+from functools import partial
+from typing import Any, Optional, Tuple, Union
 
 from headrace.config.sections.setting import setting
+from headrace.errors import SettingsError
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
+SMALLEST_SIDE, LARGEST_SIDE = 8, 8192
+
+ImageSize = Union[int, Tuple[int, int]]
+"""The side of a square, or (height, width)."""
+
+
+def height_width(image_size: ImageSize) -> Tuple[int, int]:
+    if isinstance(image_size, (tuple, list)):
+        return image_size[0], image_size[1]
+    return image_size, image_size
+
+
+def scaled(image_size: ImageSize, factor: float) -> ImageSize:
+    height, width = (int(side * factor) for side in height_width(image_size))
+    return height if height == width else (height, width)
+
+
+def size_text(image_size: ImageSize) -> str:
+    """As a user types it: 224, or 128x384."""
+    height, width = height_width(image_size)
+    return str(height) if height == width else f"{height}x{width}"
+
+
+def parse_image_size(name: str, given: Any) -> ImageSize:
+    """A square always comes out as its side, so that equal sizes compare equal."""
+    text = "x".join(map(str, given)) if isinstance(given, (tuple, list)) else str(given)
+    try:
+        sides = [float(side) for side in re.split(r"\s*[xX×*,\s]\s*", text.strip("[]() "))]
+    except ValueError:
+        sides = []
+    if len(sides) not in (1, 2) or not all(side.is_integer() for side in sides):
+        raise SettingsError(
+            f"{name} must be a whole number, such as 224, or height by width, such as 128x384, "
+            f"not '{text}'."
+        )
+    if min(sides) < SMALLEST_SIDE:
+        raise SettingsError(f"{name} must be at least {SMALLEST_SIDE}, not {text}.")
+    if max(sides) > LARGEST_SIDE:
+        raise SettingsError(f"{name} must be at most {LARGEST_SIDE}, not {text}.")
+    height, width = int(sides[0]), int(sides[-1])
+    return height if height == width else (height, width)
 
 
 @dataclass(frozen=True)
 class PreprocessingSettings:
-    image_size: Optional[int] = setting(
-        None, "side of the model's input; unset, the model's own", least=8, most=8192
+    image_size: Optional[Union[int, Tuple[int, int]]] = setting(
+        None,
+        "the model's input: a side, or height by width as in 128x384; unset, the model's own",
+        parse=partial(parse_image_size, "image_size"),
+    )
+    resize_mode: Optional[str] = setting(
+        None,
+        "crop to the input's shape, or keep the whole image by squashing it or padding it with "
+        "black; unset or auto, the weights' own or the recipe's choice, or else crop",
+        choices=("crop", "squash", "pad", "auto"),
     )
     min_image_size: Optional[int] = setting(
         None,
         "raise published weights' own size to this, if the model takes any size",
-        least=8,
-        most=8192,
+        least=SMALLEST_SIDE,
+        most=LARGEST_SIDE,
     )
-    train_image_size: Optional[int] = setting(
-        None, "another side for the main phase's training crops", least=8, most=8192
+    train_image_size: Optional[Union[int, Tuple[int, int]]] = setting(
+        None,
+        "another image_size for the main phase's training crops",
+        parse=partial(parse_image_size, "train_image_size"),
     )
     interpolation: Optional[str] = setting(
         None,
@@ -29,7 +83,10 @@ class PreprocessingSettings:
         choices=("bilinear", "bicubic"),
     )
     crop_ratio: Optional[float] = setting(
-        None, "share of the short side that validation keeps; unset, 0.875", above=0, most=1
+        None,
+        "share of the short side that validation keeps, where resize_mode is crop; unset, 0.875",
+        above=0,
+        most=1,
     )
     mean: Optional[Tuple[float, ...]] = setting(None, "per-channel mean; unset, ImageNet's")
     std: Optional[Tuple[float, ...]] = setting(
@@ -40,9 +97,28 @@ class PreprocessingSettings:
         "a random resized crop, a random shift of up to an eighth, or validation's centre crop",
         choices=("resized", "shifted", "center"),
     )
-    min_crop_area: float = setting(0.08, "least area of a resized crop", above=0, most=1)
+    min_crop_area: float = setting(
+        0.08, "least area of a resized crop, where resize_mode is crop", above=0, most=1
+    )
+    edge_trim: float = setting(
+        0.015,
+        "the most that training cuts off each edge, where resize_mode is squash or pad",
+        least=0,
+        most=0.4,
+    )
     use_bbox_info: bool = setting(False, "make each resized crop cover 10% of one of its boxes")
     horizontal_flip: bool = setting(True, "mirror half of the training images")
+    vertical_flip: bool = setting(False, "turn half of the training images top to bottom")
+    quarter_turns: bool = setting(
+        False, "rotate training images by 0, 90, 180 or 270 degrees; needs a square image_size"
+    )
+    color_jitter: Tuple[float, ...] = setting(
+        (),
+        "how far brightness, contrast and saturation vary: one number for all, or three, "
+        "or four with the hue",
+        least=0,
+        most=100,
+    )
     auto_augment: str = setting(
         "none",
         "AutoAugment's ImageNet or CIFAR-10 policy, RandAugment, or TrivialAugment",
@@ -64,9 +140,19 @@ class PreprocessingSettings:
 class PreprocessingSpec(PreprocessingSettings):
     """With all that was left to the weights or the data decided."""
 
-    image_size: int = 224
+    image_size: ImageSize = 224
+    resize_mode: str = "crop"
     interpolation: str = "bilinear"
     crop_ratio: float = 0.875
     mean: Tuple[float, ...] = IMAGENET_MEAN
     std: Tuple[float, ...] = IMAGENET_STD
     precision: str = "32.32"
+
+    @property
+    def size(self) -> Tuple[int, int]:
+        """(height, width)"""
+        return height_width(self.image_size)
+
+    @property
+    def keeps_whole_image(self) -> bool:
+        return self.resize_mode in ("squash", "pad")

@@ -61,7 +61,7 @@ class Stream:
 
     def shapes(self, count: int) -> list[tuple[tuple[int, ...], np.dtype]]:
         """The NHWC shape and the type of each view."""
-        return [((count, view.size, view.size, 3), view.dtype) for view in self.plan.views]
+        return [((count, view.height, view.width, 3), view.dtype) for view in self.plan.views]
 
     def allocate(self, count: int, empty: Callable[..., np.ndarray] = np.empty) -> Arrays:
         """A label is an int64 class, or a float32 row of 0 and 1 as binary losses take it."""

@@ -53,7 +53,7 @@ def fill_with_threads(
     pool: BufferPool,
 ) -> Generator[Batch, None, None]:
     """A batch for each request. With no workers, nothing is loaded until it is asked for."""
-    pixels = sum(view.size**2 for view in stream.plan.views)
+    pixels = sum(view.height * view.width for view in stream.plan.views)
     chunk_size = chunk_size or min(max(CHUNK_PIXELS // pixels, 16), 128)
     affordable = max(PREFETCH_BYTES // (chunk_size * sample_bytes(stream)), 1)
     ahead = min(affordable, max(PREFETCH_CHUNKS, 4 * workers)) if workers else 0

@@ -11,9 +11,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from headrace.config.sections.preprocessing import size_text
 from headrace.datasets.decode import native
 from headrace.datasets.order import SampleRng
+from headrace.datasets.transforms.arguments import as_interval, require_numbers
 from headrace.datasets.transforms.steps import Step, as_image
+from headrace.errors import SettingsError
 
 # The operations of kernel/colour.c.
 KEEP, BRIGHTNESS, CONTRAST, SATURATION, HUE, GREYSCALE, BLUR, SOLARIZE = range(8)
@@ -21,6 +24,10 @@ MAX_BLUR_RADIUS = 64
 
 
 class Photometric(Step):
+    def __post_init__(self) -> None:
+        probability = getattr(self, "probability", 1)
+        require_numbers(f"{type(self).__name__}'s probability", probability, 1, 1)
+
     def apply(self, images: np.ndarray, rng: SampleRng) -> None:
         """Change NHWC bytes in place."""
         raise NotImplementedError
@@ -51,11 +58,21 @@ def _sometimes(probability: float, rng: SampleRng, codes: Any, amounts: Any) -> 
 class ColorJitter(Colour):
     """The four changes come in a random order."""
 
-    brightness: float
-    contrast: float
-    saturation: float
-    hue: float
+    brightness: float = 0.0
+    contrast: float = 0.0
+    saturation: float = 0.0
+    hue: float = 0.0
     probability: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, most in {
+            "brightness": 100,
+            "contrast": 100,
+            "saturation": 100,
+            "hue": 0.5,
+        }.items():
+            require_numbers(f"ColorJitter's {name}", getattr(self, name), 1, most)
 
     def operations(self, rng: SampleRng) -> np.ndarray:
         reach = np.array([self.brightness, self.contrast, self.saturation, self.hue])
@@ -79,8 +96,12 @@ class RandomGrayscale(Colour):
 class GaussianBlur(Colour):
     """Reaches three standard deviations each way, and reflects at the edges."""
 
-    sigma: tuple[float, float]
+    sigma: tuple[float, float] = (0.1, 2.0)
     probability: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set("sigma", as_interval("GaussianBlur's sigma", self.sigma, 100))
 
     def operations(self, rng: SampleRng) -> np.ndarray:
         sigmas = self.sigma[0] + (self.sigma[1] - self.sigma[0]) * rng.uniform(1)
@@ -94,6 +115,27 @@ class RandomSolarize(Colour):
 
     def operations(self, rng: SampleRng) -> np.ndarray:
         return _sometimes(self.probability, rng, SOLARIZE, float(self.threshold))
+
+
+@dataclass(frozen=True, repr=False)
+class RandomVerticalFlip(Photometric):
+    def apply(self, images: np.ndarray, rng: SampleRng) -> None:
+        chosen = rng.uniform() < 0.5
+        images[chosen] = images[chosen, ::-1]
+
+
+@dataclass(frozen=True, repr=False)
+class RandomQuarterTurn(Photometric):
+    """Rotate a square image by 0, 90, 180 or 270 degrees."""
+
+    def apply(self, images: np.ndarray, rng: SampleRng) -> None:
+        if images.shape[1] != images.shape[2]:
+            raise SettingsError(
+                f"RandomQuarterTurn needs square images, not {size_text(images.shape[1:3])}."
+            )
+        turns = np.floor(4 * rng.uniform())
+        for count in (1, 2, 3):
+            images[turns == count] = np.rot90(images[turns == count], count, (1, 2))
 
 
 def apply_all(steps: Sequence[Photometric], images: np.ndarray, rng: SampleRng) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 import math
 from collections.abc import Sequence
 
@@ -9,6 +11,8 @@ import numpy as np
 from PIL import Image
 
 from headrace.datasets.order import SampleRng
+
+log = logging.getLogger(__name__)
 
 # A placement is one row of an int32 array: a crop of the image, the size to which that is
 # resized, the corner of the output within the result, and whether the output is mirrored.
@@ -20,6 +24,7 @@ CORNER = slice(LEFT, TOP + 1)
 
 FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 MOST_RESIZED_PIXELS = 80_000_000
+LONGEST_ENLARGED_SIDE = 32_768
 SHAPE_TRIES = 10
 BOX_TRIES = 10
 BOX_COVERAGE = 0.1
@@ -32,6 +37,24 @@ def whole_images(sizes: np.ndarray) -> np.ndarray:
     return placements
 
 
+def cover(sizes: np.ndarray, frame: tuple[int, int]) -> np.ndarray:
+    """The least (width, height) of each aspect ratio that covers `frame`, rounded down."""
+    sizes = sizes.astype(np.int64)
+    matched = sizes * frame[::-1] // sizes[:, ::-1]
+    return np.maximum(matched, frame).clip(max=2**31 - 1)
+
+
+def fit(sizes: np.ndarray, frame: tuple[int, int]) -> np.ndarray:
+    """The largest (width, height) of each aspect ratio that fits in `frame`."""
+    return np.rint(sizes / sizes[:, ::-1] * frame[::-1]).clip(1, frame)
+
+
+def centre(sizes: np.ndarray, frame: tuple[int, int]) -> np.ndarray:
+    """The corner of a central `frame`, rounded as torchvision rounds it."""
+    room = sizes - np.array(frame)
+    return np.where(room < 0, -(-room // 2), np.rint(room / 2))
+
+
 def random_crops(
     sizes: np.ndarray, scale: tuple[float, float], ratio: tuple[float, float], rng: SampleRng
 ) -> np.ndarray:
@@ -42,8 +65,8 @@ def random_crops(
     aspect = ratio[0] * np.exp(math.log(ratio[1] / ratio[0]) * numbers[:, 1])
     widths, heights = np.rint(np.sqrt(area * aspect)), np.rint(np.sqrt(area / aspect))
     # The last candidate always fits: the largest central crop of an allowed shape.
-    widths[:, -1:] = np.minimum(width, np.rint(height * ratio[1]))
-    heights[:, -1:] = np.minimum(height, np.rint(width / ratio[0]))
+    widths[:, -1:] = np.minimum(width, np.rint(height * ratio[1]).clip(1))
+    heights[:, -1:] = np.minimum(height, np.rint(width / ratio[0]).clip(1))
     fits = (widths > 0) & (widths <= width) & (heights > 0) & (heights <= height)
     rows, chosen = np.arange(len(sizes)), fits.argmax(axis=1)
 
@@ -66,6 +89,27 @@ def covers_a_box(crops: np.ndarray, sizes: np.ndarray, boxes: Sequence[np.ndarra
     covered = counts == 0
     covered[owners[overlap.clip(0).prod(axis=1) >= needed]] = True
     return covered
+
+
+def resize(image: Image.Image, placement: np.ndarray, interpolation: str) -> Image.Image:
+    """The whole resized image, but only the middle of a sliver that would swell to gigabytes."""
+    resized = placement[RESIZED]
+    # An even cut at each end leaves a later centre crop where it would have been.
+    cut = (resized - np.maximum(placement[SIZE], LONGEST_ENLARGED_SIDE)).clip(0) // 4 * 2
+    width, height = (resized - 2 * cut).tolist()
+    if not cut.any():
+        return image.resize((width, height), FILTERS[interpolation])
+    _warn_of_slivers()
+    placement[CORNER] = cut
+    return Image.fromarray(draw(np.asarray(image), placement, (width, height), interpolation))
+
+
+@functools.lru_cache(maxsize=None)
+def _warn_of_slivers() -> None:
+    log.warning(
+        f"Resize would stretch a very narrow image to over {LONGEST_ENLARGED_SIDE:,} pixels. "
+        "It keeps only that much of the middle of such images."
+    )
 
 
 def draw(

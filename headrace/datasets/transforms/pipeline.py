@@ -6,13 +6,25 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from headrace.config.sections.preprocessing import IMAGENET_MEAN, IMAGENET_STD
+from headrace.config.sections.preprocessing import (
+    IMAGENET_MEAN,
+    IMAGENET_STD,
+    ImageSize,
+    height_width,
+)
 from headrace.datasets.transforms import colour, steps
+from headrace.datasets.transforms.arguments import (
+    LARGEST_SIZE,
+    as_interval,
+    as_size,
+    require_choice,
+    require_numbers,
+)
 from headrace.datasets.transforms.geometry import FILTERS
 from headrace.errors import SettingsError
 
@@ -25,10 +37,19 @@ class Pipeline:
     stripped: list[steps.Step] = field(default_factory=list)
     """Steps that were asked for and are left out, because the stored images have had them."""
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.transforms, (list, tuple)):
+            raise SettingsError(f"A Pipeline takes a list of steps, not {self.transforms!r}.")
+        self.transforms = list(self.transforms)
+        for step in self.transforms:
+            if not callable(step) or isinstance(step, type):
+                hint = f" Write {step.__name__}()." if isinstance(step, type) else ""
+                raise SettingsError(f"{step!r} is not a step or a function of an image.{hint}")
+
     def __call__(self, sample: Any) -> Any:
         for before, step in zip([steps.Step(), *self.transforms], self.transforms):
             is_ours, follows_ours = isinstance(step, steps.Step), isinstance(before, steps.Step)
-            if is_ours and not follows_ours:
+            if is_ours and (not follows_ours or isinstance(before, steps.OnArray)):
                 _require_usable(sample, before, step)
             sample = step(steps.without_boxes(sample) if follows_ours and not is_ours else sample)
         return sample
@@ -52,8 +73,11 @@ def short_side(size: int, crop_ratio: float) -> int:
     return math.floor(size / crop_ratio + 1e-9)
 
 
-def centre_crop_steps(size: int, crop_ratio: float, interpolation: str) -> list[Any]:
-    return [steps.Resize(short_side(size, crop_ratio), interpolation), steps.CenterCrop(size)]
+def centre_crop_steps(size: ImageSize, crop_ratio: float, interpolation: str) -> list[Any]:
+    height, width = (short_side(side, crop_ratio) for side in height_width(size))
+    if isinstance(size, int):
+        return [steps.Resize(height, interpolation), steps.CenterCrop(size)]
+    return [steps.ResizeToCover((height, width), interpolation), steps.CenterCrop(size)]
 
 
 def conversion_steps(
@@ -71,7 +95,7 @@ def conversion_steps(
 
 def get_preprocessing_pipeline(
     train: bool,
-    input_size: int = 224,
+    input_size: ImageSize = 224,
     half_precision: bool = False,
     normalize: bool = True,
     eightbit: bool = False,
@@ -84,9 +108,8 @@ def get_preprocessing_pipeline(
 
     `eightbit` gives uint8 and leaves normalising to the device, whatever `normalize` says.
     """
-    input_size = _size("input_size", input_size)
-    if interpolation not in FILTERS:
-        raise SettingsError(f"interpolation is {' or '.join(FILTERS)}, not '{interpolation}'.")
+    input_size = as_size("input_size", input_size)
+    require_choice("interpolation", interpolation, FILTERS)
     if train and not fine_tuning:
         crop = steps.RandomResizedCrop(input_size, (0.08, 1.0), interpolation, use_bbox_info)
         shaping: list[Any] = [crop, steps.RandomHorizontalFlip()]
@@ -99,10 +122,10 @@ def get_preprocessing_pipeline(
 def get_multicrop_pipeline(
     *,
     global_crops: int = 2,
-    global_size: int = 224,
+    global_size: ImageSize = 224,
     global_scale: tuple[float, float] = (0.4, 1.0),
     local_crops: int = 8,
-    local_size: int = 96,
+    local_size: ImageSize = 96,
     local_scale: tuple[float, float] = (0.05, 0.4),
     jitter: tuple[float, float, float, float] = (0.4, 0.4, 0.2, 0.1),
     jitter_probability: float = 0.8,
@@ -122,26 +145,20 @@ def get_multicrop_pipeline(
     counts = global_crops, local_crops
     if not all(isinstance(n, Integral) and n >= 0 for n in counts) or not 1 <= sum(counts) <= 64:
         raise SettingsError("global_crops and local_crops must come to between 1 and 64 views.")
-    global_size, local_size = _size("global_size", global_size), _size("local_size", local_size)
-    _require_numbers("global_scale", global_scale, 2, 1)
-    _require_numbers("local_scale", local_scale, 2, 1)
-    _require_numbers("jitter", jitter, 4, 100)
-    _require_numbers("blur_sigma", blur_sigma, 2, 100)
-    _require_numbers("blur_probabilities", blur_probabilities, 3, 1)
-    _require_numbers("jitter_probability", jitter_probability, 1, 1)
-    _require_numbers("grayscale_probability", grayscale_probability, 1, 1)
-    _require_numbers("solarize_probability", solarize_probability, 1, 1)
-    for name, (low, high) in {"global_scale": global_scale, "local_scale": local_scale}.items():
-        if not 0 < low <= high:
-            raise SettingsError(f"{name} must be two rising shares of the area, such as (0.4, 1).")
+    global_size = as_size("global_size", global_size)
+    local_size = as_size("local_size", local_size)
+    as_interval("global_scale", global_scale, 1)
+    as_interval("local_scale", local_scale, 1)
+    as_interval("blur_sigma", blur_sigma, 100)
+    require_numbers("jitter", jitter, 4, 100)
+    require_numbers("blur_probabilities", blur_probabilities, 3, 1)
+    require_numbers("jitter_probability", jitter_probability, 1, 1)
+    require_numbers("grayscale_probability", grayscale_probability, 1, 1)
+    require_numbers("solarize_probability", solarize_probability, 1, 1)
     if jitter[3] > 0.5:
         raise SettingsError("jitter's last amount, the hue, must be at most 0.5.")
-    if not 0 < blur_sigma[0] <= blur_sigma[1]:
-        raise SettingsError(
-            "blur_sigma must be two rising standard deviations above 0, such as (0.1, 2)."
-        )
 
-    def view(size: int, scale: Sequence[float], blur: float, solarize: float) -> Pipeline:
+    def view(size: ImageSize, scale: Sequence[float], blur: float, solarize: float) -> Pipeline:
         return Pipeline(
             [
                 steps.RandomResizedCrop(size, (scale[0], scale[1]), "bicubic"),
@@ -169,7 +186,7 @@ def parse_step(text: str) -> steps.Resize | steps.CenterCrop | None:
         r"(resize|centercrop)\((?:size=)?([1-9]\d{0,4})(?:,(bilinear|bicubic))?\)",
         re.sub(r"\s", "", str(text)).lower(),
     )
-    if not match:
+    if not match or int(match[2]) > LARGEST_SIZE:
         return None
     if match[1] == "resize":
         return steps.Resize(int(match[2]), match[3] or "bilinear")
@@ -197,8 +214,8 @@ def mismatch(pipeline: Pipeline, applied_steps: Sequence[str]) -> str | None:
     if not wanted or (_leaves_room(stored, wanted) and (pipeline.stripped or not stored)):
         return None
     first = wanted[0]
-    if isinstance(first, steps.RandomResizedCrop) and all(
-        isinstance(step, steps.Resize) and step.size >= first.size for step in stored
+    if isinstance(first, (steps.RandomResizedCrop, steps.JitteredResize)) and all(
+        isinstance(step, steps.Resize) and min(step.frame) >= max(first.frame) for step in stored
     ):
         return None
     return (
@@ -214,7 +231,7 @@ def _leaves_room(stored: Sequence[Any], wanted: Sequence[Any]) -> bool:
         return True
     crop = wanted[0] if wanted else None
     return isinstance(crop, steps.CenterCrop) and all(
-        isinstance(step, steps.CenterCrop) and step.size >= crop.size for step in stored
+        isinstance(step, steps.CenterCrop) and min(step.frame) >= max(crop.frame) for step in stored
     )
 
 
@@ -232,19 +249,3 @@ def _require_usable(sample: Any, maker: Any, step: steps.Step) -> None:
         raise SettingsError(
             f"{maker!r} gives floats in 0..1, and {step!r} takes 0..255. Remove one of them."
         )
-
-
-def _size(name: str, size: int) -> int:
-    if not isinstance(size, Integral) or not 1 <= size <= 16384:
-        raise SettingsError(f"{name} must be a whole number of pixels, such as 224, not {size!r}.")
-    return int(size)
-
-
-def _require_numbers(name: str, given: Any, count: int, most: float) -> None:
-    values = given if count > 1 else [given]
-    counted = isinstance(values, (Sequence, np.ndarray)) and len(values) == count
-    if not counted or not all(
-        isinstance(each, Real) and 0 <= float(each) <= most for each in values
-    ):
-        wanted = f"{count} numbers" if count > 1 else "a number"
-        raise SettingsError(f"{name} must be {wanted} from 0 to {most}, not {given!r}.")

@@ -27,6 +27,8 @@ from headrace.errors import CorruptImage, DatasetError, SettingsError
 
 log = logging.getLogger(__name__)
 
+_KINDS = (steps.Geometric, colour.Photometric, steps.Conversion)
+"""In the order that the kernel runs them."""
 _BLACK = np.zeros((1, 1, 3), np.uint8)
 
 
@@ -34,12 +36,17 @@ _BLACK = np.zeros((1, 1, 3), np.uint8)
 class View:
     """One output of a plan."""
 
-    size: int
+    height: int
+    width: int
     interpolation: str
     geometric: tuple[steps.Geometric, ...]
     photometric: tuple[colour.Photometric, ...]
     conversion: tuple[steps.Conversion, ...]
     stripped: tuple[steps.Step, ...]
+
+    @property
+    def size(self) -> int:
+        return max(self.height, self.width)
 
     @property
     def table(self) -> np.ndarray | None:
@@ -59,25 +66,49 @@ def _table(conversion: tuple[steps.Conversion, ...]) -> np.ndarray | None:
     return Pipeline(list(conversion))(levels).numpy().reshape(3, 256)
 
 
-def _fuse(pipeline: Pipeline) -> View | None:
-    """None if the steps are not ours, or not in the order that the kernel runs them."""
-    kinds = (steps.Geometric, colour.Photometric, steps.Conversion)
+def _obstacle(pipeline: Any) -> str | None:
+    """Why the kernel cannot run this."""
+    if not isinstance(pipeline, Pipeline):
+        return f"{_name(pipeline)} is not a headrace.transforms.Pipeline"
     given = [step for step in pipeline.transforms if step != steps.IgnoreBboxIfPresent()]
-    groups: list[list[Any]] = [[step for step in given if isinstance(step, k)] for k in kinds]
+    for step in given:
+        if not isinstance(step, _KINDS):
+            return f"the kernel has no step {_name(step)}"
+    for before, after in zip(given, given[1:]):
+        kinds = [
+            [isinstance(step, kind) for kind in _KINDS].index(True) for step in (before, after)
+        ]
+        if kinds[0] > kinds[1] or (kinds == [0, 0] and before.stages[-1] >= after.stages[0]):
+            return f"the kernel cannot run {after!r} after {before!r}"
+    sized = [step for step in (*pipeline.stripped, *given) if isinstance(step, steps.Sized)]
+    if not sized or not sized[-1].output_size:
+        return "no step gives every image the same size"
+    if not given or not isinstance(given[-1], steps.Conversion):
+        return "it does not end in a conversion, such as ToTensor()"
+    return None
+
+
+def _name(step: Any) -> str:
+    if isinstance(step, steps.Step):
+        return repr(step)
+    return getattr(step, "__name__", type(step).__name__)
+
+
+def _fuse(pipeline: Pipeline) -> View:
+    groups: list[Any] = [tuple(s for s in pipeline.transforms if isinstance(s, k)) for k in _KINDS]
     shaping, colouring, converting = groups
-    in_order = given == [*shaping, *colouring, *converting] and all(
-        before.stage < after.stage for before, after in zip(shaping, shaping[1:])
-    )
-    sized: list[Any] = [s for s in (*pipeline.stripped, *shaping) if hasattr(s, "size")]
-    if not (in_order and converting and sized) or isinstance(sized[-1], steps.Resize):
-        return None
+    sized: list[Any] = [s for s in (*pipeline.stripped, *shaping) if isinstance(s, steps.Sized)]
+    width, height = sized[-1].output_size
     interpolation = getattr(shaping[0], "interpolation", "bilinear") if shaping else "bilinear"
-    parts: list[Any] = [shaping, colouring, converting, pipeline.stripped]
-    return View(sized[-1].size, interpolation, *map(tuple, parts))
+    stripped = tuple(pipeline.stripped)
+    return View(height, width, interpolation, shaping, colouring, converting, stripped)
 
 
 class Plan:
-    """`views` is empty where the transform must be called in Python, one image at a time."""
+    """`views` is empty where the transform must be called in Python, one image at a time.
+
+    `obstacle` then says why.
+    """
 
     def __init__(
         self, transform: Any, applied_steps: Sequence[str] = (), reduced_decode: bool = False
@@ -90,16 +121,22 @@ class Plan:
         self.multi_view = isinstance(transform, MultiCropPipeline)
         self.reduced_decode = reduced_decode
         pipelines = transform.views if self.multi_view else [transform]
-        self.views: list[View] = []
         if all(isinstance(pipeline, Pipeline) for pipeline in pipelines):
             pipelines = [match_preprocess(pipeline, applied_steps) for pipeline in pipelines]
             warning = mismatch(pipelines[0], applied_steps)
             if warning:
                 _warn_once(warning)
             transform = MultiCropPipeline(pipelines) if self.multi_view else pipelines[0]
-            views = [view for view in map(_fuse, pipelines) if view]
-            self.views = views if len(views) == len(pipelines) else []
         self.transform = transform
+        self.obstacle = next(filter(None, map(_obstacle, pipelines)), None)
+        self.views = [] if self.obstacle else [_fuse(pipeline) for pipeline in pipelines]
+
+    def say_if_not_native(self) -> None:
+        if self.obstacle:
+            _warn_once(
+                f"This pipeline leaves the native path, because {self.obstacle}. It runs in "
+                "Python, one image at a time, which is slower."
+            )
 
     @property
     def uses_boxes(self) -> bool:
@@ -170,7 +207,9 @@ class Plan:
             return [row for row, drawn in enumerate(done) if not drawn]
         for view, rows, out in zip(self.views, placements, levels):
             for row, image in enumerate(images):
-                out[row] = geometry.draw(image, rows[row], (view.size,) * 2, view.interpolation)
+                out[row] = geometry.draw(
+                    image, rows[row], (view.width, view.height), view.interpolation
+                )
         return []
 
 

@@ -14,10 +14,17 @@ import numpy as np
 from PIL import Image
 
 from headrace.datasets.order import SampleRng
+from headrace.datasets.transforms.arguments import require_choice, require_whole
 from headrace.datasets.transforms.colour import Photometric
 
 
 class Policy(Photometric):
+    geometric: bool
+    """Whether to shear, translate and rotate, which move the image's edges out of view."""
+
+    def arguments(self) -> list[object]:
+        return [*super().arguments()][:-1] + ["colour only"] * (not self.geometric)
+
     def choose(self, numbers: list[float], height: int, width: int) -> Iterator[tuple[str, float]]:
         """The operations and their magnitudes, from five numbers in [0, 1)."""
         raise NotImplementedError
@@ -28,6 +35,8 @@ class Policy(Photometric):
         for pixels, numbers in zip(images, rng.uniform(5).tolist()):
             image = Image.fromarray(pixels)
             for name, magnitude in self.choose(numbers, image.height, image.width):
+                if not self.geometric and name.startswith(("Shear", "Translate", "Rotate")):
+                    continue
                 image = autoaugment._apply_op(
                     image, name, magnitude, InterpolationMode.NEAREST, None
                 )
@@ -37,6 +46,10 @@ class Policy(Photometric):
 @dataclass(frozen=True, repr=False)
 class AutoAugment(Policy):
     policy: str = "imagenet"
+    geometric: bool = True
+
+    def __post_init__(self) -> None:
+        require_choice("AutoAugment's policy", self.policy, ("imagenet", "cifar10", "svhn"))
 
     def choose(self, numbers: list[float], height: int, width: int) -> Iterator[tuple[str, float]]:
         space = _space("AutoAugment", 10, (height, width))
@@ -51,6 +64,10 @@ class RandAugment(Policy):
     """Two operations at one magnitude out of 30."""
 
     magnitude: int = 9
+    geometric: bool = True
+
+    def __post_init__(self) -> None:
+        require_whole("RandAugment's magnitude", self.magnitude, 30)
 
     def choose(self, numbers: list[float], height: int, width: int) -> Iterator[tuple[str, float]]:
         space = _space("RandAugment", 31, (height, width))
@@ -62,6 +79,8 @@ class RandAugment(Policy):
 @dataclass(frozen=True, repr=False)
 class TrivialAugment(Policy):
     """One operation at any magnitude, from the wide ranges."""
+
+    geometric: bool = True
 
     def choose(self, numbers: list[float], height: int, width: int) -> Iterator[tuple[str, float]]:
         space = _space("TrivialAugmentWide", 31)

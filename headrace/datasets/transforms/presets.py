@@ -2,29 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
-from headrace.config.sections.preprocessing import PreprocessingSpec
-from headrace.datasets.transforms import pipeline, policies, steps
+from headrace.config.sections.preprocessing import PreprocessingSpec, size_text
+from headrace.datasets.transforms import colour, pipeline, policies, steps
 from headrace.datasets.transforms.plan import Plan
+from headrace.errors import SettingsError
 
 
 def make_pipeline(spec: PreprocessingSpec, augment: bool) -> pipeline.Pipeline:
-    size = spec.image_size
-    shaping: list[Any] = pipeline.centre_crop_steps(size, spec.crop_ratio, spec.interpolation)
-    if augment and spec.train_crop == "resized":
-        area = spec.min_crop_area, 1.0
-        shaping = [steps.RandomResizedCrop(size, area, spec.interpolation, spec.use_bbox_info)]
-    elif augment and spec.train_crop == "shifted":
-        shaping = [shaping[0], steps.RandomCrop(size, size // 8)]
-    if augment and spec.horizontal_flip:
-        shaping.append(steps.RandomHorizontalFlip())
-    if augment and spec.auto_augment != "none":
-        others = {
-            "rand": policies.RandAugment(spec.rand_augment_magnitude),
-            "trivial": policies.TrivialAugment(),
-        }
-        shaping.append(others.get(spec.auto_augment, policies.AutoAugment(spec.auto_augment)))
+    shaping = [*_training_crop(spec), *_augmentation(spec)] if augment else _validation_crop(spec)
     half, normalize = spec.precision.startswith("16."), spec.normalizes_on_host
     conversion = pipeline.conversion_steps(half, normalize, spec.eight_bit_io, spec.mean, spec.std)
     return pipeline.Pipeline(shaping + conversion)
@@ -33,3 +21,73 @@ def make_pipeline(spec: PreprocessingSpec, augment: bool) -> pipeline.Pipeline:
 def make_plan(spec: PreprocessingSpec, augment: bool, applied_steps: tuple[str, ...] = ()) -> Plan:
     """Only random crops decode at reduced scale: a score must not depend on that shortcut."""
     return Plan(make_pipeline(spec, augment), applied_steps, augment and spec.reduced_decode)
+
+
+def describe_validation(spec: PreprocessingSpec) -> dict[str, Any]:
+    """Plain values, for readers that know nothing of our settings. docs/preprocessing.md has them.
+
+    With no normalisation, `mean` and `std` undo the division by 255.
+    """
+    resize = spec.size if spec.keeps_whole_image else _validation_crop(spec)[0].size
+    raw = spec.normalization_location == "none"
+    return {
+        **({"resize_mode": spec.resize_mode} if spec.keeps_whole_image else {}),
+        "resize": resize if isinstance(resize, int) else list(resize),
+        "interpolation": spec.interpolation,
+        "crop": spec.image_size if isinstance(spec.image_size, int) else list(spec.size),
+        "mean": [0.0] * 3 if raw else list(spec.mean),
+        "std": [1 / 255] * 3 if raw else list(spec.std),
+    }
+
+
+def _validation_crop(spec: PreprocessingSpec) -> list[Any]:
+    if spec.resize_mode == "squash":
+        return [steps.Resize(spec.size, spec.interpolation)]
+    if spec.resize_mode == "pad":
+        return [steps.Letterbox(spec.image_size, spec.interpolation)]
+    return pipeline.centre_crop_steps(spec.image_size, spec.crop_ratio, spec.interpolation)
+
+
+def _training_crop(spec: PreprocessingSpec) -> list[Any]:
+    size = spec.image_size
+    if spec.train_crop == "center":
+        return _validation_crop(spec)
+    if spec.keeps_whole_image:
+        letterbox = spec.resize_mode == "pad"
+        return [steps.JitteredResize(size, letterbox, spec.interpolation, trim=spec.edge_trim)]
+    if spec.train_crop == "shifted":
+        return [_validation_crop(spec)[0], steps.RandomCrop(size, min(spec.size) // 8)]
+    area = spec.min_crop_area, 1.0
+    return [steps.RandomResizedCrop(size, area, spec.interpolation, spec.use_bbox_info)]
+
+
+def _augmentation(spec: PreprocessingSpec) -> Iterator[steps.Step]:
+    if spec.horizontal_flip:
+        yield steps.RandomHorizontalFlip()
+    if spec.vertical_flip:
+        yield colour.RandomVerticalFlip()
+    if spec.quarter_turns:
+        if spec.size[0] != spec.size[1]:
+            raise SettingsError(
+                f"quarter_turns needs a square image_size, not {size_text(spec.size)}. "
+                "horizontal_flip and vertical_flip together give the half turn."
+            )
+        yield colour.RandomQuarterTurn()
+    if any(spec.color_jitter):
+        yield _colour_jitter(spec.color_jitter)
+    geometric = not spec.keeps_whole_image
+    if spec.auto_augment == "rand":
+        yield policies.RandAugment(spec.rand_augment_magnitude, geometric)
+    elif spec.auto_augment == "trivial":
+        yield policies.TrivialAugment(geometric)
+    elif spec.auto_augment != "none":
+        yield policies.AutoAugment(spec.auto_augment, geometric)
+
+
+def _colour_jitter(amounts: tuple[float, ...]) -> colour.ColorJitter:
+    if len(amounts) not in (1, 3, 4):
+        raise SettingsError(
+            "color_jitter is one number, or three for brightness, contrast and saturation, or "
+            f"four with the hue, not {len(amounts)}."
+        )
+    return colour.ColorJitter(*(amounts * 3 if len(amounts) == 1 else amounts))

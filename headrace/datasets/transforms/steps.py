@@ -13,10 +13,20 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 from PIL import Image
 
+from headrace.config.sections.preprocessing import ImageSize, height_width
 from headrace.datasets.decode.pillow import to_rgb
 from headrace.datasets.order import SampleRng
 from headrace.datasets.transforms import geometry
+from headrace.datasets.transforms.arguments import (
+    LARGEST_SIZE,
+    as_interval,
+    as_size,
+    require_choice,
+    require_numbers,
+    require_whole,
+)
 from headrace.datasets.transforms.geometry import CORNER, CROP, FLIP, RESIZED, SIZE
+from headrace.errors import SettingsError
 
 if TYPE_CHECKING:
     import torch
@@ -44,6 +54,10 @@ class Step:
     def arguments(self) -> Sequence[object]:
         return list(vars(self).values())
 
+    def _set(self, name: str, value: Any) -> None:
+        """For `__post_init__`, since steps are frozen."""
+        object.__setattr__(self, name, value)
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(map(str, self.arguments()))})"
 
@@ -59,13 +73,61 @@ class IgnoreBboxIfPresent(Step):
         return without_boxes(sample)
 
 
+@dataclass(frozen=True, repr=False)
+class OnArray(Step):
+    """Call `function` on an H×W×C array of bytes, in place of a PIL image.
+
+    It may be an albumentations transform, which is then seeded for each sample. Bytes that it
+    returns go on as a PIL image, and floats as a C×H×W tensor.
+    """
+
+    function: Any
+
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise SettingsError(f"OnArray takes a function of an array, not {self.function!r}.")
+
+    def arguments(self) -> Sequence[object]:
+        return [getattr(self.function, "__name__", type(self.function).__name__)]
+
+    def __call__(self, sample: Any) -> Any:
+        import torch
+
+        result = self._run(np.array(as_image(sample)))
+        if isinstance(result, (torch.Tensor, Image.Image)):
+            return result
+        shape = getattr(result, "shape", ())
+        if not isinstance(result, np.ndarray) or len(shape) not in (2, 3):
+            found = f"{type(result).__name__} {shape or ''}".strip()
+            raise SettingsError(f"{self!r} must return an H×W×C array, not {found}.")
+        pixels = np.ascontiguousarray(np.atleast_3d(result))
+        if pixels.dtype == np.uint8 and pixels.shape[2] in (1, 3):
+            return Image.fromarray(pixels if pixels.shape[2] == 3 else pixels[..., 0])
+        tensor = torch.tensor(pixels).permute(2, 0, 1)
+        return tensor.float() if tensor.dtype == torch.float64 else tensor
+
+    def _run(self, pixels: np.ndarray) -> Any:
+        packages = {kind.__module__.partition(".")[0] for kind in type(self.function).__mro__}
+        if "albumentations" not in packages:
+            return self.function(pixels)
+        # Since 1.4.19 it has generators of its own, which every worker would start alike.
+        if hasattr(self.function, "set_random_seed"):
+            self.function.set_random_seed(int(SampleRng.from_torch().uniform()[0] * 2**32))
+        return self.function(image=pixels)["image"]
+
+
 # ---- Geometry ----
 
 
 class Geometric(Step):
-    stage: ClassVar[int]
-    """Steps fuse only in this order: a resize (0), a window (1), a flip (2)."""
+    stages: ClassVar[tuple[int, ...]]
+    """Steps fuse only in this order, one to a stage: a resize (0), a window (1), a flip (2)."""
     random: ClassVar[bool] = False
+
+    @property
+    def output_size(self) -> tuple[int, int] | None:
+        """(width, height), unless that depends on the image."""
+        return None
 
     def place(self, placements: np.ndarray, rng: SampleRng, boxes: Sequence[np.ndarray]) -> None:
         """Change each image's placement to include this step."""
@@ -83,12 +145,104 @@ class Geometric(Step):
         return self._draw(image, placements[0])
 
     def _draw(self, image: Image.Image, placement: np.ndarray) -> Image.Image:
-        side = getattr(self, "size", None)
-        size, name = (
-            (side, side) if side else image.size,
-            getattr(self, "interpolation", "bilinear"),
-        )
+        size, name = self.output_size or image.size, getattr(self, "interpolation", "bilinear")
         return Image.fromarray(geometry.draw(np.asarray(image), placement, size, name))
+
+
+@dataclass(frozen=True, repr=False)
+class Sized(Geometric):
+    size: ImageSize
+
+    def __post_init__(self) -> None:
+        name = type(self).__name__
+        self._set("size", as_size(f"{name}'s size", self.size))
+        interpolation = getattr(self, "interpolation", "bilinear")
+        require_choice(f"{name}'s interpolation", interpolation, geometry.FILTERS)
+
+    def arguments(self) -> Sequence[object]:
+        return [each for each in super().arguments() if each != "bilinear"]
+
+    @property
+    def frame(self) -> tuple[int, int]:
+        """`size` as (width, height), the order of placements and of Pillow."""
+        return height_width(self.size)[::-1]
+
+    @property
+    def output_size(self) -> tuple[int, int] | None:
+        return self.frame
+
+
+@dataclass(frozen=True, repr=False)
+class Resize(Sized):
+    """Scale the short side to `size`, or squash the image to (height, width)."""
+
+    interpolation: str = "bilinear"
+    stages = (0,)
+
+    @property
+    def output_size(self) -> tuple[int, int] | None:
+        return None if isinstance(self.size, int) else self.frame
+
+    def place(self, placements: np.ndarray, rng: SampleRng, boxes: Sequence[np.ndarray]) -> None:
+        placements[:, RESIZED] = self.output_size or geometry.cover(placements[:, SIZE], self.frame)
+
+    def _draw(self, image: Image.Image, placement: np.ndarray) -> Image.Image:
+        return geometry.resize(image, placement, self.interpolation)
+
+
+@dataclass(frozen=True, repr=False)
+class ResizeToCover(Resize):
+    """Scale, keeping the aspect ratio, until the image just covers (height, width)."""
+
+    @property
+    def output_size(self) -> None:
+        return None
+
+
+@dataclass(frozen=True, repr=False)
+class Letterbox(Sized):
+    """Scale, keeping the aspect ratio, until the image just fits `size`. Pad with black."""
+
+    interpolation: str = "bilinear"
+    stages = (0, 1)
+
+    def place(self, placements: np.ndarray, rng: SampleRng, boxes: Sequence[np.ndarray]) -> None:
+        placements[:, RESIZED] = geometry.fit(placements[:, SIZE], self.frame)
+        placements[:, CORNER] = geometry.centre(placements[:, RESIZED], self.frame)
+
+
+@dataclass(frozen=True, repr=False)
+class JitteredResize(Sized):
+    """Squash or letterbox the whole image, with each of its edges moved a little at random.
+
+    An edge moves in by up to `margin` of the image's side, which leaves black, or out of view by
+    up to `trim`.
+    """
+
+    letterbox: bool = False
+    interpolation: str = "bilinear"
+    margin: float = 0.06
+    trim: float = 0.015
+    stages = (0, 1)
+    random = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_numbers("JitteredResize's margin", self.margin, 1, 0.4)
+        require_numbers("JitteredResize's trim", self.trim, 1, 0.4)
+
+    def arguments(self) -> Sequence[object]:
+        mode = "letterbox" if self.letterbox else "squash"
+        edges = f"margin {self.margin:g}", f"trim {self.trim:g}"
+        return [self.size, mode, *_unless_bilinear(self.interpolation), *edges]
+
+    def place(self, placements: np.ndarray, rng: SampleRng, boxes: Sequence[np.ndarray]) -> None:
+        frame = np.array(self.frame)
+        sizes = geometry.fit(placements[:, SIZE], self.frame) if self.letterbox else frame
+        shares = (self.margin + self.trim) * rng.uniform(2, 2) - self.margin
+        before, after = np.trunc(shares.swapaxes(0, 1) * sizes)
+        placements[:, RESIZED] = sizes + before + after
+        placements[:, CORNER] = geometry.centre(sizes, self.frame) + before
 
 
 def _unless_bilinear(interpolation: str) -> list[str]:
@@ -96,35 +250,18 @@ def _unless_bilinear(interpolation: str) -> list[str]:
 
 
 @dataclass(frozen=True, repr=False)
-class Resize(Geometric):
-    """Scale so that the short side is `size`."""
+class RandomResizedCrop(Sized):
+    """A crop of `scale` of the area, whose aspect ratio is 3/4 to 4/3 of the output's."""
 
-    size: int
-    interpolation: str = "bilinear"
-    stage = 0
-
-    def arguments(self) -> Sequence[object]:
-        return [self.size, *_unless_bilinear(self.interpolation)]
-
-    def place(self, placements: np.ndarray, rng: SampleRng, boxes: Sequence[np.ndarray]) -> None:
-        sizes = placements[:, SIZE].astype(np.int64)
-        scaled = self.size * sizes // sizes.min(axis=1, keepdims=True)
-        placements[:, RESIZED] = np.minimum(scaled, 2**31 - 1)
-
-    def _draw(self, image: Image.Image, placement: np.ndarray) -> Image.Image:
-        width, height = placement[RESIZED].tolist()
-        return image.resize((width, height), geometry.FILTERS[self.interpolation])
-
-
-@dataclass(frozen=True, repr=False)
-class RandomResizedCrop(Geometric):
-    size: int
     scale: tuple[float, float] = (0.08, 1.0)
     interpolation: str = "bilinear"
     use_boxes: bool = False
-    stage = 0
+    stages = (0,)
     random = True
-    RATIO: ClassVar[tuple[float, float]] = (3 / 4, 4 / 3)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set("scale", as_interval("RandomResizedCrop's scale", self.scale, 1))
 
     def arguments(self) -> Sequence[object]:
         area = f"area {self.scale[0]:g} to {self.scale[1]:g}"
@@ -132,49 +269,51 @@ class RandomResizedCrop(Geometric):
         return [self.size, area, *_unless_bilinear(self.interpolation), *boxes]
 
     def place(self, placements: np.ndarray, rng: SampleRng, boxes: Sequence[np.ndarray]) -> None:
-        sizes = placements[:, SIZE].copy()
-        crops = geometry.random_crops(sizes, self.scale, self.RATIO, rng)
+        sizes, aspect = placements[:, SIZE].copy(), self.frame[0] / self.frame[1]
+        ratio = 3 / 4 * aspect, 4 / 3 * aspect
+        crops = geometry.random_crops(sizes, self.scale, ratio, rng)
         if self.use_boxes:
             retries = rng.fork()
             for _ in range(geometry.BOX_TRIES - 1):
                 missed = ~geometry.covers_a_box(crops, sizes, boxes)
                 if not missed.any():
                     break
-                others = geometry.random_crops(sizes, self.scale, self.RATIO, retries)
+                others = geometry.random_crops(sizes, self.scale, ratio, retries)
                 crops[missed] = others[missed]
         placements[:, CROP] = crops
-        placements[:, RESIZED] = self.size
+        placements[:, RESIZED] = self.frame
 
 
 @dataclass(frozen=True, repr=False)
-class CenterCrop(Geometric):
-    """The central square, padded with black if the image is smaller."""
+class CenterCrop(Sized):
+    """The centre, padded with black if the image is smaller."""
 
-    size: int
-    stage = 1
+    stages = (1,)
 
     def place(self, placements: np.ndarray, rng: SampleRng, boxes: Sequence[np.ndarray]) -> None:
-        room = placements[:, RESIZED] - self.size
-        placements[:, CORNER] = np.where(room < 0, -(-room // 2), np.rint(room / 2))
+        placements[:, CORNER] = geometry.centre(placements[:, RESIZED], self.frame)
 
 
 @dataclass(frozen=True, repr=False)
-class RandomCrop(Geometric):
-    """A square from anywhere in the image and a black border of `padding` pixels."""
+class RandomCrop(Sized):
+    """A crop from anywhere in the image and a black border of `padding` pixels."""
 
-    size: int
     padding: int = 0
-    stage = 1
+    stages = (1,)
     random = True
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_whole("RandomCrop's padding", self.padding, LARGEST_SIZE)
+
     def place(self, placements: np.ndarray, rng: SampleRng, boxes: Sequence[np.ndarray]) -> None:
-        room = placements[:, RESIZED] + 2 * self.padding - self.size
+        room = placements[:, RESIZED] + 2 * self.padding - np.array(self.frame)
         placements[:, CORNER] = np.floor(rng.uniform(2) * (room + 1)) - self.padding
 
 
 @dataclass(frozen=True, repr=False)
 class RandomHorizontalFlip(Geometric):
-    stage = 2
+    stages = (2,)
     random = True
 
     def place(self, placements: np.ndarray, rng: SampleRng, boxes: Sequence[np.ndarray]) -> None:
@@ -216,6 +355,15 @@ class ToTensor(Conversion):
 class Normalize(Conversion):
     mean: tuple[float, ...]
     std: tuple[float, ...]
+
+    def __post_init__(self) -> None:
+        for name in ("mean", "std"):
+            values = np.ravel(getattr(self, name)).tolist()
+            if len(values) not in (1, 3) or (name == "std" and not all(values)):
+                raise SettingsError(
+                    f"Normalize's {name} cannot be {values}. Give one number or three, std never 0."
+                )
+            self._set(name, tuple(values * (3 // len(values))))
 
     def __call__(self, sample: torch.Tensor) -> torch.Tensor:
         mean, std = (sample.new_tensor(each).view(3, 1, 1) for each in (self.mean, self.std))
