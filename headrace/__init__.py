@@ -10,6 +10,7 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from headrace import transforms
     from headrace.api.data import get_data
+    from headrace.api.model import load_model
     from headrace.api.settings import load_config
     from headrace.datasets.loading.loader import Loader
     from headrace.datasets.sources import open_dataset
@@ -31,6 +32,7 @@ __all__ = [
     "get_multicrop_pipeline",
     "get_preprocessing_pipeline",
     "load_config",
+    "load_model",
     "load_optimized",
     "match_preprocess",
     "open_dataset",
@@ -47,6 +49,7 @@ _HOMES = {
     "get_multicrop_pipeline": "datasets.transforms.pipeline",
     "get_preprocessing_pipeline": "datasets.transforms.pipeline",
     "load_config": "api.settings",
+    "load_model": "api.model",
     "load_optimized": "export.optimized",
     "match_preprocess": "datasets.transforms.pipeline",
     "open_dataset": "datasets.sources",

@@ -12,6 +12,7 @@ import torch
 
 from headrace.backends.device import Logits
 from headrace.backends.distributed.cluster import Cluster
+from headrace.config.settings import Config
 from headrace.errors import SettingsError
 from headrace.train import evaluation
 from headrace.train.scores import describe_score, merit, same_samples, warnings_about
@@ -63,7 +64,7 @@ def on_ranks(monkeypatch):
             return [
                 pool.submit(
                     evaluation.evaluate,
-                    *(SimpleNamespace(cluster=Threads(rank, *shared)), None, None, source),
+                    *(SimpleNamespace(cluster=Threads(rank, *shared)), None, Config(), source),
                     should_stop and should_stop(rank),
                 )
                 for rank in range(ranks)

@@ -21,11 +21,12 @@ DEVICES: dict[str, type[Device]] = {"ipu": IpuDevice, "cuda": CudaDevice, "cpu":
 
 
 @contextlib.contextmanager
-def open_backend(config: Config) -> Iterator[tuple[Device, Cluster]]:
+def open_backend(config: Config, alone: bool = False) -> Iterator[tuple[Device, Cluster]]:
+    """`alone` takes this process's device, but does not join a launcher's other processes."""
     name = _preferred(config) if config.device == "auto" else config.device
     launch = detect_launch()
     DEVICES[name].claim(launch)
-    with _join(config, launch, name) as cluster:
+    with Cluster() if alone else _join(config, launch, name) as cluster:
         device = DEVICES[name](config, cluster)
         try:
             yield device, cluster

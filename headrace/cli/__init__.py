@@ -11,7 +11,7 @@ import time
 from collections.abc import Sequence
 
 import headrace
-from headrace.cli import bench, check, export, pack, predict, recipes, train, validate
+from headrace.cli import bench, check, embed, export, pack, predict, recipes, train, validate
 from headrace.cli.console import logging_to_stderr, print_error
 from headrace.cli.flags import Parser
 from headrace.config.launch import detect_launch
@@ -22,6 +22,7 @@ COMMANDS = {
     "train": train,
     "validate": validate,
     "predict": predict,
+    "embed": embed,
     "export": export,
     "recipes": recipes,
     "check": check,

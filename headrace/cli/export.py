@@ -14,7 +14,6 @@ from headrace.cli import flags
 from headrace.cli.console import print_table
 from headrace.cli.trained import MODEL_FLAGS, add_checkpoint, open_trained
 from headrace.cli.tuning import tune_process
-from headrace.cli.validate import open_for
 from headrace.config.launch import detect_launch
 from headrace.config.phases import with_preprocessing
 from headrace.config.sections.data import SYNTHETIC_DATA
@@ -89,6 +88,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _read(trained: Trained, stated: Mapping[str, Any], most: int) -> Data:
+    from headrace.api.splits import open_for
     from headrace.datasets import factory
     from headrace.datasets.sources import find_splits
     from headrace.datasets.sources.formats.folders import FileList

@@ -1,93 +1,91 @@
-"""Name the likeliest classes of image files."""
+"""Name the likeliest classes of image files, or of a dataset's images."""
 
 from __future__ import annotations
 
 import argparse
 import csv
+import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from headrace.cli import flags
 from headrace.cli.console import print_table
-from headrace.cli.trained import MODEL_FLAGS, RUNNING_FLAGS, add_checkpoint, open_trained
-from headrace.cli.tuning import tune_process
-from headrace.config.sections.pixels import PixelSpec
-from headrace.errors import SettingsError
+from headrace.cli.trained import add_model_and_images, trained_from
+from headrace.config.launch import detect_launch
+from headrace.errors import SettingsError, printable
+
+log = logging.getLogger(__name__)
 
 FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")  # noqa: RUF001
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
-        "%(prog)s (--checkpoint PATH | --model NAME --pretrained) IMAGES... [--csv | --json]"
+        "%(prog)s (--checkpoint PATH | --model NAME --pretrained) [IMAGES...] [--split NAME] "
+        "[--csv | --json]"
     )
-    parser.add_argument("images", nargs="+", metavar="IMAGES", help="files, and folders to search")
-    add_checkpoint(parser)
-    parser.add_argument("--top-k", type=flags.positive, default=3, metavar="K", help="default 3")
-    parser.add_argument("--csv", action="store_true", help="print a row per image and class")
     parser.add_argument(
-        "--pretrained",
-        action="store_const",
-        const=True,
-        dest="setting:pretrained",
-        default=argparse.SUPPRESS,
-        help="use the model hub's weights",
+        "--top-k",
+        type=flags.positive,
+        metavar="K",
+        help="default 3; 1 for a dataset; for a multi-label model, those from --threshold up",
     )
-    flags.add_settings(parser, {*MODEL_FLAGS, *RUNNING_FLAGS} - {"pretrained"})
+    parser.add_argument("--csv", action="store_true", help="print a row per image and class")
+    add_model_and_images(parser)
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     if arguments.csv and arguments.json:
         raise SettingsError("--csv and --json each choose the output's form. Give only one.")
-    from headrace.backends import open_backend
-    from headrace.datasets.sources.formats.folders import FileList
-    from headrace.models.labels import readable_names
-    from headrace.train.evaluation import logits_of
+    trained, stated = trained_from(arguments), flags.stated_settings(arguments)
 
-    source = FileList(arguments.images)
-    trained = open_trained(arguments.checkpoint, flags.stated_settings(arguments))
-    source.pixels = trained.config.spec(PixelSpec)
-    names, count = readable_names(trained.classes), min(arguments.top_k, len(trained.classes))
-    tune_process()
-    found: list[tuple[int, Any]] = []
-    with open_backend(trained.config) as (device, cluster):
-        for position, _, valid, logits in logits_of(
-            device, trained.classifier, trained.config, source
-        ):
-            odds, guesses = (each.tolist() for each in logits.softmax(dim=1).topk(count))
-            for row, readable in enumerate(valid.tolist()):
-                top = [
-                    {"class": names[g], "probability": p} for g, p in zip(guesses[row], odds[row])
-                ]
-                found.append((position + row, top if readable else None))
-        found = sorted(pair for part in cluster.gather(found) for pair in part)
-    predictions = [{"file": source.name(index), "top": top} for index, top in found if top]
-    if cluster.rank == 0 and not arguments.json:
-        (_print_csv if arguments.csv else _print_table)(predictions)
-    problems = [f"{source.name(index)} could not be read." for index, top in found if not top]
-    return {"predictions": predictions, "problems": problems}
+    from headrace.api.prediction import predict
+    from headrace.api.splits import images_for, names_a_dataset
+
+    source = images_for(trained, arguments.images, stated, arguments.split)
+    with_ids = names_a_dataset(arguments.images, stated, arguments.split)
+    count = arguments.top_k or (None if trained.multi_label else 1 if with_ids else 3)
+    found = predict(trained, source, count, with_ids)
+    problems = [f"{name} could not be read." for name in found.unreadable]
+    if detect_launch().rank:
+        return {"problems": problems}
+    if arguments.json:
+        return {"predictions": list(found.records), "problems": problems}
+    (_print_csv if arguments.csv else _print_table)(found.records, with_ids)
+    return {"problems": problems}
 
 
-def _print_table(predictions: Sequence[dict[str, Any]]) -> None:
-    rows = [
-        ("" if rank else each["file"], guess["class"], f"{guess['probability']:.1%}")
-        for each in predictions
-        for rank, guess in enumerate(each["top"])
-    ]
-    print_table([("File", "Class", "Probability"), *rows], right=[2])
+def _print_table(records: Iterable[dict[str, Any]], with_ids: bool) -> None:
+    key, rows = "id" if with_ids else "file", []
+    for record in records:
+        answers = [(each["class"], f"{each['probability']:.1%}") for each in record["top"]]
+        for rank, answer in enumerate(answers or [("(no class)", "")]):
+            rows.append(("" if rank else record[key], *answer))
+    print_table([(key.capitalize(), "Class", "Probability"), *rows], right=[2])
 
 
-def _print_csv(predictions: Sequence[dict[str, Any]]) -> None:
+def _print_csv(records: Iterable[dict[str, Any]], with_ids: bool) -> None:
+    """An image with no class keeps a row, so that a join does not lose it."""
+    keys, altered = ["id", "file"] if with_ids else ["file"], 0
     writer = csv.writer(sys.stdout)
-    writer.writerow(["file", "rank", "class", "probability"])
-    for each in predictions:
-        for rank, guess in enumerate(each["top"], 1):
-            cells = _as_text(each["file"]), rank, _as_text(guess["class"])
-            writer.writerow([*cells, f"{guess['probability']:.6f}"])
+    writer.writerow([*keys, "rank", "class", "probability"])
+    for record in records:
+        cells = [_as_text(record[key]) for key in keys]
+        altered += with_ids and cells[0] != record["id"]
+        answers = [
+            (rank, _as_text(each["class"]), f"{each['probability']:.6f}")
+            for rank, each in enumerate(record["top"], 1)
+        ]
+        writer.writerows([*cells, *answer] for answer in answers or [("", "", "")])
+    if altered:
+        log.warning(
+            f"{altered:,} of the ids could act as a formula or a control code, and are written as "
+            "text, which a join will not match. --json gives them as they are."
+        )
 
 
 def _as_text(cell: str) -> str:
     """A leading apostrophe keeps a spreadsheet from running the cell as a formula."""
     is_risky = cell.lstrip().startswith(FORMULA_STARTS) or cell.startswith(("\t", "\r", "\n"))
-    return f"'{cell}" if is_risky else cell
+    return "'" * is_risky + printable(cell, lines=True)

@@ -13,6 +13,7 @@ from headrace.config.sections.loading import LoadingSpec
 from headrace.config.sections.model import ModelSettings
 from headrace.config.sections.objective import ObjectiveSpec
 from headrace.config.sections.optimizer import OptimizerSpec
+from headrace.config.sections.prediction import PredictionSpec
 from headrace.config.sections.preprocessing import PreprocessingSettings
 from headrace.config.sections.run import RunSpec
 from headrace.config.sections.schedule import ScheduleSpec
@@ -31,6 +32,7 @@ SECTIONS: dict[str, Any] = {
     "Schedule": ScheduleSpec,
     "Device": DeviceSpec,
     "Run": RunSpec,
+    "Prediction": PredictionSpec,
     "IPU only": IpuSpec,
 }
 
@@ -38,6 +40,7 @@ SECTIONS: dict[str, Any] = {
 @dataclass(frozen=True)
 class Config(
     IpuSpec,
+    PredictionSpec,
     RunSpec,
     DeviceSpec,
     ScheduleSpec,

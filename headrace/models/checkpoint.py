@@ -37,6 +37,11 @@ class Trained:
     classes: list[str]
     dataset: Mapping[str, Any] | None = None
     """The fingerprint of its training set."""
+    multi_label: bool = False
+    step: int | None = None
+    """The update that the weights are from, where that is known."""
+    is_latest: bool = False
+    """Whether they are simply a run's newest weights, and so were not chosen by a score."""
 
 
 def preprocessing_of(config: Config) -> dict[str, Any]:
@@ -126,4 +131,5 @@ def load_trained(path: str | Path) -> Trained:
     classifier = Classifier(
         restored_model(config, content, path), config.spec(PreprocessingSpec)
     ).eval()
-    return Trained(classifier, config, content["classes"], content.get("dataset"))
+    facts = content.get("multi_label", False), content.get("step"), "training" in content
+    return Trained(classifier, config, content["classes"], content.get("dataset"), *facts)

@@ -57,6 +57,7 @@ def evaluate(
         source.labels[kept],
         np.flatnonzero(~valid),
         probabilities[0][kept] if multi_label else None,
+        config.threshold,
     )
 
 
@@ -127,12 +128,35 @@ def score_rows(logits: torch.Tensor, labels: torch.Tensor) -> np.ndarray:
     return rows
 
 
-def under_classes(source: Source, classes: Sequence[str]) -> Source:
-    """The source with the labels that a model of these classes uses, matched by name."""
+def under_classes(
+    source: Source, classes: Sequence[str], multi_label: bool | None = None
+) -> Source:
+    """The source with the labels that a model of these classes uses, matched by name.
+
+    `multi_label` is the model's kind, where that may differ from the source's.
+    """
+    source = _by_name(source, classes)
+    if multi_label in (None, source.multi_label):
+        return source
+    view = source.subset(range(len(source)))
+    if multi_label:
+        view.labels = np.zeros((len(source), len(classes)), np.uint8)
+        view.labels[np.arange(len(source)), source.labels] = 1
+    elif (source.labels.sum(axis=1) == 1).all():
+        view.labels = source.labels.argmax(axis=1).astype(np.int32)
+    else:
+        raise DatasetError(
+            f"{source.path} is multi-label, and the model gives each image one class. Choose a "
+            "label_column with one class for each image, or train on this dataset."
+        )
+    return view
+
+
+def _by_name(source: Source, classes: Sequence[str]) -> Source:
     if source.classes == list(classes):
         return source
     labels = {name: label for label, name in enumerate(classes)}
-    used = [source.classes[label] for label in np.unique(source.labels)]
+    used = [source.classes[label] for label in np.flatnonzero(source.label_counts())]
     unknown = [name for name in used if name not in labels]
     if not unknown:
         return relabelled(source, classes, [labels.get(name, 0) for name in source.classes])

@@ -69,6 +69,17 @@ def multi_label_metrics(
     }
 
 
+def at_threshold(
+    targets: np.ndarray, probabilities: np.ndarray, threshold: float
+) -> tuple[float, ...]:
+    """Micro precision, micro recall, micro F1 and macro F1."""
+    found, present = probabilities >= threshold, targets > 0
+    counts = [each.sum(axis=0) for each in (present, found, present & found)]
+    samples, predicted, hits = (each.sum() for each in counts)
+    micro = _share(hits, predicted), _share(hits, samples), _f1(samples, predicted, hits)
+    return tuple(map(float, (*micro, _f1(*counts).mean())))
+
+
 def average_precision(present: np.ndarray, probabilities: np.ndarray) -> float:
     """The mean, over a class's images, of the precision at the threshold that just admits each."""
     own = np.sort(probabilities[present])

@@ -11,7 +11,13 @@ from typing import Any
 import numpy as np
 
 from headrace.errors import SettingsError, some_of
+from headrace.models.labels import readable_names
 from headrace.train import metrics
+
+CHOSE_EPOCH = (
+    "These images also chose the best epoch, so the score is a little too high. A test split gives "
+    "an unbiased one."
+)
 
 ROW = np.dtype(
     [
@@ -53,6 +59,12 @@ class Scores:
             "loss": loss if math.isfinite(loss) else None,
             **self._by_class(),
         }
+
+    def wrong(self) -> np.ndarray:
+        """For each row, whether the answer differs from the label in any way."""
+        if self.probabilities is None:
+            return ~self.rows["top1"]
+        return ((self.probabilities >= self.threshold) != (self.labels > 0)).any(axis=1)
 
     def _by_class(self) -> dict[str, Any]:
         if self.probabilities is None:
@@ -100,6 +112,39 @@ def describe_interval(summary: Mapping[str, Any]) -> str:
     """Of the figure that `describe_score` gives."""
     low, high = summary.get("mean_average_precision_interval") or summary["top1_interval"]
     return f"{low:.1%} to {high:.1%}"
+
+
+def headline(summary: Mapping[str, Any]) -> float:
+    """The figure that `describe_score` gives."""
+    return summary["mean_average_precision" if is_multi_label(summary) else "top1"]
+
+
+def shows_top5(summary: Mapping[str, Any]) -> bool:
+    """With five classes or fewer, it is always 100%."""
+    return not is_multi_label(summary) and len(summary.get("per_class", ())) > 5
+
+
+def other_scores(summary: Mapping[str, Any]) -> dict[str, str]:
+    """By name, the figures that go beside the headline."""
+    names = {"balanced_accuracy": "balanced accuracy", "macro_f1": "macro F1"}
+    if is_multi_label(summary):
+        at = f" at threshold {summary['threshold']:g}"
+        names = {"micro_f1": f"micro F1{at}", "macro_f1": "macro F1", "exact_match": "exact match"}
+    return {name: f"{summary[key]:.1%}" for key, name in names.items()}
+
+
+def class_table(summary: Mapping[str, Any]) -> list[list[str]]:
+    """Headings, then a row for each class that has images, from the worst up."""
+    keys = {"Precision": "precision", "Recall": "recall", "F1": "f1"}
+    keys.update({"AP": "average_precision"} if is_multi_label(summary) else {})
+    names = readable_names([row["name"] for row in summary["per_class"]])
+    present = [(name, row) for name, row in zip(names, summary["per_class"]) if row["samples"]]
+    present.sort(key=lambda pair: pair[1].get("average_precision", pair[1]["f1"]))
+    table = [["Class", "Found", *keys]]
+    for name, row in present:
+        found = f"{round(row['recall'] * row['samples']):,} of {row['samples']:,}"
+        table.append([name, found, *(f"{row[key]:.1%}" for key in keys.values())])
+    return table
 
 
 def warnings_about(summary: Mapping[str, Any]) -> list[str]:

@@ -1,0 +1,133 @@
+"""A trained model, ready to use from Python."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+from torch import nn
+
+from headrace.api.splits import as_trained
+from headrace.api.trained import open_trained, with_stated
+from headrace.api.validation import validate
+from headrace.config.sections.preprocessing import PreprocessingSpec
+from headrace.config.values import parse_settings
+from headrace.datasets.sources.base import Source
+from headrace.datasets.sources.map_style import MapSource
+from headrace.datasets.transforms.pipeline import Pipeline
+from headrace.datasets.transforms.presets import make_pipeline
+from headrace.errors import DatasetError
+from headrace.models.checkpoint import Trained
+from headrace.models.classifier import Classifier
+from headrace.train import inference
+
+ORIENTATION = 0x112
+
+
+class Model:
+    """`load_model` makes one. Its methods run in the calling process alone, even under a launcher.
+
+    `images` is a list of paths, PIL images, uint8 arrays or encoded bytes; one of those; or a
+    dataset from `open_dataset`. A corrupt one raises an error, so a row is never a guess.
+    """
+
+    def __init__(self, trained: Trained) -> None:
+        self.trained = trained
+        self.classes, self.multi_label = list(trained.classes), trained.multi_label
+        self.threshold = trained.config.threshold
+
+    @property
+    def classifier(self) -> nn.Module:
+        """From uint8 images, (N, 3, H, W), to logits."""
+        return self.trained.classifier
+
+    @property
+    def module(self) -> nn.Module:
+        """From a stack of what `pipeline` gives to logits: the plain model, or an export."""
+        return self.classifier.model if isinstance(self.classifier, Classifier) else self.classifier
+
+    @property
+    def pipeline(self) -> Pipeline:
+        """Validation's preprocessing of a PIL image. An export normalises for itself."""
+        spec = self.trained.config.spec(PreprocessingSpec)
+        spec = replace(
+            spec,
+            eight_bit_io=not isinstance(self.classifier, Classifier),
+            normalization_location="none" if spec.normalization_location == "none" else "host",
+            precision="32.32",
+        )
+        return make_pipeline(spec, augment=False)
+
+    def predict(self, images: Any) -> np.ndarray:
+        """Probabilities, (images, classes). A multi-label model's need not add up to 1."""
+        source = self._source(images)
+        if source is None:
+            return np.zeros((0, len(self.classes)), np.float32)
+        with inference.device_for(self.trained, alone=True) as device:
+            return inference.probabilities_of(device, self._strict, source)[1]
+
+    def embed(self, images: Any) -> np.ndarray:
+        """What the model's head sees, (images, features)."""
+        source = self._source(images)
+        if source is None:
+            return self.embed(Image.new("RGB", (1, 1)))[:0]
+        with inference.device_for(self.trained, alone=True, ipu=False) as device:
+            return inference.features_of(device, self._strict, source)[1]
+
+    def evaluate(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        split: str = "validation",
+        *,
+        report: str | os.PathLike[str] | None = None,
+        **settings: Any,
+    ) -> dict[str, Any]:
+        """What `headrace validate --json` prints, for the dataset at `path` or the run's own."""
+        stated = parse_settings({**settings, **({} if path is None else {"data_path": path})})
+        trained = with_stated(self.trained, stated)
+        return validate(trained, stated, None if split == "validation" else split, report).summary
+
+    def __repr__(self) -> str:
+        kind = ", multi-label" if self.multi_label else ""
+        return f"Model({self.trained.config.model}, {len(self.classes):,} classes{kind})"
+
+    @property
+    def _strict(self) -> Trained:
+        return replace(self.trained, config=replace(self.trained.config, max_damaged=0.0))
+
+    def _source(self, images: Any) -> Source | None:
+        if isinstance(images, Source):
+            return as_trained(images, self.trained) if len(images) else None
+        is_pixels = isinstance(images, np.ndarray) and images.dtype == np.uint8
+        is_one = isinstance(images, (str, bytes)) or (is_pixels and images.ndim < 4)
+        given = [images] if is_one or not isinstance(images, Iterable) else images
+        pairs = [(self._as_stored(image), 0) for image in given]
+        return as_trained(MapSource(pairs), self.trained) if pairs else None
+
+    def _as_stored(self, image: Any) -> Any:
+        """An opened photo is turned upright as its file would be."""
+        if isinstance(image, (str, os.PathLike)):
+            image = os.path.expanduser(image)
+            if os.path.isdir(image):
+                raise DatasetError(
+                    f"{image} is a folder. Give a list of its files, or headrace.open_dataset(it)."
+                )
+            if not os.path.exists(image):
+                raise DatasetError(f"{image} does not exist. Check the path.")
+        turns = isinstance(image, Image.Image) and self.trained.config.exif_rotation
+        if turns and image.getexif().get(ORIENTATION, 1) != 1:
+            return ImageOps.exif_transpose(image)
+        return image
+
+
+def load_model(path: str | os.PathLike[str], **settings: Any) -> Model:
+    """Open a run's folder (its best weights), a checkpoint or an export.
+
+    Preprocessing is that stored with the weights. `settings` are those of `headrace predict`,
+    such as `device`, `micro_batch_size` and `threshold`.
+    """
+    return Model(open_trained(os.fspath(path) or ".", parse_settings(settings)))

@@ -1,0 +1,73 @@
+"""Predictions and embeddings for every image of a source, shared among a launcher's processes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from headrace.api.outputs import output_file, require_room
+from headrace.datasets.sources.base import Source
+from headrace.errors import SettingsError
+from headrace.models.checkpoint import Trained
+from headrace.models.labels import readable_names
+from headrace.train import inference
+
+
+class Predictions(NamedTuple):
+    records: Iterator[dict[str, Any]]
+    """For each readable image, what `predict --json` prints. Each is made when it is asked for."""
+    unreadable: list[str]
+
+
+def predict(trained: Trained, source: Source, count: int | None, with_ids: bool) -> Predictions:
+    """Each image's `count` likeliest classes or, with no count, those that reach the threshold."""
+    names, threshold = readable_names(trained.classes), trained.config.threshold
+    kept = len(names) if trained.multi_label else min(count or len(names), len(names))
+    with inference.device_for(trained, alone=False) as device:
+        valid, probabilities, labels = inference.likeliest_of(device, trained, source, kept)
+
+    def record(index: int) -> dict[str, Any]:
+        present = int((probabilities[index] >= threshold).sum())
+        top = zip(labels[index, : count or present].tolist(), probabilities[index].tolist())
+        found = {
+            **({"id": source.id(index)} if with_ids else {}),
+            "file": source.name(index),
+            "top": [{"class": names[label], "probability": value} for label, value in top],
+        }
+        if trained.multi_label:
+            found["labels"] = [names[label] for label in labels[index, :present]]
+        return found
+
+    return Predictions(map(record, np.flatnonzero(valid).tolist()), _names(source, ~valid))
+
+
+def embed(trained: Trained, source: Source, output: str | os.PathLike[str]) -> dict[str, Any]:
+    """Write an .npz of `embeddings`, `files` and `ids`; or an .npy of the first alone."""
+    suffix = os.path.splitext(output)[1].lower()
+    if suffix not in (".npz", ".npy"):
+        raise SettingsError(f"Embeddings are written for NumPy. End {output} with .npz or .npy.")
+    require_room(output)
+    with inference.device_for(trained, alone=False, ipu=False) as device:
+        valid, features = inference.features_of(device, trained, source)
+    features[~valid] = np.nan  # and not dropped, so that the rows stay those of the images
+    files = _names(source, np.ones_like(valid))
+    if device.cluster.rank == 0:
+        with output_file(output) as file:
+            if suffix == ".npy":
+                np.save(file, features)
+            else:
+                ids = [source.id(index) for index in range(len(source))]
+                np.savez(file, embeddings=features, files=files, ids=ids)
+    return {
+        "output": os.fspath(output),
+        "shape": list(features.shape),
+        "files": files,
+        "problems": [f"{name} could not be read." for name in _names(source, ~valid)],
+    }
+
+
+def _names(source: Source, chosen: np.ndarray) -> list[str]:
+    return [source.name(index) for index in np.flatnonzero(chosen).tolist()]

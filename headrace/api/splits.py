@@ -1,0 +1,171 @@
+"""The images that a trained model is pointed at: its run's own, another dataset's, or files."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from headrace.config.sections.data import DataSpec
+from headrace.config.sections.pixels import PixelSpec
+from headrace.config.sections.storage import StorageSpec
+from headrace.config.settings import FIELDS, names_in
+from headrace.datasets import factory
+from headrace.datasets.sources.base import Source
+from headrace.datasets.sources.fingerprints import run_fingerprint, same_images
+from headrace.datasets.sources.formats.folders import FileList
+from headrace.errors import DatasetError, SettingsError
+from headrace.models.checkpoint import Trained
+
+log = logging.getLogger(__name__)
+
+SELECTING = tuple(
+    name
+    for name in names_in(DataSpec)
+    if name not in (*names_in(PixelSpec), *names_in(StorageSpec))
+)
+"""The settings that decide which images a dataset has, and their labels."""
+READING = ("image_column", "label_column", "label_pattern", "class_depth", "include")
+"""Those that may well suit another dataset of the same making."""
+
+
+def dataset_for(trained: Trained, stated: Mapping[str, Any]) -> factory.Dataset:
+    """The run's own dataset, wherever it now lies; or another, with none of it held out."""
+    if not trained.dataset:
+        return _another_dataset(trained, stated) if "data_path" in stated else _stored(trained)
+    if "data_path" in stated:
+        return _moved(trained, stated) or _another_dataset(trained, stated)
+    dataset = _stored(trained)
+    if dataset.held_out and not has_training_set(trained, dataset):
+        others = [name for name in SELECTING if name in stated]
+        if others:
+            raise DatasetError(
+                f"With {' and '.join(others)} as given, other images are held out than in the "
+                "run. Leave that out."
+            )
+        raise DatasetError(
+            f"{trained.config.data_path} has changed since the run, so its held-out images cannot "
+            "be told from those it trained on. Restore it, or give other images as --data-path."
+        )
+    return dataset
+
+
+def open_for(trained: Trained, stated: Mapping[str, Any], split: str | None) -> Source:
+    """With no `split`: the validation split, or all of a stated dataset that has none."""
+    dataset = dataset_for(trained, stated)
+    return as_trained(dataset.split(split or default_split(trained, dataset, stated)), trained)
+
+
+def default_split(trained: Trained, dataset: factory.Dataset, stated: Mapping[str, Any]) -> str:
+    if "validation" in dataset.splits or "data_path" not in stated:
+        return "validation"
+    seen = ", even images that the run trained on" if trained.dataset else ""
+    log.info(f"{dataset.spec.data_path} has no validation split, so all of it is scored{seen}.")
+    return "train"
+
+
+def names_a_dataset(paths: Sequence[str], stated: Mapping[str, Any], split: str | None) -> bool:
+    return bool(split) or any(name in stated for name in SELECTING) or any(map(_is_url, paths))
+
+
+def images_for(
+    trained: Trained, paths: Sequence[str], stated: Mapping[str, Any], split: str | None
+) -> Source:
+    """Images whose labels do not matter: files and folders, or a split of one dataset."""
+    if not names_a_dataset(paths, stated, split):
+        if not paths:
+            raise SettingsError("Give image files or folders, or --split for a dataset's images.")
+        return as_trained(FileList(paths), trained)
+    if len(paths) + ("data_path" in stated) > 1:
+        raise SettingsError("With --split, a data setting or a URL, give one dataset's path.")
+    if paths:
+        stated = {**stated, "data_path": paths[0]}
+    dataset = dataset_for(trained, stated)
+    if split is None and len(dataset.splits) > 1:
+        raise SettingsError(
+            f"The dataset has the splits {', '.join(dataset.splits)}. Choose one with --split."
+        )
+    return as_trained(dataset.split(split or dataset.splits[0]), trained)
+
+
+def as_trained(source: Source, trained: Trained) -> Source:
+    """A view of the source that is decoded as the model's training images were."""
+    view = source.subset(range(len(source)))
+    view.pixels, view.transform = trained.config.spec(PixelSpec), None
+    return view
+
+
+def is_training_set(trained: Trained, source: Source) -> bool:
+    if (trained.dataset or {}).get("number of images") != len(source):
+        return False
+    return same_images(trained.dataset, source.fingerprint()) or (
+        "probes" in (trained.dataset or {})
+        and same_images(trained.dataset, run_fingerprint(source))
+    )
+
+
+def _stored(trained: Trained) -> factory.Dataset:
+    path = trained.config.data_path
+    if path and not _is_url(path) and not os.path.exists(path):
+        raise DatasetError(
+            f"The run's dataset is no longer at {path}. Give its new place as --data-path."
+        )
+    return factory.open_data(trained.config)
+
+
+def _moved(trained: Trained, stated: Mapping[str, Any]) -> factory.Dataset | None:
+    """The stated dataset under the run's settings, if that gives the run's training images."""
+    changes = {"data": "auto", **_data_settings(stated)}
+    with _quiet(), contextlib.suppress(DatasetError, SettingsError):
+        dataset = factory.open_data(replace(trained.config, **changes))
+        if has_training_set(trained, dataset):
+            return dataset
+    return None
+
+
+def _another_dataset(trained: Trained, stated: Mapping[str, Any]) -> factory.Dataset:
+    defaults = {name: FIELDS[name].default for name in SELECTING}
+    plain = replace(trained.config, **{**defaults, **_data_settings(stated)})
+    inherited = {
+        name: getattr(trained.config, name)
+        for name in SELECTING
+        if name in READING and name not in stated
+        if getattr(trained.config, name) != defaults[name]
+    }
+    if inherited:
+        with contextlib.suppress(DatasetError, SettingsError):  # it is laid out in another way
+            dataset = factory.open_data(replace(plain, **inherited))
+            dataset.split(dataset.splits[-1])
+            listed = ", ".join(f"{name} {value}" for name, value in inherited.items())
+            log.info(f"Reading {plain.data_path} with the run's {listed}.")
+            return dataset
+    return factory.open_data(plain)
+
+
+def has_training_set(trained: Trained, dataset: factory.Dataset) -> bool:
+    with contextlib.suppress(DatasetError):  # too small to split, and so another dataset
+        return is_training_set(trained, dataset.split("train"))
+    return False
+
+
+def _data_settings(stated: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: stated[name] for name in names_in(DataSpec) if name in stated}
+
+
+def _is_url(path: str) -> bool:
+    return "://" in path
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """What is said of a reading that is only being tried would mislead."""
+    logger = logging.getLogger("headrace.datasets")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

@@ -1,0 +1,79 @@
+"""Opening a checkpoint, an export or a pretrained model, with the user's settings on top."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from headrace.api.settings import load_config
+from headrace.config.recipes import with_settings
+from headrace.config.sections.model import ARCHITECTURE_SETTINGS
+from headrace.config.sections.preprocessing import PreprocessingSpec
+from headrace.config.settings import FIELDS, flag
+from headrace.errors import SettingsError
+from headrace.export.folder import is_export
+
+if TYPE_CHECKING:
+    from headrace.models.checkpoint import Trained
+
+TRAINING_ONLY = (
+    "device",
+    "workers",
+    "engine",
+    "max_damaged",
+    "compile_only",
+    "mixup_alpha",
+    "cutmix_lambda_low",
+    "cutmix_lambda_high",
+)
+"""A checkpoint's values for these suited its own run and machine, and are not carried over."""
+
+
+def open_trained(checkpoint: str | None, stated: Mapping[str, Any]) -> Trained:
+    """Its `config` has the stated settings on top."""
+    published = stated.get("pretrained") or stated.get("weights")
+    if checkpoint and (published or "model" in stated):
+        raise SettingsError("--checkpoint names its own model. Leave out --model and its weights.")
+    if not checkpoint and not (published and "model" in stated):
+        raise SettingsError("Give --checkpoint PATH, or --model NAME with --pretrained.")
+    if checkpoint and checkpoint.endswith(".onnx") and is_export(Path(checkpoint).parent):
+        raise SettingsError(
+            f"{checkpoint} is one part of an export. Give its folder, {Path(checkpoint).parent}."
+        )
+    from headrace.export.classifier import load_classifier
+    from headrace.models.checkpoint import load_trained
+    from headrace.models.weights import load_pretrained
+
+    if not checkpoint:
+        return load_pretrained(load_config(**stated))
+    trained = (load_classifier if is_export(checkpoint) else load_trained)(checkpoint)
+    defaults: dict[str, Any] = {name: FIELDS[name].default for name in TRAINING_ONLY}
+    trained.config = replace(trained.config, **defaults)
+    return with_stated(trained, stated, checkpoint)
+
+
+def with_stated(trained: Trained, stated: Mapping[str, Any], name: str = "The model") -> Trained:
+    """The same weights under other settings, or an error for one that they have built in."""
+    from headrace.models.classifier import Classifier
+
+    config, classifier = trained.config, trained.classifier
+    exported = not isinstance(classifier, Classifier)
+    built_in = ("mean", "std", "normalization_location") if exported else ()
+    for setting in (*ARCHITECTURE_SETTINGS, *built_in):
+        if setting in stated and stated[setting] != getattr(config, setting):
+            raise SettingsError(f"{name} has its {setting} built in. Leave out {flag(setting)}.")
+    if isinstance(classifier, Classifier):
+        config = with_settings(config, stated)
+        classifier = Classifier(classifier.model, config.spec(PreprocessingSpec)).eval()
+        return replace(trained, config=config, classifier=classifier)
+    fixed = {"device": ("auto", "cpu"), "precision": (), "image_size": (config.image_size,)}
+    for setting, allowed in fixed.items():
+        if setting in stated and stated[setting] not in allowed:
+            raise SettingsError(
+                f"{name} is an export, whose {setting} is fixed. Leave out {flag(setting)}, or "
+                "give the checkpoint that it came from."
+            )
+    on_cpu = {**stated, "device": "cpu", "precision": "32.32"}
+    return replace(trained, config=with_settings(config, on_cpu))

@@ -1,0 +1,69 @@
+"""Scoring a trained model on a dataset."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from headrace.api import splits
+from headrace.api.outputs import output_file, require_room
+from headrace.datasets.factory import Dataset
+from headrace.datasets.sources.splits import SPLIT_WORDS
+from headrace.models.checkpoint import Trained
+from headrace.train.evaluation import evaluate, under_classes
+from headrace.train.inference import device_for
+
+
+class Validation(NamedTuple):
+    summary: dict[str, Any]
+    chose_epoch: bool
+    """Whether the run picked these weights by their score on these images."""
+
+
+def validate(
+    trained: Trained,
+    stated: Mapping[str, Any],
+    split: str | None,
+    report: str | os.PathLike[str] | None = None,
+    alone: bool = True,
+) -> Validation:
+    """Unless `alone`, every process of a launcher calls this."""
+    if report:
+        require_room(report)
+    dataset = splits.dataset_for(trained, stated)
+    split = split or splits.default_split(trained, dataset, stated)
+    source = splits.as_trained(dataset.split(split), trained)
+    is_imagenet = all(re.fullmatch(r"n\d{8}", name) for name in source.classes)
+    if is_imagenet and not trained.config.run_dir and "exif_rotation" not in stated:
+        source.exif_rotation = False  # as in every published ImageNet figure
+    source = under_classes(source, trained.classes, trained.multi_label)
+    with device_for(trained, alone) as device:
+        scores = evaluate(device, trained.classifier, trained.config, source)
+
+    split = SPLIT_WORDS[split.lower()]
+    chose_epoch = _chose_epoch(trained, dataset, split)
+    if report and device.cluster.rank == 0:
+        from headrace.train.report import Evidence, render
+
+        is_test = split == "test" and not chose_epoch
+        evidence = Evidence(
+            trained,
+            validation=None if is_test else (source, scores),
+            test=(source, scores) if is_test else None,
+            step=trained.step,
+            chose_epoch=chose_epoch,
+            training_set=source if splits.is_training_set(trained, source) else None,
+        )
+        page = render(evidence)
+        with output_file(report) as file:
+            file.write(page.encode("utf-8", "backslashreplace"))
+    return Validation(scores.summary(), chose_epoch)
+
+
+def _chose_epoch(trained: Trained, dataset: Dataset, split: str) -> bool:
+    config = trained.config
+    was_picked = config.validation_mode == "during" and config.epochs > 1 and not trained.is_latest
+    is_validation = split == "validation" or (split == "test" and dataset.test_is_validation)
+    return was_picked and is_validation and splits.has_training_set(trained, dataset)
