@@ -31,6 +31,9 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_SIDEWAYS = {_UPRIGHT[orientation] for orientation in (5, 6, 7, 8)}
+REDUCING_GAP = 3
+"""A thumbnail is filtered from at least this many times its size, or it would alias."""
 
 
 def check_pixels(width: int, height: int) -> None:
@@ -40,20 +43,39 @@ def check_pixels(width: int, height: int) -> None:
 
 def decode(stored: Any, spec: PixelSpec = DEFAULT_PIXELS) -> Image.Image:
     """An RGB image from what `Source.read` gave: a file's bytes, or an array of pixels."""
+    return decode_thumbnail(stored, spec, None)[0]
+
+
+def decode_thumbnail(
+    stored: Any, spec: PixelSpec, side: int | None
+) -> tuple[Image.Image, tuple[int, int]]:
+    """The image squashed to `side` × `side`, or whole for None; and its full, upright size."""
     if isinstance(stored, CorruptImage):
         raise stored
     if isinstance(stored, np.ndarray):
-        return Image.fromarray(stored)
+        image = Image.fromarray(stored)
+        return _squashed(image, side), image.size
     try:
         image = open_image(stored)
+        size = image.size
+        draft = image.draft(None, (REDUCING_GAP * side,) * 2) if side else None
         image.load()
+        size = size if draft else image.size
         turn = _UPRIGHT.get(_orientation(image)) if spec.exif_rotation else None
-        image = to_rgb(image)
+        image = _squashed(to_rgb(image), side, draft[1] if draft else None)
     except CorruptImage:
         raise
     except Exception as error:  # Pillow's parsers raise many types on bad data
         raise CorruptImage(f"it cannot be decoded ({first_line(error)})") from None
-    return image if turn is None else image.transpose(turn)
+    if turn is None:
+        return image, size
+    return image.transpose(turn), (size[1], size[0]) if turn in _SIDEWAYS else size
+
+
+def _squashed(image: Image.Image, side: int | None, box: Any = None) -> Image.Image:
+    if side is None:
+        return image
+    return image.resize((side, side), Image.Resampling.BILINEAR, box, REDUCING_GAP)
 
 
 def open_image(data: Any) -> Image.Image:

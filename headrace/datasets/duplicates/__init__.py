@@ -1,0 +1,29 @@
+"""Finding images that are one picture, within a split and across splits."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from headrace.datasets.duplicates.scan import scan_images
+from headrace.datasets.duplicates.sets import duplicate_sets
+from headrace.datasets.sources.base import Source
+
+KEPT_FIRST = ("test", "validation", "train")
+
+
+def distinct_samples(
+    splits: Mapping[str, Source], workers: int | None = None
+) -> dict[str, np.ndarray]:
+    """The indices to keep of each split, so that one image is left of each set of duplicates.
+
+    That is the test split's copy, or else validation's; of several, the largest, then the first.
+    """
+    scan = scan_images({name: splits[name] for name in KEPT_FIRST if name in splits}, workers)
+    areas = scan.sizes.prod(axis=1, dtype=np.int64)
+    kept = np.ones(len(areas), bool)
+    for rows in duplicate_sets(scan, scan.decoded):
+        kept[rows] = False
+        kept[rows[np.lexsort((-areas[rows], scan.splits[rows]))[0]]] = True
+    return {name: np.flatnonzero(kept[scan.rows_of(name)]) for name in splits}
