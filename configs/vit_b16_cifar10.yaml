@@ -9,6 +9,7 @@ min_crop_area: 0.05
 horizontal_flip: false
 mean: [0.5, 0.5, 0.5]
 std: [0.5, 0.5, 0.5]
+hidden_dropout: 0.1
 micro_batch_size: 17
 gradient_accumulation: 128
 replicas: 4

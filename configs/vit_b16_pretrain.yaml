@@ -8,6 +8,8 @@ min_crop_area: 0.05
 horizontal_flip: false
 auto_augment: imagenet
 mixup_alpha: 0.5
+hidden_dropout: 0.1
+attention_dropout: 0.1
 micro_batch_size: 8
 gradient_accumulation: 128
 replicas: 4

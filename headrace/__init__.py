@@ -5,15 +5,17 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from headrace import transforms
     from headrace.api.data import get_data
+    from headrace.api.fit import fit
     from headrace.api.model import load_model
     from headrace.api.settings import load_config
     from headrace.datasets.loading.loader import Loader
     from headrace.datasets.sources import open_dataset
+    from headrace.datasets.sources.base import Source
     from headrace.datasets.transforms.pipeline import (
         get_multicrop_pipeline,
         get_preprocessing_pipeline,
@@ -23,11 +25,17 @@ if TYPE_CHECKING:
     from headrace.errors import HeadraceError
     from headrace.export.optimize import optimize_model
     from headrace.export.optimized import load_optimized
+    from headrace.objectives.base import Objective
+    from headrace.train.callbacks.base import Callback
 
 __all__ = [
+    "Callback",
     "HeadraceError",
     "IgnoreBboxIfPresent",
     "Loader",
+    "Objective",
+    "Source",
+    "fit",
     "get_data",
     "get_multicrop_pipeline",
     "get_preprocessing_pipeline",
@@ -42,9 +50,13 @@ __all__ = [
 
 # Imported on first use, so that the command line answers without waiting for torch.
 _HOMES = {
+    "Callback": "train.callbacks.base",
     "HeadraceError": "errors",
     "IgnoreBboxIfPresent": "datasets.transforms.steps",
     "Loader": "datasets.loading.loader",
+    "Objective": "objectives.base",
+    "Source": "datasets.sources.base",
+    "fit": "api.fit",
     "get_data": "api.data",
     "get_multicrop_pipeline": "datasets.transforms.pipeline",
     "get_preprocessing_pipeline": "datasets.transforms.pipeline",

@@ -7,9 +7,12 @@ import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 from headrace.errors import HeadraceError, first_line
+
+if TYPE_CHECKING:
+    from headrace.datasets.storage import Location
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
@@ -17,9 +20,11 @@ def user_path(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))
 
 
-def read_text(path: Path, error: type[HeadraceError], most_bytes: int | None = None) -> str:
+def read_text(
+    path: Path | Location, error: type[HeadraceError], most_bytes: int | None = None
+) -> str:
     try:
-        with open(path, "rb") as file:
+        with path.open("rb") if isinstance(path, Path) else path.open() as file:
             data = file.read(-1 if most_bytes is None else most_bytes + 1)
     except OSError as problem:
         raise error(f"Cannot read {path}: {first_line(problem)}. Check the path.") from None

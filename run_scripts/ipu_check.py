@@ -17,7 +17,6 @@ import torch
 from torch import nn
 
 import headrace
-from headrace.train.run import train
 
 SETTINGS = {
     "model": f"{Path(__file__).absolute()}:small_model",
@@ -49,7 +48,7 @@ def small_model(num_classes: int) -> nn.Module:
 
 def run(folder: Path, device: str, resume: bool = False, **settings: Any) -> Path:
     settings = {**SETTINGS, **settings, "device": device, "run_dir": str(folder)}
-    train(headrace.load_config(**settings), resume=resume)
+    headrace.fit(resume=resume, **settings)
     return folder
 
 

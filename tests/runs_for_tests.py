@@ -2,12 +2,20 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
 
 import torch
+
+from headrace.config.sections.preprocessing import PreprocessingSpec
+from headrace.models.classifier import Classifier
+from headrace.objectives.classification import Classification
+from headrace.objectives.mixing import Mixing
+from headrace.objectives.program import Program
+from headrace.train.callbacks.progress import Progress
 
 MODELS = Path(__file__).with_name("small_models.py")
 HEADRACE = [sys.executable, "-m", "headrace"]
@@ -86,3 +94,25 @@ def has_reached(run, step):
     file = Path(run, "metrics.jsonl")
     lines = file.read_text().split("\n")[:-1] if file.exists() else []
     return bool(lines) and json.loads(lines[-1])["step"] >= step
+
+
+def signal_at(patch, step, number=signal.SIGTERM):
+    """Have the command receive a signal right after this update."""
+    patch.setattr(
+        Progress,
+        "on_step",
+        lambda _, state, metrics: state.step == step and signal.raise_signal(number),
+    )
+
+
+def program_for(model, config, classes):
+    classifier = Classifier(model, config.spec(PreprocessingSpec))
+    return Program(Classification(model, classes), classifier, Mixing(), classes)
+
+
+def flat(value, name=""):
+    """Nested scores as one dictionary, which pytest.approx can compare."""
+    if not isinstance(value, (dict, list)):
+        return {name: value}
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    return {k: v for key, inner in items for k, v in flat(inner, f"{name}/{key}").items()}

@@ -1,15 +1,22 @@
 """What only a GPU can show. run_scripts/gpu_check.sh runs these."""
 
-import signal
 import sys
 
 import pytest
 import torch
-from runs_for_tests import assert_same_run, eventful, finish, launch, metrics_of, read, tiny
+from runs_for_tests import (
+    assert_same_run,
+    eventful,
+    finish,
+    launch,
+    metrics_of,
+    read,
+    signal_at,
+    tiny,
+)
 
-from headrace.backends.torch_device import CudaDevice
+from headrace.backends.cuda import CudaDevice
 from headrace.backends.transfer import PinnedTransfer
-from headrace.train import record
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 GPU = ["--device", "cuda"]
@@ -90,9 +97,7 @@ def test_resuming(cli, photos, monkeypatch, second_device):
     flags = [*GPU, "--precision", "16.32", "--deterministic", "--resume"]
     cli("train", *eventful(photos, "whole"), *flags)
     with monkeypatch.context() as patch:
-        patch.setattr(
-            record.Record, "advance", lambda _, s, e: s == 6 and signal.raise_signal(signal.SIGTERM)
-        )
+        signal_at(patch, 6)
         cli("train", *eventful(photos), *flags, status=143)
     assert (
         cli("train", *eventful(photos), *flags, "--device", second_device, "--json").json["steps"]

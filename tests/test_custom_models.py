@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from datasets_for_tests import write, write_folder
-from runs_for_tests import MODELS, read, tiny
+from runs_for_tests import MODELS, flat, read, tiny
 
 from headrace import HeadraceError, load_config
 from headrace.models.factory import create_model
@@ -31,7 +31,7 @@ def test_code_that_gives_no_model_is_named(cli, photos, file, code, message):
 def test_lazy_layers_train_and_reopen(cli, photos):
     score = cli("train", *tiny(photos, model="lazy"), "--json").json["validation"]
     found = cli("validate", "--checkpoint", "run/checkpoints/last.pt", "--json").json
-    assert found == pytest.approx(score)
+    assert flat(found) == pytest.approx(flat(score))
 
 
 def test_the_head_is_replaced_wherever_it_is_declared(cli, photos):
@@ -58,7 +58,7 @@ def test_a_checkpoints_weights_compute_what_they_did(cli, photos, given):
     write(Path("a.yaml"), "base: finetune\nweights: first")
     start = ["--config", "a.yaml"] if given == "file" else ["--weights", "first"]
     score = cli("train", *tiny(photos), *start, *STILL, "--json").json["validation"]
-    assert score == pytest.approx(read("first", "best")["validation"], abs=1e-5)
+    assert flat(score) == pytest.approx(flat(read("first", "best")["validation"]), abs=1e-5)
     shutil.rmtree("first")
     assert cli("train", "--run-dir", "run", "--resume", "--json").json["validation"] == score
 

@@ -15,6 +15,7 @@ from runs_for_tests import (
     assert_same_run,
     eventful,
     finish,
+    flat,
     has_reached,
     history,
     launch,
@@ -105,7 +106,7 @@ def test_21_images_score_the_same_on_any_number_of_ranks(cli, photos, count):
     expected = cli("train", *tiny(photos), "--json").json["validation"]
     processes = ranks(count, "validate", "--checkpoint", "run/checkpoints/last.pt", "--json")
     found = json.loads("".join(finish(process)[0] for process in processes))
-    assert found == pytest.approx(expected, abs=1e-6) and found["samples"] == 21
+    assert flat(found) == pytest.approx(flat(expected), abs=1e-6) and found["samples"] == 21
 
 
 @pytest.mark.slow
@@ -192,7 +193,7 @@ def test_horovod_takes_one_processs_updates(photos, alone):
 def test_horovod_scores_each_image_once(cli, photos):
     expected = cli("train", *tiny(photos), "--json").json["validation"]
     out, _ = finish(mpirun(2, "validate", "--checkpoint", "run/checkpoints/last.pt", "--json"))
-    assert json.loads(out) == pytest.approx(expected, abs=1e-6)
+    assert flat(json.loads(out)) == pytest.approx(flat(expected), abs=1e-6)
 
 
 @pytest.mark.parametrize(

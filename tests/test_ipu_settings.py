@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 from ipu_for_tests import SCRIPTS, TESTS, launch, standin, trainer  # noqa: F401
+from runs_for_tests import program_for
 
 import headrace
 from headrace.backends import open_backend
 from headrace.backends.ipu import modules, optimizers, options
 from headrace.config.recipes import shipped_recipes
 from headrace.models.factory import create_model
-from headrace.objectives.classification import Objective
 
 # Micro-batch, accumulation, replicas, stages, optimizer and loss scale, as published.
 PUBLISHED = {
@@ -48,7 +48,7 @@ def test_a_pod_recipe_builds_its_published_options(poptorch, recipe):
     assert training.replication_factor == inference.replication_factor == replicas
     assert inference.Training.gradient_accumulation == 1 and inference.device_iterations >= stages
     small = create_model(headrace.load_config(model=f"{TESTS}/small_models.py:plain"), 3)
-    made = optimizers.create_optimizer(small, config)
+    made = optimizers.create_optimizer(headrace.Objective(small), config)
     assert (type(made).__name__, made.loss_scaling) == (optimizer, scale)
 
 
@@ -56,7 +56,7 @@ def test_a_pod_recipe_builds_its_published_options(poptorch, recipe):
 @pytest.mark.parametrize("recipe", [name for name in PUBLISHED if "b4" in name or "large" in name])
 def test_a_recipes_splits_are_places_in_its_whole_model(poptorch, recipe):
     config = headrace.load_config(recipe, image_size=32)
-    module = modules.for_training(Objective(create_model(config, 3), config, 3), config, 32)
+    module = modules.for_training(program_for(create_model(config, 3), config, 3), config, 32)
     starts = [each for each in module.modules() if each._forward_pre_hooks]
     assert len(starts) + 1 == PUBLISHED[recipe][3]
 

@@ -20,6 +20,7 @@ from ipu_for_tests import (  # noqa: F401
     trainer,
     weight_gap,
 )
+from runs_for_tests import flat
 
 pytestmark = pytest.mark.usefixtures("poptorch")
 
@@ -32,7 +33,7 @@ def assert_same_run(first, second):
     scores = metrics(first, "validation"), metrics(second, "validation")
     assert len(scores[0]) == len(scores[1]) > 0
     for a, b in zip(*scores):
-        assert a == pytest.approx(b, abs=1e-4) and a["samples"] == 21
+        assert flat(a) == pytest.approx(flat(b), abs=1e-4) and a["samples"] == 21
     assert metrics(first, "loss") == pytest.approx(metrics(second, "loss"), abs=1e-4)
 
 
@@ -131,7 +132,8 @@ def test_a_checkpoint_crosses_devices_without_its_optimizer(train, cli, first, s
     scored = cli(
         "validate", "--checkpoint", f"{first}/checkpoints/last.pt", "--device", second, "--json"
     )
-    assert scored.json == pytest.approx(metrics(first, "validation")[-1], abs=1e-5)
+    logged = {key: value for key, value in scored.json.items() if key != "per_class"}
+    assert flat(logged) == pytest.approx(flat(metrics(first, "validation")[-1]), abs=1e-5)
 
     shutil.copytree(first, "moved")
     rewind("moved", 4)
@@ -187,7 +189,7 @@ def test_compile_only_fills_the_cache_without_hardware(train, poptorch, monkeypa
     settings = {"compile_only": True, "model_cache_path": "cache", "fine_tune_epoch": 1}
     compiled = train("auto", None, "--json", **settings).json["compiled"]
     assert compiled == ["main", "fine-tuning", "validation"]
-    assert len(list(Path("cache").iterdir())) == 3
+    assert len(list(Path("cache").glob("*/*"))) == 3
     assert not Path("auto").exists() and not poptorch._loader.created
 
 
@@ -234,7 +236,7 @@ def test_a_scaled_down_recipe_trains_validates_saves_and_resumes(cli, photos, re
     assert weight_gap("whole", "resumed") == 0
     in_float32 = "validate", "--checkpoint", "whole", "--precision", "32.32", "--json"
     cpu, ipu = (cli(*in_float32, "--workers", 0, "--device", each).json for each in ("cpu", "ipu"))
-    assert ipu == pytest.approx(cpu, rel=1e-4)
+    assert flat(ipu) == pytest.approx(flat(cpu), rel=1e-4)
 
 
 @pytest.mark.slow

@@ -177,7 +177,7 @@ def test_a_local_file_brings_its_models_preprocessing(file):
         published["input_size"][1],
         *(published[key] for key in ("interpolation", "crop_pct", "mean", "std")),
     )
-    model = weights.starting_model(
+    model, _ = weights.starting_model(
         load_config(model="test_vit", weights=file, image_size=64),
         ["a", "b"],
         weights.open_weights(file),
@@ -205,7 +205,9 @@ def test_a_hub_that_cannot_be_reached(cli, photos, monkeypatch):
         raise ConnectionError("Name or service not known")
 
     monkeypatch.setattr("timm.models._builder.load_state_dict_from_hf", unreachable)
-    error = cli("train", "--config", "finetune", "--data-path", photos, status=1).err
+    error = cli(
+        "train", "--config", "finetune", "--model", "resnet18", "--data-path", photos, status=1
+    ).err
     assert "model hub" in error and "--weights" in error
 
 

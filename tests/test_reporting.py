@@ -1,15 +1,13 @@
 """The report, and the loggers with their real packages."""
 
 import re
-import signal
 from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
 from datasets_for_tests import write_folder
-from runs_for_tests import metrics_of, read, tiny
+from runs_for_tests import metrics_of, read, signal_at, tiny
 
-from headrace.train import record
 from headrace.train.callbacks import loggers
 
 
@@ -36,7 +34,8 @@ def test_the_report_is_self_contained_and_escapes_names(cli, tmp_path):
     page = Page(Path("run/report.html").read_text())
     assert "script" not in page.tags and name in page.texts and page.tags.count("svg") == 5
     assert all(link.startswith(("#", "data:")) for link in page.links)
-    assert page.tags.count("img") == 12 - score["top1_correct"] > 0
+    mistakes = Path("run/report.html").read_text().split("Worst mistakes")[1].split("</section>")[0]
+    assert Page(mistakes).tags.count("img") == 12 - score["top1_correct"] > 0
     counts = [re.fullmatch(r"(\d+) of (\d+)", text) for text in page.texts]
     totals = [sum(int(match[i]) for match in counts if match) for i in (1, 2)]
     assert totals == [score["top1_correct"], 12]
@@ -44,9 +43,7 @@ def test_the_report_is_self_contained_and_escapes_names(cli, tmp_path):
 
 def stop_and_resume(cli, monkeypatch, *flags):
     with monkeypatch.context() as patch:
-        patch.setattr(
-            record.Record, "advance", lambda _, s, e: s == 7 and signal.raise_signal(signal.SIGTERM)
-        )
+        signal_at(patch, 7)
         first = cli("train", *flags, "--log-every", 2, status=143)
     assert (
         "goes on without" not in first.err + cli("train", *flags, "--log-every", 2, "--resume").err

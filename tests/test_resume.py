@@ -22,12 +22,12 @@ from runs_for_tests import (
     launch,
     metrics_of,
     read,
+    signal_at,
     tiny,
     wait_until,
 )
 
 from headrace.datasets.sources.formats.folders import FolderSource
-from headrace.train import record
 
 
 @pytest.fixture(scope="module")
@@ -42,9 +42,7 @@ def unbroken(cli, photos, tmp_path_factory):
 def stop_at(cli, monkeypatch):
     def run(step, *flags, number=signal.SIGTERM):
         with monkeypatch.context() as patch:
-            patch.setattr(
-                record.Record, "advance", lambda _, s, e: s == step and signal.raise_signal(number)
-            )
+            signal_at(patch, step, number)
             return cli("train", *flags, "--resume", status=128 + number)
 
     return run

@@ -11,7 +11,7 @@ import small_models
 import timm
 import torch
 from datasets_for_tests import write, write_folder
-from runs_for_tests import metrics_of, read, tiny
+from runs_for_tests import metrics_of, program_for, read, tiny
 from torch.nn import functional
 from torchvision import transforms
 
@@ -20,7 +20,6 @@ from headrace.backends.distributed.cluster import Cluster
 from headrace.backends.torch_device import TorchDevice
 from headrace.config.recipes import shipped_recipes
 from headrace.datasets import factory, order
-from headrace.objectives.classification import Objective
 from headrace.objectives.mixing import Mixing
 from headrace.train.schedule import schedules_of
 
@@ -104,7 +103,8 @@ def test_the_loop_equals_a_hand_written_one(cli, photos, optimizer, accumulation
     [
         ("mean", [1 / 3] * 3),
         ("mean --weight-avg-N 2", [0, 0.5, 0.5]),
-        ("exponential --weight-avg-exp-decay 0.6", [0.36, 0.24, 0.4]),
+        ("exponential --weight-avg-exp-decay 0.6", [0.36 / 1.96, 0.6 / 1.96, 1 / 1.96]),
+        ("exponential --weight-avg-exp-decay 0.6 --no-weight-avg-debias", [0.36, 0.24, 0.4]),
     ],
 )
 def test_a_run_ends_on_the_average_of_its_epochs(cli, photos, flags, shares):
@@ -118,7 +118,7 @@ def test_a_run_ends_on_the_average_of_its_epochs(cli, photos, flags, shares):
 def rates(**settings):
     config = headrace.load_config(lr=2, epochs=6, micro_batch_size=1, **settings)
     (schedule,) = schedules_of(config, 10)
-    return [schedule.rate(step) for step in range(schedule.steps)]
+    return [schedule.learning_rate(step) for step in range(schedule.steps)]
 
 
 def torch_rates(make, count):
@@ -169,7 +169,7 @@ def test_mixed_targets_are_each_images_share_of_the_pixels(mixing):
     targets = torch.eye(5)
     images = targets[:, :, None, None].expand(5, 5, 12, 12)
     for key in range(20):
-        mixed, shares = mixing.apply(images, targets, mixing.draw(key, 5, 12))
+        mixed, shares = mixing.apply(images, targets, mixing.sample(0, key, 5, images))
         torch.testing.assert_close(shares, mixed.mean((2, 3)))
         torch.testing.assert_close(shares.sum(1), torch.ones(5))
         assert key or shares.diagonal().max() < 1
@@ -178,7 +178,12 @@ def test_mixed_targets_are_each_images_share_of_the_pixels(mixing):
 def test_mixing_draws_from_the_stated_distributions():
     from scipy import stats
 
-    drawn = torch.cat([Mixing(0.5, (0.65, 0.9), 0.35).draw(key, 1, 1000) for key in range(1500)])
+    drawn = torch.cat(
+        [
+            Mixing(0.5, (0.65, 0.9), 0.35).sample(0, key, 1, torch.empty(1000, 1000))
+            for key in range(1500)
+        ]
+    )
     assert stats.kstest(drawn[:, 0], stats.beta(0.5, 0.5).cdf).pvalue > 0.001
     kept = 1 - (drawn[:, 3] - drawn[:, 1]) * (drawn[:, 4] - drawn[:, 2]) / 1e6
     assert (kept == 1).float().mean() == pytest.approx(0.35, abs=0.04)
@@ -344,8 +349,8 @@ def test_the_gpus_half_precision_path_run_on_the_cpu(photos, compute):
             TorchDeviceOnCpu(config, Cluster(), torch.device("cpu"), dtype),
         )
         stream = factory.make_stream(c, factory.open_data(c).split("train"), train=True)
-        device.start_phase(Objective(small_models.plain(3), c, 3), c, stream, state)
-        device.start_epoch(0, 0)
+        device.start_phase(program_for(small_models.plain(3), c, 3), c, stream, state)
+        device.start_epoch(stream, 0, 0)
         return device
 
     full, half = start(torch.float32, 1), start(compute, 128)
@@ -363,6 +368,13 @@ def test_the_gpus_half_precision_path_run_on_the_cpu(photos, compute):
 
 class TorchDeviceOnCpu(TorchDevice):
     is_available = claim = None
+
+    def __init__(self, config, cluster, device, compute):
+        super().__init__(config, cluster, device)
+        self.compute = compute
+
+    def _compute_type(self, training):
+        return self.compute
 
 
 @pytest.mark.slow

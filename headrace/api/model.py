@@ -124,10 +124,13 @@ class Model:
         return image
 
 
-def load_model(path: str | os.PathLike[str], **settings: Any) -> Model:
+def load_model(
+    path: str | os.PathLike[str], *, module: nn.Module | None = None, **settings: Any
+) -> Model:
     """Open a run's folder (its best weights), a checkpoint or an export.
 
     Preprocessing is that stored with the weights. `settings` are those of `headrace predict`,
-    such as `device`, `micro_batch_size` and `threshold`.
+    such as `device`, `micro_batch_size` and `threshold`. `module` takes the weights of one
+    that was given to `fit`, where the checkpoint cannot rebuild it.
     """
-    return Model(open_trained(os.fspath(path) or ".", parse_settings(settings)))
+    return Model(open_trained(os.fspath(path) or ".", parse_settings(settings), module))

@@ -31,7 +31,7 @@ TRAINING_ONLY = (
 """A checkpoint's values for these suited its own run and machine, and are not carried over."""
 
 
-def open_trained(checkpoint: str | None, stated: Mapping[str, Any]) -> Trained:
+def open_trained(checkpoint: str | None, stated: Mapping[str, Any], module: Any = None) -> Trained:
     """Its `config` has the stated settings on top."""
     published = stated.get("pretrained") or stated.get("weights")
     if checkpoint and (published or "model" in stated):
@@ -48,7 +48,9 @@ def open_trained(checkpoint: str | None, stated: Mapping[str, Any]) -> Trained:
 
     if not checkpoint:
         return load_pretrained(load_config(**stated))
-    trained = (load_classifier if is_export(checkpoint) else load_trained)(checkpoint)
+    trained = (
+        load_classifier(checkpoint) if is_export(checkpoint) else load_trained(checkpoint, module)
+    )
     defaults: dict[str, Any] = {name: FIELDS[name].default for name in TRAINING_ONLY}
     trained.config = replace(trained.config, **defaults)
     return with_stated(trained, stated, checkpoint)

@@ -8,11 +8,12 @@ from collections.abc import Iterator
 
 import torch
 
+from headrace.backends.cpu import CpuDevice
+from headrace.backends.cuda import CudaDevice
 from headrace.backends.device import Device
 from headrace.backends.distributed.cluster import Cluster
 from headrace.backends.ipu import sdk
 from headrace.backends.ipu.device import IpuDevice
-from headrace.backends.torch_device import CpuDevice, CudaDevice
 from headrace.config.launch import Launch, detect_launch
 from headrace.config.settings import Config
 
@@ -43,9 +44,10 @@ def _preferred(config: Config) -> str:
 
 
 def _join(config: Config, launch: Launch, device: str) -> Cluster:
-    if launch.size == 1:
+    is_joined = torch.distributed.is_available() and torch.distributed.is_initialized()
+    if (torch.distributed.get_world_size() if is_joined else launch.size) == 1:
         return Cluster()
-    engine = config.engine
+    engine = "ddp" if is_joined else config.engine
     if engine == "auto":
         under_mpi = launch.launcher in ("mpirun", "mpiexec") and importlib.util.find_spec("horovod")
         engine = "horovod" if under_mpi or launch.launcher == "horovodrun" else "ddp"

@@ -17,7 +17,7 @@ from headrace.backends.distributed.cluster import Cluster
 from headrace.config.launch import Launch
 from headrace.config.settings import Config
 from headrace.datasets.loading.stream import Stream
-from headrace.objectives.classification import Objective
+from headrace.objectives.program import Program
 
 
 class Logits(NamedTuple):
@@ -35,6 +35,10 @@ class Device(abc.ABC):
     updates_per_call = 1
     data_wait = 0.0
     """Seconds that `train` has spent waiting for images, in all."""
+    is_asynchronous = False
+    """If so, reading a loss makes the host wait, so the loop reads several at a time."""
+    runs_python = True
+    """If not, it takes only the built-in objectives, which it compiles."""
     only_compiles = False
     """If so, `start_phase` and `classify` compile their programs, and nothing can be run."""
 
@@ -56,17 +60,26 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def start_phase(
-        self, objective: Objective, config: Config, stream: Stream, state: Mapping[str, Any] | None
+        self, program: Program, config: Config, stream: Stream, state: Mapping[str, Any] | None
     ) -> None:
         """`state` is what `training_state` gave within this phase, perhaps on another device."""
 
     @abc.abstractmethod
-    def start_epoch(self, epoch: int, position: int) -> None: ...
+    def start_epoch(self, stream: Stream, epoch: int, position: int) -> None:
+        """`stream` is the phase's own, unless the image size has changed."""
 
     @abc.abstractmethod
-    def train(self, rate: float, loss_scale: float) -> torch.Tensor:
+    def train(self, lr: float, loss_scale: float) -> torch.Tensor:
         """Take the next `updates_per_call` updates. Returns a value for each, which summed over
         the ranks is its mean loss, and need not have been computed yet."""
+
+    def after_update(self, step: int, steps: int) -> None:  # noqa: B027
+        """Call the objective's hook of this name."""
+
+    def rewind(self) -> bool:
+        """After an error: undo any update that was cut short. Returns whether this rank alone can
+        now give the weights and the state of the last whole one."""
+        return False
 
     def collect(self) -> None:  # noqa: B027
         """Every rank calls this before one of them alone asks for the weights and the state."""

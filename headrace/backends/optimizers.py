@@ -1,55 +1,90 @@
-"""torch's and timm's optimizers, and the parameter groups that every device's optimizer takes."""
+"""The optimizers, as torch or timm has them and as PopTorch does, and their parameter groups."""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import timm.optim
 import torch
 from torch import nn, optim
 
-from headrace.config.settings import Config
+from headrace.config.sections.optimizer import OptimizerSpec
+from headrace.errors import SettingsError
 from headrace.models.factory import head_of
+from headrace.models.layers import parameter_depths
+from headrace.objectives.base import Objective
 
 
-def _rmsprop(c: Config) -> dict[str, Any]:
-    return {"alpha": c.rmsprop_decay, "momentum": c.momentum, "eps": c.optimizer_eps}
+class Optimizer(NamedTuple):
+    kind: Any
+    on_ipu: str
+    """Its name in `poptorch.optim`."""
+    arguments: Callable[[OptimizerSpec], dict[str, Any]]
+    torch_only: Mapping[str, Any] = {}
+    ipu_only: Mapping[str, Any] = {}
 
 
-OPTIMIZERS: dict[str, tuple[Any, Callable[[Config], dict[str, Any]]]] = {
-    "sgd": (optim.SGD, lambda c: {"momentum": c.momentum}),
-    "sgd_combined": (optim.SGD, lambda c: {"momentum": c.momentum}),
-    "adam": (optim.Adam, lambda c: {"eps": c.optimizer_eps}),
-    "adamw": (optim.AdamW, lambda c: {"eps": c.optimizer_eps}),
-    "rmsprop": (optim.RMSprop, _rmsprop),
-    "rmsprop_tf": (timm.optim.RMSpropTF, _rmsprop),
+def _sgd(spec: OptimizerSpec) -> dict[str, Any]:
+    return {"momentum": spec.momentum}
+
+
+def _adam(spec: OptimizerSpec) -> dict[str, Any]:
+    return {"eps": spec.optimizer_eps}
+
+
+def _rmsprop(spec: OptimizerSpec) -> dict[str, Any]:
+    return {"alpha": spec.rmsprop_decay, "momentum": spec.momentum, "eps": spec.optimizer_eps}
+
+
+OPTIMIZERS = {
+    "sgd": Optimizer(optim.SGD, "SGD", _sgd, ipu_only={"use_combined_accum": False}),
+    "sgd_combined": Optimizer(optim.SGD, "SGD", _sgd, ipu_only={"use_combined_accum": True}),
+    "adam": Optimizer(optim.Adam, "Adam", _adam),
+    "adamw": Optimizer(optim.AdamW, "AdamW", _adam),
+    "rmsprop": Optimizer(optim.RMSprop, "RMSprop", _rmsprop),
+    "rmsprop_tf": Optimizer(
+        timm.optim.RMSpropTF, "RMSprop", _rmsprop, ipu_only={"use_tf_variant": True}
+    ),
     # timm's LAMB clips the gradient's norm unless told not to; the paper's does not.
-    "lamb": (timm.optim.Lamb, lambda c: {"eps": c.optimizer_eps, "max_grad_norm": None}),
+    "lamb": Optimizer(timm.optim.Lamb, "LAMB", _adam, torch_only={"max_grad_norm": None}),
 }
 
 
-def parameter_groups(model: nn.Module, config: Config) -> list[dict[str, Any]]:
-    """Groups that differ in decay or in rate. A group's rate is `lr_factor` times the run's."""
-    head = {id(parameter) for layer in head_of(model) for parameter in layer.parameters()}
+def parameter_groups(objective: Objective, spec: OptimizerSpec) -> list[dict[str, Any]]:
+    """Groups that differ in weight decay or in `lr_factor`, their multiple of the learning rate."""
+    factors = _lr_factors(objective.model, spec)
     groups: dict[tuple[float, float], list[nn.Parameter]] = {}
-    for parameter in model.parameters():
+    for parameter in objective.parameters():
         if parameter.requires_grad:
-            decay = config.weight_decay if parameter.ndim > 1 else 0.0
-            factor = config.head_lr_factor if id(parameter) in head else 1.0
-            groups.setdefault((decay, factor), []).append(parameter)
+            decay = spec.weight_decay if parameter.ndim > 1 else 0.0
+            groups.setdefault((decay, factors.get(id(parameter), 1.0)), []).append(parameter)
+    if not groups:
+        raise SettingsError("No parameter requires a gradient, so there is nothing to train.")
     return [
-        {"params": members, "weight_decay": decay, "lr": config.lr * factor, "lr_factor": factor}
+        {"params": members, "weight_decay": decay, "lr": spec.lr * factor, "lr_factor": factor}
         for (decay, factor), members in groups.items()
     ]
 
 
-def create_optimizer(model: nn.Module, config: Config, fused: bool) -> optim.Optimizer:
-    kind, options = OPTIMIZERS[config.optimizer]
+def _lr_factors(model: nn.Module, spec: OptimizerSpec) -> dict[int, float]:
+    factors = {}
+    if spec.layer_decay:
+        depths = parameter_depths(model)
+        deepest = max(depths.values())
+        for name, parameter in model.named_parameters():
+            factors[id(parameter)] = spec.layer_decay ** (deepest - depths[name])
+    head = [parameter for layer in head_of(model) for parameter in layer.parameters()]
+    return {**factors, **dict.fromkeys(map(id, head), spec.head_lr_factor)}
+
+
+def create_optimizer(objective: Objective, spec: OptimizerSpec, fused: bool) -> optim.Optimizer:
+    kind, _, arguments, options, _ = OPTIMIZERS[spec.optimizer]
     speed = {"fused": True} if fused and "fused" in inspect.signature(kind).parameters else {}
-    optimizer = kind(parameter_groups(model, config), lr=config.lr, **options(config), **speed)
-    if speed and kind is optim.SGD and config.momentum:
+    groups = parameter_groups(objective, spec)
+    optimizer = kind(groups, lr=spec.lr, **arguments(spec), **options, **speed)
+    if speed and kind is optim.SGD and spec.momentum:
         # Fused SGD leaves these uninitialised if the loss scaler skips its first update.
         for group in optimizer.param_groups:
             for parameter in group["params"]:
@@ -77,3 +112,6 @@ def load_optimizer_state(optimizer: optim.Optimizer, stored: Mapping[str, Any]) 
             if getattr(value, "shape", None) == parameter.shape and parameter.ndim:
                 # Fused kernels need the state laid out in memory as its parameter is.
                 values[name] = parameter.detach().clone().copy_(value)
+            elif name == "step" and optimizer.defaults.get("fused"):
+                # They read this on the device, and torch 2.0 leaves it where it was loaded.
+                values[name] = value.to(parameter.device, torch.float32)

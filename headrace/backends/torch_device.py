@@ -1,57 +1,69 @@
-"""The CPU and CUDA devices. They share all but the transfer and the choice of precision."""
+"""What the CPU and CUDA devices share: all but the transfer and the choice of precision."""
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import itertools
 import logging
-import os
+import random
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from headrace.backends.device import Device, Logits
 from headrace.backends.distributed.cluster import Cluster
 from headrace.backends.optimizers import create_optimizer, load_optimizer_state, optimizer_state
-from headrace.backends.transfer import PinnedTransfer
-from headrace.config.launch import Launch
+from headrace.backends.snapshot import BufferSnapshot
 from headrace.config.phases import phases_of
+from headrace.config.sections.device import DeviceSpec
 from headrace.config.sections.ipu import IpuSpec
+from headrace.config.sections.optimizer import OptimizerSpec
 from headrace.config.settings import FIELDS, Config, names_in
+from headrace.datasets.loading.loader import UpdateLoader
 from headrace.datasets.loading.stream import Stream
 from headrace.datasets.loading.updates import make_loader
 from headrace.datasets.order import deal, derive
 from headrace.errors import SettingsError
 from headrace.models.recompute import kept_modules, recomputing
-from headrace.objectives.classification import Objective
+from headrace.objectives.program import Program
 
 log = logging.getLogger(__name__)
 
 
 class TorchDevice(Device):
-    def __init__(
-        self, config: Config, cluster: Cluster, device: torch.device, compute: torch.dtype
-    ) -> None:
+    def __init__(self, config: Config, cluster: Cluster, device: torch.device) -> None:
         super().__init__(config, cluster)
-        self._device, self._compute = device, compute
-        self._phase, self._epoch = contextlib.ExitStack(), contextlib.ExitStack()
+        self._device, self._spec = device, config.spec(DeviceSpec)
+        self._phase, self._loading = contextlib.ExitStack(), contextlib.ExitStack()
+        self._epoch = contextlib.ExitStack()
+
+    @abc.abstractmethod
+    def _compute_type(self, training: bool) -> torch.dtype: ...
 
     def _send(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         return list(tensors)
 
+    def _make_loader(self, config: Config, stream: Stream, drop_last: bool) -> UpdateLoader:
+        return make_loader(config, stream, self.cluster.rank, self.cluster.size, drop_last)
+
     def _seed(self, key: int) -> None:
         torch.default_generator.manual_seed(key)
+        random.seed(key)
+        np.random.seed(key % 2**32)
 
-    def _autocast(self) -> Any:
-        if self._compute == torch.float32:
+    def _autocast(self, compute: torch.dtype) -> Any:
+        if compute == torch.float32:
             return contextlib.nullcontext()
-        return torch.autocast(self._device.type, self._compute)
+        return torch.autocast(self._device.type, compute)
 
     def settle(self, config: Config) -> Config:
+        self._spec = config.spec(DeviceSpec)  # a resumed run's own may have replaced the recipe's
         unused = [
             name for name in names_in(IpuSpec) if getattr(config, name) != FIELDS[name].default
         ]
@@ -69,61 +81,86 @@ class TorchDevice(Device):
         return config
 
     def start_phase(
-        self, objective: Objective, config: Config, stream: Stream, state: Mapping[str, Any] | None
+        self, program: Program, config: Config, stream: Stream, state: Mapping[str, Any] | None
     ) -> None:
-        self._objective, self._config = objective, config
-        self._place(objective.train())
-        self._model = objective.classifier.model
-        self.cluster.broadcast_tensors(list(self._model.state_dict().values()))
+        self._program, self._config, self._model = program, config, program.classifier.model
+        self._move(program.train())
+        self.cluster.broadcast_tensors(list(program.objective.state_dict().values()))
         kept = kept_modules(self._model, config.recompute_mode, config.recompute_checkpoints)
         self._phase.enter_context(recomputing(self._model, kept))
-        self._sync = self.cluster.gradient_sync(objective)
+        self._sync = self.cluster.gradient_sync(program)
         module = self._sync.module
         self._forward: Any = torch.compile(module) if config.compile else module
-        self._optimizer = create_optimizer(self._model, config, self._device.type == "cuda")
-        self._scaler = self._create_scaler(config) if self._compute == torch.float16 else None
+        spec = config.spec(OptimizerSpec)
+        self._optimizer = create_optimizer(program.objective, spec, self._device.type == "cuda")
+        self._compute = self._compute_type(training=True)
+        self._scaler = self._create_scaler(spec) if self._compute == torch.float16 else None
         if state is not None and "optimizer" in state:
             load_optimizer_state(self._optimizer, state)
             if self._scaler and state.get("scaler"):
                 self._scaler.load_state_dict(state["scaler"])
         elif state is not None:
             log.warning("An IPU's optimizer state cannot be used here, so the optimizer restarts.")
-        loader = make_loader(config, stream, self.cluster.rank, self.cluster.size, drop_last=True)
-        self._loader = self._phase.enter_context(loader)
+        self._buffers, self._is_stepping = BufferSnapshot(program.objective), False
+        self._stream: Stream | None = None
 
-    def start_epoch(self, epoch: int, position: int) -> None:
+    def start_epoch(self, stream: Stream, epoch: int, position: int) -> None:
         self._epoch.close()
+        if stream is not self._stream:
+            self._loading.close()
+            loader = self._make_loader(self._config, stream, drop_last=True)
+            self._stream, self._loader = stream, self._loading.enter_context(loader)
         self._inputs = self._epoch.enter_context(contextlib.closing(self._feed(epoch, position)))
 
-    def train(self, rate: float, loss_scale: float) -> torch.Tensor:
+    def train(self, lr: float, loss_scale: float) -> torch.Tensor:
+        if not self._model.training:  # a callback has evaluated it
+            self._program.train()
         total = self._config.micro_batches
         count = len(deal(total, self.cluster.rank, self.cluster.size))
         losses = []
+        self._buffers.take()
         for remaining in reversed(range(count)):
             key, inputs = next(self._inputs)
             self._seed(key)
             with self._sync.no_sync() if remaining else contextlib.nullcontext():
-                with self._autocast():
+                with self._autocast(self._compute):
                     loss = self._forward(*inputs)
-                share = loss * (self.cluster.size / total)  # the exchange takes a mean over ranks
+                share = loss * (self.cluster.size / total)  # the sync takes a mean over ranks
                 (self._scaler.scale(share) if self._scaler else share * loss_scale).backward()
             losses.append(loss.detach())
         self._sync.finish()
-        self._update(rate, loss_scale)
+        self._is_stepping = True
+        self._buffers.discard()
+        self._step(lr, loss_scale)
+        self._is_stepping = False
         return torch.stack(losses).sum(0, keepdim=True) / total
 
-    def _update(self, rate: float, loss_scale: float) -> None:
-        for group in self._optimizer.param_groups:
-            group["lr"] = rate * group["lr_factor"]
-        if self._scaler:
-            self._scaler.step(self._optimizer)
-            self._scaler.update()
+    def _step(self, lr: float, loss_scale: float) -> None:
+        groups, scaler = self._optimizer.param_groups, self._scaler
+        for group in groups:
+            group["lr"] = lr * group["lr_factor"]
+        used = [p for group in groups for p in group["params"] if p.grad is not None]
+        if loss_scale != 1 and not scaler:
+            torch._foreach_div_([p.grad for p in used], loss_scale)
+        if self._config.clip_grad:
+            if scaler:
+                scaler.unscale_(self._optimizer)
+            nn.utils.clip_grad_norm_(used, self._config.clip_grad)
+        if scaler:
+            scaler.step(self._optimizer)
+            scaler.update()
         else:
-            if loss_scale != 1:
-                gradients = [p.grad for p in self._model.parameters() if p.grad is not None]
-                torch._foreach_div_(gradients, loss_scale)
             self._optimizer.step()
         self._optimizer.zero_grad(set_to_none=True)
+
+    @torch.no_grad()
+    def after_update(self, step: int, steps: int) -> None:
+        self._program.objective.after_update(step, steps)
+
+    def rewind(self) -> bool:
+        self._buffers.restore()
+        self._optimizer.zero_grad(set_to_none=True)
+        return not self._is_stepping
 
     def _feed(self, epoch: int, start: int) -> Any:
         """Each micro-batch's seed, and its inputs on the device."""
@@ -132,7 +169,10 @@ class TorchDevice(Device):
             for position, images, labels, _ in batches:
                 self.data_wait += time.perf_counter() - began
                 key = derive("dropout", self._config.seed, epoch, position)
-                inputs = self._send(images, labels, self._objective.draw(epoch, position, images))
+                views = list(images) if isinstance(images, (list, tuple)) else [images]
+                mix = self._program.mixing.sample(epoch, position, len(labels), views[0])
+                *views, labels, mix = self._send(*views, labels, mix)
+                inputs = views if isinstance(images, (list, tuple)) else views[0], labels, mix
                 if self._config.data == "synthetic":
                     batches.close()
                     yield from itertools.repeat((key, inputs))
@@ -154,102 +194,39 @@ class TorchDevice(Device):
         return {**optimizer_state(self._optimizer), "scaler": scaler}
 
     def finish_phase(self) -> None:
-        self._epoch.close()
-        self._phase.close()
+        for stack in (self._epoch, self._loading, self._phase):
+            stack.close()
         for name in ("_sync", "_forward", "_optimizer"):  # DDP's hooks go with its wrapper
             vars(self).pop(name, None)
 
     def classify(self, classifier: nn.Module, config: Config, stream: Stream) -> Iterator[Logits]:
-        self._place(classifier)
+        self._move(classifier)
         self.cluster.broadcast_tensors(list(classifier.buffers()))
         # Whole micro-batches are dealt, so each image has the same neighbours on any cluster.
         each_rank_one = replace(config, replicas=self.cluster.size, gradient_accumulation=1)
-        loader = make_loader(each_rank_one, stream, self.cluster.rank, self.cluster.size, False)
+        loader = self._make_loader(each_rank_one, stream, drop_last=False)
         modes = [(module, module.training) for module in classifier.modules()]
         classifier.eval()
+        compute = self._compute_type(training=False)
         try:
             for position, images, labels, valid in loader.micro_batches(0):
-                with torch.no_grad(), self._autocast():
+                with torch.no_grad(), self._autocast(compute):
                     logits = classifier(*self._send(images))
                 yield Logits(position, labels, valid, logits.float().cpu())
         finally:
             for module, training in modes:
                 module.training = training
 
-    def _place(self, module: nn.Module) -> None:
+    def _move(self, module: nn.Module) -> None:
         module.to(self._device)
         for parameter in module.parameters():
             if parameter.ndim == 4:
                 parameter.data = parameter.data.to(memory_format=torch.channels_last)
 
-    def _create_scaler(self, config: Config) -> Any:
+    def _create_scaler(self, spec: OptimizerSpec) -> Any:
         """It starts at the recipe's scale, if there is one, and adapts from there."""
-        scale = config.initial_loss_scaling or config.loss_scaling
+        scale = spec.initial_loss_scaling or spec.loss_scaling
         start = 2.0**16 if scale == 1 else scale
         if hasattr(torch.amp, "GradScaler"):
             return torch.amp.GradScaler(self._device.type, start)
         return torch.cuda.amp.GradScaler(start)
-
-
-class CpuDevice(TorchDevice):
-    name = "cpu"
-
-    def __init__(self, config: Config, cluster: Cluster) -> None:
-        super().__init__(config, cluster, torch.device("cpu"), torch.float32)
-        if config.precision != "32.32":
-            log.info(f"Precision {config.precision} runs as float32 on the CPU.")
-
-    @classmethod
-    def is_available(cls) -> bool:
-        return True
-
-    @classmethod
-    def claim(cls, launch: Launch) -> None:
-        pass
-
-
-class CudaDevice(TorchDevice):
-    def __init__(self, config: Config, cluster: Cluster) -> None:
-        device = torch.device("cuda", torch.cuda.current_device())
-        compute = {"32.32": torch.float32, "bfloat16": torch.bfloat16}.get(config.precision)
-        if compute == torch.bfloat16 and torch.cuda.get_device_capability(device) < (8, 0):
-            log.info("This GPU has no bfloat16, so it computes in float16 with a loss scaler.")
-            compute = None
-        if config.precision == "16.16":
-            log.info("Precision 16.16 keeps float32 master weights on a GPU, as 16.32 does.")
-        super().__init__(config, cluster, device, compute or torch.float16)
-        self.name = f"cuda ({torch.cuda.get_device_name(device)})"
-        self._transfer = PinnedTransfer(device)
-        torch.backends.cudnn.benchmark = not config.deterministic
-        if config.deterministic:
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            torch.use_deterministic_algorithms(True)
-
-    @classmethod
-    def is_available(cls) -> bool:
-        return torch.cuda.is_available()
-
-    @classmethod
-    def claim(cls, launch: Launch) -> None:
-        if not cls.is_available():
-            raise SettingsError(
-                f"device is cuda, but torch {torch.__version__} finds no GPU. Check `nvidia-smi` "
-                "and that torch is a CUDA build, or use --device cpu."
-            )
-        count = torch.cuda.device_count()
-        # Slurm, or a wrapper under mpirun, may show each process only a GPU of its own.
-        masked = launch.launcher == "slurm" or "CUDA_VISIBLE_DEVICES" in os.environ
-        bound = count == 1 and masked and launch.launcher != "torchrun"
-        if launch.local_size > count and not bound:
-            raise SettingsError(
-                f"This machine runs {launch.local_size} processes but has {count} GPUs. "
-                "Launch one process per GPU."
-            )
-        torch.cuda.set_device(launch.local_rank % count)
-
-    def _send(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        return self._transfer(*tensors)
-
-    def _seed(self, key: int) -> None:
-        super()._seed(key)
-        torch.cuda.manual_seed(key)

@@ -12,10 +12,11 @@ from collections.abc import Sequence
 
 import headrace
 from headrace.cli import bench, check, embed, export, pack, predict, recipes, train, validate
-from headrace.cli.console import logging_to_stderr, print_error
+from headrace.cli.console import print_error
 from headrace.cli.flags import Parser
 from headrace.config.launch import detect_launch
 from headrace.errors import HeadraceError, first_line, suggest
+from headrace.messages import logging_to_stderr
 from headrace.streams import discard_unwritable, guarded_streams
 
 COMMANDS = {

@@ -2,52 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-import logging
 import re
 import sys
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from headrace.errors import printable
 
-LOADING = "headrace.datasets.loading.stream"
 _INVISIBLE = re.compile(r"[\xa0\xad\u2000-\u200b\u202f\u2060\ufeff]")
-
-
-class _Handler(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__()
-        self._warned: set[str] = set()
-
-    def emit(self, record: logging.LogRecord) -> None:
-        text = printable(record.getMessage(), lines=True)
-        if record.levelno >= logging.WARNING:
-            if text in self._warned:
-                return
-            self._warned.add(text)
-            text = f"warning: {text}"
-        bars = sys.modules.get("tqdm")
-        (bars.tqdm.write if bars else print)(text, file=sys.stderr)
-
-
-@contextlib.contextmanager
-def logging_to_stderr(rank: int) -> Iterator[None]:
-    """Other ranks speak only of corrupt images, which rank 0 does not see."""
-    logger, handler = logging.getLogger("headrace"), _Handler()
-    handler.addFilter(lambda record: rank == 0 or record.name.startswith(LOADING))
-    before = logger.level, logger.propagate
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
-    with contextlib.suppress(AttributeError):
-        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(before[0])
-        logger.propagate = before[1]
 
 
 def print_error(message: str, rank: int = 0) -> None:

@@ -1,28 +1,35 @@
-"""What a run would do, worked out without data, a device or torch."""
+"""What a run would do, worked out without data or a device."""
 
 from __future__ import annotations
 
 import textwrap
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from headrace.config.checks import check_for_ipu
+from headrace.config.checks import check_for_ipu, check_new_run
 from headrace.config.launch import detect_launch
 from headrace.config.phases import phases_of, with_preprocessing
 from headrace.config.recipes import to_yaml
 from headrace.config.sections.preprocessing import PreprocessingSpec
 from headrace.config.settings import Config
 from headrace.datasets.sources.metadata import read_metadata
+from headrace.datasets.storage import locate
 from headrace.datasets.transforms.presets import make_plan
+from headrace.train.request import Request
 
 
-def dry_run(config: Config, show: bool) -> dict[str, Any]:
-    if config.pretrained or config.weights:
+def dry_run(request: Request, show: bool) -> dict[str, Any]:
+    config = request.config
+    if not request.resume:
+        check_new_run(config)
+    if config.pretrained or config.weights or "model" in request.stated:
+        from headrace.models.factory import require_known
         from headrace.models.weights import open_weights, with_weights_preprocessing
 
-        config = with_weights_preprocessing(config, open_weights(config.weights))
-    config = replace(with_preprocessing(config), replicas=config.replicas or detect_launch().size)
+        require_known(config.model)
+        config = with_weights_preprocessing(config, request.weights or open_weights(config.weights))
+    config = with_preprocessing(config)
+    config = replace(config, replicas=config.replicas or detect_launch().size)
     if config.device == "ipu":
         check_for_ipu(config)
     sections = {"Settings": to_yaml(config).rstrip()}
@@ -36,6 +43,8 @@ def dry_run(config: Config, show: bool) -> dict[str, Any]:
             f"accumulation {c.gradient_accumulation} × replicas {c.replicas}\n{plans[phase.name]}"
         )
     sections["Validation"] = plans["validation"] = _plan(config, "validation", augment=False)
+    if config.auto_settings:
+        sections["Chosen from the data and the model"] = ", ".join(config.auto_settings)
     if show:
         print("\n\n".join(f"{k}\n{textwrap.indent(v, '  ')}" for k, v in sections.items()))
     return {
@@ -47,7 +56,9 @@ def dry_run(config: Config, show: bool) -> dict[str, Any]:
 
 def _plan(config: Config, split: str, augment: bool) -> str:
     """If the dataset happens to be there, its metadata shows what would be stripped."""
-    applied = read_metadata(Path(config.data_path), split).applied_steps if config.data_path else ()
+    applied = (
+        read_metadata(locate(config.data_path), split).applied_steps if config.data_path else ()
+    )
     on_host = config.normalizes_on_host or config.normalization_location == "none"
     device = "" if on_host else f"\ndevice   Normalize({config.mean}, {config.std})"
     return f"{make_plan(config.spec(PreprocessingSpec), augment, applied)}{device}"

@@ -74,7 +74,7 @@ def _print_csv(records: Iterable[dict[str, Any]], with_ids: bool) -> None:
         cells = [_as_text(record[key]) for key in keys]
         altered += with_ids and cells[0] != record["id"]
         answers = [
-            (rank, _as_text(each["class"]), f"{each['probability']:.6f}")
+            (str(rank), _as_text(each["class"]), f"{each['probability']:.6f}")
             for rank, each in enumerate(record["top"], 1)
         ]
         writer.writerows([*cells, *answer] for answer in answers or [("", "", "")])

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import argparse
 import sys
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
+from headrace.api.request import request_for
 from headrace.cli import flags
-from headrace.cli.tuning import tune_process
+from headrace.cli.tuning import tune_allocator
 from headrace.config.launch import detect_launch
-from headrace.config.settings import Config
-from headrace.errors import SettingsError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,48 +22,49 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any] | None:
-    run_dir = flags.stated_settings(arguments).get("run_dir")
-    own_settings = Path(arguments.config or Path(run_dir or "", "config.yaml"))
-    is_a_runs = (
-        own_settings.name == "config.yaml" and own_settings.with_name("metrics.jsonl").exists()
-    )
-    if arguments.resume and is_a_runs and not arguments.config_file:
-        # The run may have been moved or copied since it wrote its own folder's name.
-        arguments.config = str(own_settings)
-        config = replace(flags.config_from(arguments), run_dir=run_dir or str(own_settings.parent))
-    else:
-        config = flags.config_from(arguments)
-        if arguments.resume and run_dir and config.data == "auto" and not config.data_path:
-            raise SettingsError(
-                f"{run_dir} holds no run to resume. Check the path, or give a --data-path to "
-                "start one there."
-            )
+    settings = flags.stated_settings(arguments)
+    request = request_for(arguments.config, arguments.config_file, settings, arguments.resume)
     if arguments.dry_run:
         from headrace.cli.dry_run import dry_run
 
-        return dry_run(config, show=not arguments.json)
-    return _train(config, Path(arguments.config or config.model.replace(":", "-")).stem, arguments)
+        return dry_run(request, show=not arguments.json)
+
+    from headrace.api.fit import launch
+    from headrace.train.request import Parts
+    from headrace.train.resuming import resume_command
+
+    tune_allocator()
+    ended, signal_number = launch(request, Parts())
+    speaks = detect_launch().rank == 0
+    if signal_number:
+        if speaks:
+            stopped = f"Stopped and saved at step {ended.summary['steps']:,}. To carry on:"
+            print(f"{stopped}\n  {resume_command(ended.path)}", file=sys.stderr)
+        raise SystemExit(128 + signal_number)
+    if not speaks:
+        return None
+    if "compiled" in ended.summary:
+        print(f"Compiled the programs for: {', '.join(ended.summary['compiled'])}.")
+        return ended.summary
+    _show(ended.summary)
+    print(f"The checkpoints and report.html are in {ended.path}")
+    return {**ended.summary, "run_dir": str(ended.path)}
 
 
-def _train(config: Config, name: str, arguments: argparse.Namespace) -> dict[str, Any] | None:
-    from headrace.train.evaluation import describe_score
-    from headrace.train.run import train
-    from headrace.train.signals import Stopped
+def _show(summary: Mapping[str, Any]) -> None:
+    from headrace.train.scores import CHOSE_EPOCH, describe_interval, describe_score
 
-    tune_process()
-    try:
-        summary = train(config, name, arguments.resume)
-    except Stopped as stop:
-        if detect_launch().rank == 0:
-            print(stop, file=sys.stderr)
-        raise SystemExit(stop.exit_status) from None
-    if summary and "compiled" in summary:
-        print(f"Compiled the programs for: {', '.join(summary['compiled'])}.")
-    elif summary:
-        score, best = summary["validation"], summary["best"]
-        ending = f": validation {describe_score(score)}" if score else ""
-        print(f"Finished {summary['steps']:,} updates{ending}.")
-        if best and score and best["top1"] > score["top1"]:
-            print(f"The best checkpoint, from step {best['step']:,}, has {describe_score(best)}.")
-        print(f"The checkpoints and report.html are in {summary['run_dir']}")
-    return summary
+    def in_full(score: Mapping[str, Any]) -> str:
+        known = "top1_interval" in score  # a best.pt of release 0.1 has none
+        return describe_score(score) + (f", 95% CI {describe_interval(score)}" if known else "")
+
+    last, best, test = summary["validation"], summary["best"], summary["test"]
+    done = f"{summary['steps']:,} updates" if summary["steps"] else "the linear probe"
+    print(f"Finished {done}" + (f": validation {in_full(last)}." if last else "."))
+    if best and best["step"] != summary["steps"]:
+        origin = f"step {best['step']:,}" if best["step"] else "the linear probe"
+        print(f"The best checkpoint, from {origin}, has {in_full(best)}. `predict` uses that.")
+    if best and best["chose_epoch"]:
+        print(CHOSE_EPOCH)
+    if test:
+        print(f"On the test split, scored once, it has {in_full(test)}.")

@@ -1,4 +1,4 @@
-"""Settings for the whole process. A command may make them; importing Headrace never does."""
+"""Settings that last as long as the process. A command may make them; a Python call never does."""
 
 from __future__ import annotations
 
@@ -16,6 +16,10 @@ def tune_process() -> None:
 
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(min(torch.get_num_threads(), cores_per_process()))
+    tune_allocator()
+
+
+def tune_allocator() -> None:
     tuned_by_user = any(name.startswith("MALLOC_") for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not tuned_by_user:
         # Keep freed activations in the heap. Otherwise each update returns them to the system,

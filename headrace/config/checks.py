@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from headrace.config.model_names import is_user_model, timm_name
 from headrace.config.phases import phases_of, stage_count
+from headrace.config.sections.model import DROPOUTS
 from headrace.config.settings import Config
 from headrace.errors import SettingsError
 
@@ -15,10 +16,26 @@ def check_settings(config: Config) -> None:
         raise SettingsError(contradiction)
 
 
+def check_new_run(config: Config) -> None:
+    """What a stored run may have been started with, and no new one should."""
+    if config.lr_schedule == "step" and not config.lr_epoch_decay:
+        raise SettingsError(
+            "lr_schedule is step, but lr_epoch_decay names no epochs, so the learning rate would "
+            "never fall. Give them, as in --lr-epoch-decay 30 60, or use constant."
+        )
+
+
 def check_for_ipu(config: Config) -> None:
     """What no IPU can train with, whatever the machine."""
     if config.precision == "bfloat16":
         raise SettingsError("An IPU has no bfloat16. Set precision to 16.16, 16.32 or 32.32.")
+    if config.initial_image_size:
+        raise SettingsError("An IPU compiles for one image size. Remove initial_image_size.")
+    if config.clip_grad and config.optimizer in ("lamb", "rmsprop", "rmsprop_tf"):
+        raise SettingsError(
+            f"PopTorch's {config.optimizer} cannot clip gradients. Remove clip_grad, or use sgd, "
+            "adam or adamw."
+        )
     stages = stage_count(config)
     for phase in phases_of(config):
         accumulation = phase.config.gradient_accumulation
@@ -45,7 +62,7 @@ def _contradictions(c: Config) -> Iterator[str]:
             yield f"There are no pretrained weights with this {name}. Set it to {plain}."
         if getattr(c, name) != plain and not timm_name(c.model).startswith("efficientnet_b"):
             yield f"{name} is for efficientnet-b0 to -b7, but model is {c.model}. Remove it."
-    for name in ("dropout", "drop_path"):
+    for name in DROPOUTS:
         if getattr(c, name) and is_user_model(c.model):
             yield f"{name} is for timm's models, and model is {c.model}. Set it in that code."
     for name in ("mean", "std"):
@@ -82,6 +99,13 @@ def _contradictions(c: Config) -> Iterator[str]:
             "fine_tune_first_trainable_layer is for the fine-tuning phase, but fine_tune_epoch "
             "is 0. Set it to 1 or more, or remove the layer."
         )
+    if c.early_stopping and c.validation_mode != "during":
+        yield (
+            f"early_stopping watches each epoch's score, but validation_mode is "
+            f"{c.validation_mode}. Set that to during, or remove early_stopping."
+        )
+    if not (c.epochs or c.training_steps or c.linear_probe):
+        yield "epochs must be at least 1, unless linear_probe is to be the whole run."
     if c.weight_avg_N == 0:
         yield "weight_avg_N cannot be 0. Give a number of epochs, or -1 for all."
     stages = stage_count(c)

@@ -24,6 +24,13 @@ def is_user_model(name: str) -> bool:
     return ":" in name and not name.startswith(HUB_PREFIXES)
 
 
+def is_transformers_model(name: str) -> bool:
+    """Whether it names a publisher's model on the hub, or a folder, in the Transformers format."""
+    if ":" in name or name.startswith("timm/"):
+        return False
+    return "/" in name or Path(name, "preprocessor_config.json").is_file()
+
+
 def model_file(name: str) -> Path | None:
     """The file of a name such as models/net.py:build."""
     place = name.rpartition(":")[0]
@@ -31,7 +38,7 @@ def model_file(name: str) -> Path | None:
 
 
 def timm_name(name: str) -> str:
-    if ":" in name:
+    if ":" in name or is_transformers_model(name):
         return name
     architecture, dot, tag = re.sub("^timm/", "", name).partition(".")
     architecture = architecture.lower().replace("-", "_")

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from headrace.config.model_names import natural_size
 from headrace.config.sections.preprocessing import IMAGENET_MEAN, IMAGENET_STD, scaled
 from headrace.config.settings import Config
+
+HALF_RESOLUTION_LR = 0.25
+"""Graphcore's, for plain SGD after training from scratch at half the size. It wrecks others."""
 
 
 @dataclass(frozen=True)
@@ -41,9 +45,16 @@ def main_phase(config: Config) -> Phase:
 
 
 def fine_tuning_phase(config: Config) -> Phase:
-    """Plain SGD at full size, on the crops that validation will see."""
+    """At full size, on the crops that validation will see."""
+    lr = config.fine_tune_lr
+    if lr is None and config.half_res_training and not (config.pretrained or config.weights):
+        lr = HALF_RESOLUTION_LR
+    plain_sgd = {"optimizer": "sgd", "momentum": 0.0, "head_lr_factor": 1.0, "layer_decay": None}
+    optimizer: dict[str, Any] = {"lr": config.lr / 10} if lr is None else {**plain_sgd, "lr": lr}
     settings = replace(
         with_preprocessing(config),
+        **optimizer,
+        initial_image_size=None,
         half_res_training=False,
         train_image_size=None,
         epochs=config.fine_tune_epoch or config.epochs,
@@ -52,10 +63,6 @@ def fine_tuning_phase(config: Config) -> Phase:
         gradient_accumulation=(
             config.fine_tune_gradient_accumulation or config.gradient_accumulation
         ),
-        optimizer="sgd",
-        momentum=0.0,
-        lr=config.fine_tune_lr,
-        head_lr_factor=1.0,
         lr_schedule="cosine",
         lr_scheduler_freq=0.0,
         warmup_epochs=0.0,

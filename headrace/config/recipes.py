@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Dict
 
 import yaml
 
@@ -22,6 +24,10 @@ _PACKAGED = Path(__file__).with_name("shipped")
 SHIPPED = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "configs"
 
 NO_PATH_DATA = ("shapes", "generated", "synthetic")
+
+
+class ShippedLayer(Dict[str, Any]):
+    """The settings of one of our recipes, which a later release may improve."""
 
 
 def layers_of(
@@ -53,8 +59,21 @@ def combine(layers: Sequence[Mapping[str, Any]], beneath: Config | None = None) 
     if any(name.startswith("efficientnet_") for name in stated):
         stated.setdefault("model", "efficientnet-b0")
     config = Config(**stated)
+    if config.fallback_model and _needs_fallback(config):
+        config = replace(config, model=config.fallback_model)
     check_settings(config)
     return config
+
+
+def stated_in(layers: Sequence[Mapping[str, Any]]) -> set[str]:
+    """The settings that the user's own layers decide."""
+    below: dict[str, Any] = {}
+    stated: set[str] = set()
+    for layer in layers:
+        own = {**_implied_by(layer, below), **layer}
+        below.update(own)
+        stated |= set() if isinstance(layer, ShippedLayer) else set(own)
+    return stated
 
 
 def from_stored(settings: Mapping[str, Any]) -> Config:
@@ -69,6 +88,16 @@ def to_yaml(config: Config) -> str:
 
 def shipped_recipes() -> dict[str, Path]:
     return {path.stem: path for path in sorted(SHIPPED.glob("*.yaml"))}
+
+
+def _needs_fallback(c: Config) -> bool:
+    """Without the extra; or under settings that were written for the fallback's own modules."""
+    names_modules = (
+        c.pipeline_splits or c.recompute_checkpoints or c.fine_tune_first_trainable_layer
+    )
+    if not c.pretrained or names_modules or c.small_stem or c.device == "ipu":
+        return True
+    return not importlib.util.find_spec("transformers")
 
 
 def _recipe_layers(name: str | None, via: Sequence[Path] = ()) -> list[dict[str, Any]]:
@@ -95,18 +124,28 @@ def _file_layers(
     base = _recipe_layers(recipe.about.get("base"), [*via, file.path.resolve()])
     # A run's config.yaml lists every setting that its release had, and means no others.
     is_released_run = recipe.about.get("format_version") == "1" and "run_dir" in recipe.settings
-    return [*base, {**RELEASED_VALUES, **recipe.settings} if is_released_run else recipe.settings]
+    own = {**RELEASED_VALUES, **recipe.settings} if is_released_run else recipe.settings
+    return [*base, ShippedLayer(own) if file.path.parent == SHIPPED else own]
 
 
 def _implied_by(layer: Mapping[str, Any], below: Mapping[str, Any]) -> dict[str, Any]:
     """What must give way beneath `layer`, so that each of its settings takes effect."""
     implied: dict[str, Any] = {}
+    if below.get("auto_settings"):
+        crops = ("train_crop", "min_crop_area", "crop_ratio", "use_bbox_info")
+        decided = {*layer, *["resize_mode"] * any(name in layer for name in crops)}
+        decided -= {"resize_mode"} if layer.get("resize_mode") == "auto" else set()
+        implied["auto_settings"] = tuple(n for n in below["auto_settings"] if n not in decided)
+    if "model" in layer:
+        implied["fallback_model"] = None
     if "epochs" in layer:
         implied["training_steps"] = None
     if "image_size" in layer or layer.get("half_res_training"):
         implied["train_image_size"] = None
     if layer.get("lr_schedule", "step") != "step":
         implied["lr_epoch_decay"] = ()
+    if layer.get("validation_mode", "during") != "during":
+        implied["early_stopping"] = None
     if "warmup_epochs" in layer:
         implied["warmup_steps"] = None
     if "loss_scaling" in layer and below.get("initial_loss_scaling") == below.get("loss_scaling"):
@@ -131,6 +170,7 @@ def _implied_by(layer: Mapping[str, Any], below: Mapping[str, Any]) -> dict[str,
     if "model" in below and model != timm_name(below["model"]):
         # These name parts of the model that is being replaced, or suit only its family.
         implied.update(pipeline_splits=(), recompute_checkpoints=())
+        implied.update(hidden_dropout=None, attention_dropout=None)
         if is_user_model(model):
             implied.update(dropout=None, drop_path=None)
         if not model.startswith("efficientnet_b"):

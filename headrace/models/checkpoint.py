@@ -18,8 +18,10 @@ from headrace.config.settings import Config
 from headrace.datasets.transforms.presets import describe_validation
 from headrace.errors import HeadraceError
 from headrace.files import user_path
+from headrace.models.architecture import rebuild_architecture
 from headrace.models.classifier import Classifier
 from headrace.models.factory import create_model
+from headrace.models.transformers_format import TransformersClassifier, with_current_names
 
 CHECKPOINT_VERSION = 1
 
@@ -78,6 +80,7 @@ def locate(path: str | Path) -> Path:
 def read_file(path: Path) -> Any:
     """Any file of tensors and plain values. Nothing else in it is unpickled."""
     try:
+        path.open("rb").close()  # the readers below would hide the cause
         if path.suffix == ".safetensors":
             from safetensors.torch import load_file
 
@@ -87,11 +90,17 @@ def read_file(path: Path) -> Any:
                 if archive.testzip():  # torch writes these checksums, but never checks them
                     raise zipfile.BadZipFile
         return torch.load(path, map_location="cpu", weights_only=True)
+    except PermissionError as error:
+        raise _no_permission(path) from error
     except Exception:
         raise CorruptCheckpoint(
             f"{path} is corrupt, or holds more than tensors and plain values. "
             "Use another checkpoint, or a plain state dict."
         ) from None
+
+
+def _no_permission(path: Path) -> HeadraceError:
+    return HeadraceError(f"There is no permission to read {path}. Change it, as with `chmod +r`.")
 
 
 def is_ours(content: Any) -> bool:
@@ -113,10 +122,19 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
     return content
 
 
-def restored_model(config: Config, content: Mapping[str, Any], origin: object) -> nn.Module:
-    model = create_model(config, len(content["classes"]))
+def restored_model(
+    config: Config, content: Mapping[str, Any], origin: object, module: nn.Module | None = None
+) -> nn.Module:
+    """`module` takes the weights, in place of the model that the checkpoint describes."""
+    weights, architecture, model = content["model"], content.get("architecture", {}), module
+    if model is None and architecture is not None and "pickle" not in architecture:
+        model = create_model(config, len(content["classes"]), architecture=architecture)
+    elif model is None:
+        model = rebuild_architecture(architecture, origin)
+    if isinstance(model, TransformersClassifier):
+        weights = with_current_names(model, weights)
     try:
-        model.load_state_dict(content["model"])
+        model.load_state_dict(weights)
     except RuntimeError as error:
         raise HeadraceError(
             f"{origin} no longer fits {config.model}: {' '.join(str(error).split())[:300]} "
@@ -125,11 +143,11 @@ def restored_model(config: Config, content: Mapping[str, Any], origin: object) -
     return model
 
 
-def load_trained(path: str | Path) -> Trained:
+def load_trained(path: str | Path, module: nn.Module | None = None) -> Trained:
     content = read_checkpoint(path)
     config = from_stored(content["settings"])
     classifier = Classifier(
-        restored_model(config, content, path), config.spec(PreprocessingSpec)
+        restored_model(config, content, path, module), config.spec(PreprocessingSpec)
     ).eval()
     facts = content.get("multi_label", False), content.get("step"), "training" in content
     return Trained(classifier, config, content["classes"], content.get("dataset"), *facts)

@@ -40,12 +40,19 @@ class Classifier(nn.Module):
         return self.logits(self.prepare(images))
 
     def logits(self, prepared: torch.Tensor) -> torch.Tensor:
-        try:
-            return self.model(prepared)
-        except (AssertionError, RuntimeError, ValueError) as error:
-            if not _WRONG_SIZE.search(str(error)):
-                raise
-            raise SettingsError(
-                f"The model cannot take micro-batches of {len(prepared)} at {prepared.shape[-1]} "
-                f"pixels: {first_line(error)}. Change --image-size or --micro-batch-size."
-            ) from error
+        return run_model(self.model, prepared)
+
+
+def run_model(model: nn.Module, images: torch.Tensor) -> torch.Tensor:
+    """torch and timm have no type for an input of the wrong size, so only their words tell."""
+    try:
+        output = model(images)
+    except (AssertionError, RuntimeError, ValueError) as error:
+        if not _WRONG_SIZE.search(str(error)):
+            raise
+        raise SettingsError(
+            f"The model cannot take micro-batches of {len(images)} at {images.shape[-1]} "
+            f"pixels: {first_line(error)}. Change --image-size or --micro-batch-size."
+        ) from error
+    # Transformers' classifiers, and torchvision's Inception in training, give an object.
+    return output if isinstance(output, torch.Tensor) else getattr(output, "logits", output)

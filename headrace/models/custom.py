@@ -9,6 +9,7 @@ import logging
 import os
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 
@@ -16,6 +17,7 @@ import torch
 from torch import nn
 
 from headrace.config.model_names import model_file
+from headrace.config.sections.preprocessing import ImageSize, height_width
 from headrace.errors import SettingsError, first_line, suggest
 
 log = logging.getLogger(__name__)
@@ -24,7 +26,7 @@ _folders: dict[str, str] = {}
 """Where each model file was last imported from, by its module's name."""
 
 
-def build_custom(name: str, num_classes: int, image_size: int) -> nn.Module:
+def find_builder(name: str) -> Callable[..., object]:
     place, _, function = name.rpartition(":")
     module = _import(name)
     build = getattr(module, function, None)
@@ -32,6 +34,11 @@ def build_custom(name: str, num_classes: int, image_size: int) -> nn.Module:
         raise SettingsError(
             f"{place} has no function '{function}'.{suggest(function, dir(module))}"
         )
+    return build
+
+
+def build_custom(name: str, num_classes: int, image_size: ImageSize) -> nn.Module:
+    build = find_builder(name)
     parameters = inspect.signature(build).parameters.values()
     by_name = any(p.name == "num_classes" or p.kind == p.VAR_KEYWORD for p in parameters)
     try:
@@ -99,14 +106,14 @@ def _look_in(folder: str) -> None:
     importlib.invalidate_caches()
 
 
-def _fill_lazy_layers(model: nn.Module, image_size: int) -> None:
+def _fill_lazy_layers(model: nn.Module, image_size: ImageSize) -> None:
     tensors = [*model.parameters(), *model.buffers()]
     if any(
         isinstance(each, (nn.UninitializedParameter, nn.UninitializedBuffer)) for each in tensors
     ):
         modes = [(module, module.training) for module in model.modules()]
         with torch.no_grad():
-            model.eval()(torch.zeros(1, 3, image_size, image_size))
+            model.eval()(torch.zeros(1, 3, *height_width(image_size)))
         for module, training in modes:
             module.training = training
 

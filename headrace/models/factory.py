@@ -2,31 +2,54 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import timm
 import torch
 from torch import nn
 
-from headrace.config.model_names import SHORT_NAMES, is_user_model, natural_size, timm_name
+from headrace.config.model_names import (
+    SHORT_NAMES,
+    is_transformers_model,
+    is_user_model,
+    natural_size,
+    timm_name,
+)
+from headrace.config.sections.model import ModelSpec
 from headrace.config.settings import Config
 from headrace.errors import HeadraceError, SettingsError, first_line, some_of, suggest
-from headrace.models.custom import build_custom
+from headrace.models import transformers_format
+from headrace.models.custom import build_custom, find_builder
 from headrace.models.efficientnet import EFFICIENTNET_SCALES, scaled_efficientnet
 from headrace.models.norms import replace_norms
 
 
-def create_model(config: Config, num_classes: int, from_hub: bool = False) -> nn.Module:
-    """A model whose fresh weights follow from the seed alone."""
+def create_model(
+    config: Config,
+    num_classes: int,
+    from_hub: bool = False,
+    architecture: Mapping[str, Any] | None = None,
+) -> nn.Module:
+    """A model whose fresh weights follow from the seed alone.
+
+    A checkpoint's `architecture` builds a Transformers model with no model hub.
+    """
+    spec = config.spec(ModelSpec)
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(config.seed % 2**64)
-        if is_user_model(config.model):
-            size = config.image_size or natural_size(config.model)
-            model = build_custom(config.model, num_classes, size)
+        torch.default_generator.manual_seed(spec.seed % 2**64)
+        if is_user_model(spec.model):
+            model = build_custom(
+                spec.model, num_classes, spec.image_size or natural_size(spec.model)
+            )
+        elif is_transformers_model(spec.model):
+            stored = (architecture or {}).get("transformers")
+            model = transformers_format.build(spec, num_classes, from_hub, stored)
         else:
-            model = _timm_model(config, num_classes, from_hub)
-        if config.small_stem:
-            _shrink_stem(model, config.model)
+            model = _timm_model(spec, num_classes, from_hub)
+        if spec.small_stem:
+            _shrink_stem(model, spec.model)
     replace_norms(
         model,
         config.norm_type,
@@ -66,6 +89,33 @@ def published_settings(name: str) -> dict[str, Any]:
     return dict(vars(timm.get_pretrained_cfg(timm_name(name)) or timm.models.PretrainedCfg()))
 
 
+def require_known(name: str) -> None:
+    """Refuse a name that builds no model, without building one."""
+    if is_user_model(name):
+        find_builder(name)
+    elif is_transformers_model(name):
+        transformers_format.patch_size(name)
+    else:
+        published_settings(name)
+
+
+def designed_size(name: str) -> int:
+    """The input size of a model that starts from fresh weights."""
+    if is_user_model(name) or is_transformers_model(name):
+        return natural_size(name)
+    size = published_settings(name)["input_size"][-1]
+    # timm's weights for these were trained at smaller sizes than the paper's.
+    return natural_size(name) if timm_name(name).partition(".")[0] in EFFICIENTNET_SCALES else size
+
+
+def patch_size(name: str) -> int | None:
+    """None unless the model is a ViT."""
+    if is_transformers_model(name):
+        return transformers_format.patch_size(name)
+    found = None if is_user_model(name) else re.search(r"_patch(\d+)", name + timm_name(name))
+    return int(found[1]) if found else None
+
+
 def head_of(model: nn.Module) -> list[nn.Module]:
     """The layers that produce the logits: the model's word, or the last with one per class."""
     finder: Any = getattr(model, "get_classifier", None)
@@ -75,17 +125,21 @@ def head_of(model: nn.Module) -> list[nn.Module]:
     return [found] if isinstance(found, nn.Module) else list(found)
 
 
-def _timm_model(config: Config, num_classes: int, from_hub: bool) -> nn.Module:
+def _timm_model(config: ModelSpec, num_classes: int, from_hub: bool) -> nn.Module:
     name, published = timm_name(config.model), published_settings(config.model)
     options: dict[str, Any] = {"num_classes": num_classes}
     rates = {"drop_rate": config.dropout, "drop_path_rate": config.drop_path}
+    if config.hidden_dropout:
+        rates.update(pos_drop_rate=config.hidden_dropout, proj_drop_rate=config.hidden_dropout)
+    if config.attention_dropout:
+        rates.update(attn_drop_rate=config.attention_dropout)
     options.update({key: rate for key, rate in rates.items() if rate is not None})
     shape = config.efficientnet_group_dim, config.efficientnet_expand_ratio
     if name in EFFICIENTNET_SCALES and not from_hub:
         return scaled_efficientnet(name, *shape, **options)
     if published["fixed_input_size"]:
         options["img_size"] = config.image_size or natural_size(name)
-        if config.half_res_training or config.train_image_size:
+        if config.half_res_training or config.train_image_size or config.initial_image_size:
             options["dynamic_img_size"] = True
     if (
         from_hub

@@ -8,7 +8,9 @@ from torch import nn
 
 from headrace.errors import SettingsError, some_of, suggest
 
-_BLOCK_CLASS = re.compile("Block$|Bottleneck|Residual|DepthwiseSeparable")
+_BLOCK_CLASS = re.compile(
+    "Block$|Bottle[nN]eck|Residual|DepthwiseSeparable|(Basic|ConvNext(V2)?|Swin(v2)?)Layer$"
+)
 _MOBILENET_PARTS = {"first_block": "conv_stem", "last_block": "blocks.-1", "output": "classifier"}
 
 

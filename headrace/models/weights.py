@@ -12,16 +12,23 @@ from typing import Any
 import torch
 from torch import nn
 
-from headrace.config.model_names import is_user_model, timm_name
+from headrace.config.model_names import is_transformers_model, is_user_model, timm_name
 from headrace.config.phases import with_preprocessing
 from headrace.config.recipes import from_stored
 from headrace.config.sections.model import ARCHITECTURE_SETTINGS
 from headrace.config.sections.preprocessing import PreprocessingSpec
 from headrace.config.settings import PREPROCESSING_SETTINGS, Config
 from headrace.errors import HeadraceError, SettingsError, some_of
-from headrace.models import checkpoint
+from headrace.models import checkpoint, transformers_format
 from headrace.models.classifier import Classifier
-from headrace.models.factory import create_model, head_of, published_settings
+from headrace.models.factory import (
+    create_model,
+    designed_size,
+    head_of,
+    patch_size,
+    published_settings,
+)
+from headrace.models.transformers_format import TransformersClassifier
 
 log = logging.getLogger(__name__)
 
@@ -49,21 +56,38 @@ def open_weights(path: str | None) -> WeightsFile | None:
 
 def with_weights_preprocessing(config: Config, weights: WeightsFile | None) -> Config:
     """Fill each unset preprocessing setting with what the starting weights were trained for."""
-    unset = [name for name in PREPROCESSING_SETTINGS if getattr(config, name) is None]
-    if not unset or not (config.pretrained or config.weights):
-        return with_preprocessing(config)
     known = weights.settings if weights else None
-    if known is None and not is_user_model(config.model):
-        published = published_settings(config.model)
-        least = None if published["fixed_input_size"] else config.min_image_size
-        known = {
-            "image_size": max(published["input_size"][-1], least or 0),
-            "interpolation": "bilinear" if published["interpolation"] == "bilinear" else "bicubic",
-            "crop_ratio": min(published["crop_pct"] or 0.875, 1.0),
-            "mean": tuple(published["mean"]),
-            "std": tuple(published["std"]),
-        }
-    return with_preprocessing(replace(config, **{n: known[n] for n in unset if known}))
+    names = (*PREPROCESSING_SETTINGS, "resize_mode")
+    unset = [name for name in names if getattr(config, name) in (None, "auto")]
+    if known is None and {*unset} & {*PREPROCESSING_SETTINGS}:
+        known = _published_preprocessing(config)
+    found = {name: known[name] for name in unset if known and known.get(name)}
+    config = with_preprocessing(replace(config, **found))
+    return replace(config, resize_mode=None) if config.resize_mode == "auto" else config
+
+
+def _published_preprocessing(config: Config) -> dict[str, Any]:
+    name = config.model
+    if is_user_model(name) or not (config.pretrained or config.weights):
+        return {} if config.image_size else {"image_size": designed_size(name)}
+    if is_transformers_model(name):
+        known, is_fixed = dict(transformers_format.published_preprocessing(name)), patch_size(name)
+    else:
+        published = published_settings(name)
+        known, is_fixed = (
+            {
+                "image_size": published["input_size"][-1],
+                "interpolation": "bilinear"
+                if published["interpolation"] == "bilinear"
+                else "bicubic",
+                "crop_ratio": min(published["crop_pct"] or 0.875, 1.0),
+                "mean": tuple(published["mean"]),
+                "std": tuple(published["std"]),
+            },
+            published["fixed_input_size"],
+        )
+    least = 0 if is_fixed else config.min_image_size or 0
+    return {**known, "image_size": max(known["image_size"], least)}
 
 
 def inherited_settings(weights: WeightsFile, model: str | None) -> dict[str, Any]:
@@ -97,21 +121,30 @@ def warn_of_seen_validation(
 
 def starting_model(
     config: Config, classes: Sequence[str], weights: WeightsFile | None
-) -> nn.Module:
-    """The head is kept only if it was trained for these classes."""
-    if config.pretrained and is_user_model(config.model):
+) -> tuple[nn.Module, bool]:
+    """Also returns whether its head was trained for these classes. Any other head is replaced."""
+    name = config.model
+    if config.pretrained and is_user_model(name):
         raise SettingsError(
-            f"pretrained is for timm's models, and model is {config.model}. "
+            f"pretrained is for published models, and model is {name}. "
             "Give its weights as --weights, or pass --no-pretrained."
         )
-    model = create_model(config, len(classes), from_hub=config.pretrained)
-    if weights and not _load(model, config.model, classes, weights):
-        log.info(f"The weights were trained on other classes, so {config.model} gets a new head.")
-    if config.pretrained and not same_classes(published_classes(config.model), classes):
+    stored = weights.content.get("architecture") if weights and weights.settings else None
+    stored = stored if weights and inherited_settings(weights, name) else None
+    model = create_model(config, len(classes), config.pretrained, stored)
+    if weights:
+        has_head = _load(model, name, classes, weights)
+        if not has_head:
+            log.info(f"The weights were trained on other classes, so {name} gets a new head.")
+        return model, has_head
+    has_head = config.pretrained and same_classes(published_classes(name), classes)
+    if isinstance(model, TransformersClassifier):
+        return model, has_head and transformers_format.load_published_head(model, name)
+    if config.pretrained and not has_head:
         # timm would keep a head of the right size, whatever its classes.
         for old, new in zip(head_of(model), head_of(create_model(config, len(classes)))):
             old.load_state_dict(new.state_dict())
-    return model
+    return model, has_head
 
 
 def load_pretrained(config: Config) -> checkpoint.Trained:
@@ -121,11 +154,11 @@ def load_pretrained(config: Config) -> checkpoint.Trained:
     classes = published_classes(config.model)
     if not classes:
         raise SettingsError(f"The classes of {config.model} are not known. Validate a checkpoint.")
-    model = create_model(config, len(classes), from_hub=config.pretrained)
-    if weights and not _load(model, config.model, classes, weights):
+    model, has_head = starting_model(config, classes, weights)
+    if not has_head:
         raise SettingsError(
-            f"The head in {config.weights} is not for {config.model}'s {len(classes):,} published "
-            "classes, so its own are not known. Validate a checkpoint."
+            f"The head in {config.weights or config.model} is not for {config.model}'s "
+            f"{len(classes):,} published classes, so its own are not known. Validate a checkpoint."
         )
     return checkpoint.Trained(
         Classifier(model, config.spec(PreprocessingSpec)).eval(), config, classes
@@ -135,6 +168,11 @@ def load_pretrained(config: Config) -> checkpoint.Trained:
 def published_classes(name: str) -> list[str]:
     from timm.data import ImageNetInfo, infer_imagenet_subset
 
+    if is_transformers_model(name):
+        labels, imagenet = transformers_format.published_labels(name), ImageNetInfo()
+        first = imagenet.index_to_description(0).split(",")[0]
+        is_imagenet = len(labels) == imagenet.num_classes() and labels[0].startswith(first)
+        return list(imagenet.label_names()) if is_imagenet else labels
     published = {} if is_user_model(name) else published_settings(name)
     if published.get("label_names"):
         return list(published["label_names"])
@@ -155,6 +193,8 @@ def _load(model: nn.Module, name: str, classes: Sequence[str], weights: WeightsF
     """Returns whether the weights' own head was kept."""
     content = weights.content
     given, own = _state_dict_in(content, weights.path), model.state_dict()
+    if isinstance(model, TransformersClassifier) and checkpoint.is_ours(content):
+        given = transformers_format.with_current_names(model, given)
     head = {id(parameter) for layer in head_of(model) for parameter in layer.parameters()}
     head_keys = {key for key, parameter in model.named_parameters() if id(parameter) in head}
     keep_head = all(key in given and given[key].shape == own[key].shape for key in head_keys)

@@ -22,6 +22,8 @@ class Meter:
         self._device = device
         self._pending: list[torch.Tensor] = []
         self.losses = list(losses)
+        self.latest = math.nan
+        """The loss of the last update that has been settled."""
         self._restart()
 
     def add(self, losses: torch.Tensor, images: int) -> None:
@@ -30,14 +32,21 @@ class Meter:
 
     def settle(self, step: int) -> None:
         """Wait for the device, and check each loss. Nothing else in the loop waits for it."""
-        if not self._pending:
-            return
-        losses = self._device.cluster.sum(torch.cat(self._pending).double().cpu()).tolist()
-        self._pending = []
+        if self._pending:
+            self._accept(self._device.cluster.sum(torch.cat(self._pending).double().cpu()), step)
+
+    def settle_alone(self, step: int) -> None:
+        """With the other ranks gone, this one's share of each loss has to stand for theirs."""
+        if self._pending:
+            self._accept(torch.cat(self._pending).double().cpu() * self._device.cluster.size, step)
+
+    def _accept(self, summed: torch.Tensor, step: int) -> None:
+        losses, self._pending = summed.tolist(), []
         for number, loss in enumerate(losses, step - len(losses) + 1):
             if not math.isfinite(loss):
                 raise Diverged(f"The loss is not finite ({loss}) at step {number:,}.")
         self.losses += losses
+        self.latest = losses[-1]
 
     def read(self, step: int) -> dict[str, float]:
         self.settle(step)

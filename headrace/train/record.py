@@ -1,64 +1,64 @@
-"""All that a run writes and shows. Only rank 0 has a record; the others get a blank one."""
+"""What a run writes as it goes. Every rank has a record, and only rank 0's has a folder."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from headrace.config.recipes import to_yaml
-from headrace.config.settings import Config
-from headrace.train.callbacks.loggers import Loggers
-from headrace.train.callbacks.progress import Progress
+import torch
+
+from headrace.backends.distributed.cluster import Cluster
+from headrace.config.sections.run import RunSpec
+from headrace.models.checkpoint import read_checkpoint
+from headrace.train.best import Best
+from headrace.train.callbacks.base import State
 from headrace.train.run_folder import RunFolder
+from headrace.train.scores import Scores
 
 
-class BlankRecord:
-    def advance(self, step: int, epoch: int) -> None:
-        pass
-
-    def log(self, line: Mapping[str, Any], ends_epoch: bool) -> None:
-        pass
-
-    def save(self, snapshot: Callable[[], dict[str, Any]], judge: bool) -> None:
-        pass
-
-
-class Record(BlankRecord):
+class Record:
     def __init__(
-        self, folder: RunFolder, config: Config, run_id: str, step: int, steps: int, epochs: int
+        self, folder: RunFolder | None, cluster: Cluster, spec: RunSpec, saved_step: int | None
     ) -> None:
-        self.folder, self._keep = folder, config.keep_checkpoints
-        self._saved_step = step or None
-        self.best = folder.best_score()
-        folder.rewind_metrics(step)
-        folder.write("config.yaml", to_yaml(config))
-        self._loggers = Loggers(config, folder.path, run_id, step)
-        self._progress = Progress(step, steps, epochs)
+        self.folder, self._cluster, self._keep = folder, cluster, spec.keep_checkpoints
+        self.saved_step = saved_step
+        stored = cluster.broadcast(folder.best_score() if folder else (None, 0, 0))
+        self.best = Best(spec.best_metric, *stored)
+        self.best_scores: Scores | None = None
+        """Image by image, if this launch has scored the best weights."""
 
-    def advance(self, step: int, epoch: int) -> None:
-        self._progress.advance(step, epoch)
+    def log(self, line: Mapping[str, Any]) -> None:
+        if self.folder:
+            self.folder.log(line)
 
-    def log(self, line: Mapping[str, Any], ends_epoch: bool) -> None:
-        self.folder.log(line)
-        self._loggers.write(line)
-        self._progress.show(line, ends_epoch)
+    def metrics(self) -> list[dict[str, Any]]:
+        return self._cluster.broadcast(self.folder.metrics() if self.folder else [])
 
-    def save(self, snapshot: Callable[[], dict[str, Any]], judge: bool) -> None:
-        """With `judge`, the weights may become best.pt. Until one is scored, the newest is best."""
-        content = snapshot()
-        score = content["validation"]
-        if judge and (self.best is None or (score and _merit(score) > _merit(self.best))):
-            self.folder.save_best({key: content[key] for key in content if key != "training"})
-            self.best = score and {**score, "step": content["step"]}
-        self.folder.sync_metrics()
-        self.folder.save_last(content, self._saved_step, self._keep)
-        self._saved_step = content["step"]
+    def judge(
+        self,
+        checkpoint: Callable[[], dict[str, Any]],
+        scores: Scores | None,
+        state: State,
+        rescore: Callable[[], Mapping[str, Any]],
+    ) -> None:
+        """Make these weights best.pt, if they are better than those that it holds."""
+        score = None if scores is None else scores.summary()
+        if self.best.is_beaten_by(score, rescore):
+            if self.folder:
+                self.folder.save_best(checkpoint())
+            self.best.score, self.best.step, self.best.epoch = score, state.step, state.epoch
+            self.best_scores = scores
 
-    def close(self) -> None:
-        self._progress.close()
-        self._loggers.close()
+    def best_weights(self) -> dict[str, torch.Tensor]:
+        weights = read_checkpoint(self.folder.best)["model"] if self.folder else {}
+        return self._cluster.broadcast(weights)
 
-
-def _merit(score: Mapping[str, Any]) -> tuple[float, float]:
-    return score["top1"], -math.inf if score["loss"] is None else -score["loss"]
+    def save(
+        self, checkpoint: Callable[[], dict[str, Any]], training: Callable[[], dict[str, Any]]
+    ) -> None:
+        if self.folder:
+            content = {**checkpoint(), "training": training()}
+            earlier = None if self.saved_step == content["step"] else self.saved_step
+            self.folder.sync_metrics()
+            self.folder.save_last(content, earlier, self._keep)
+            self.saved_step = content["step"]

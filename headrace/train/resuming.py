@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,24 +11,32 @@ from typing import Any
 from headrace.config.launch import detect_launch
 from headrace.config.model_names import model_file, timm_name
 from headrace.config.recipes import from_stored
-from headrace.config.settings import FIELDS, PREPROCESSING_SETTINGS, Config
+from headrace.config.settings import FIELDS, Config
 from headrace.datasets.sources.base import Source
+from headrace.datasets.sources.fingerprints import differences, run_fingerprint
+from headrace.datasets.storage import without_secrets
 from headrace.errors import SettingsError
 
 
-def continued_settings(config: Config, checkpoint: Mapping[str, Any]) -> Config:
-    """`config`, with what the first launch decided for itself."""
+def continued_settings(
+    config: Config, stated: Collection[str], checkpoint: Mapping[str, Any]
+) -> Config:
+    """The run's own settings wherever the user has stated none, since a recipe or a default may
+    have changed. Those that leave the updates alone follow `config`."""
     first = from_stored(checkpoint["settings"])
-    decided = [n for n in (*PREPROCESSING_SETTINGS, "replicas") if getattr(config, n) is None]
-    config = replace(config, **{name: getattr(first, name) for name in decided})
+    fixed = [name for name, field in FIELDS.items() if not field.metadata.get("free")]
+    own = [n for n in fixed if n not in stated or getattr(config, n) in (None, "auto")]
+    own += ["pretrained", "weights"] * ("weights" not in stated and "pretrained" not in stated)
+    own += ["data", "data_path"] * (config.data == "auto" and not config.data_path)
+    config = replace(config, **{name: getattr(first, name) for name in own})
     if timm_name(config.model) == timm_name(first.model):
         config = replace(config, model=first.model)
     if model_file(config.model) and Path(config.model).name == Path(first.model).name:
         first = replace(first, model=config.model)  # the file may have moved
     changes = [
         f"{name} was {getattr(first, name)} and is now {getattr(config, name)}"
-        for name, field in sorted(FIELDS.items())
-        if not field.metadata.get("free") and getattr(first, name) != getattr(config, name)
+        for name in sorted(fixed)
+        if getattr(first, name) != storable(getattr(config, name))
     ]
     if changes:
         raise SettingsError(
@@ -36,6 +44,10 @@ def continued_settings(config: Config, checkpoint: Mapping[str, Any]) -> Config:
             "Restore them, or start a new run in another --run-dir."
         )
     return config
+
+
+def storable(value: Any) -> Any:
+    return without_secrets(value) if isinstance(value, str) else value
 
 
 def fingerprints(
@@ -49,8 +61,8 @@ def fingerprints(
     Validation data counts, since best.pt is chosen by comparing scores across launches.
     """
     now = {
-        "dataset": {**training_set.fingerprint(), "updates per epoch": updates_per_epoch},
-        "validation_dataset": None if validation_set is None else validation_set.fingerprint(),
+        "dataset": {**run_fingerprint(training_set), "updates per epoch": updates_per_epoch},
+        "validation_dataset": None if validation_set is None else run_fingerprint(validation_set),
     }
     then = {key: (checkpoint or {}).get(key) for key in now}
     for key in now:
@@ -59,19 +71,18 @@ def fingerprints(
 
 
 def _require_same(name: str, then: Any, now: Any, path: str) -> None:
-    for what in then if then and now else ():
-        if then[what] != now[what]:
-            counted = isinstance(now[what], int)
-            figures = f" ({then[what]:,} then, {now[what]:,} now)" if counted else ""
-            raise SettingsError(
-                f"Cannot resume on {path}: the {name} differs from the run's in its {what}"
-                f"{figures}. Give the original as --data-path, or start a new run."
-            )
+    for what in differences(then, now) if then and now else ():
+        counted = isinstance(now[what], int)
+        figures = f" ({then[what]:,} then, {now[what]:,} now)" if counted else ""
+        raise SettingsError(
+            f"Cannot resume on {path}: the {name} differs from the run's in its {what}"
+            f"{figures}. Give the original as --data-path, or start a new run."
+        )
 
 
-def resume_command(config: Config) -> str:
+def resume_command(run_dir: object) -> str:
     launch = detect_launch()
-    command = f"headrace train --config {shlex.quote(f'{config.run_dir}/config.yaml')} --resume"
+    command = f"headrace train --config {shlex.quote(f'{run_dir}/config.yaml')} --resume"
     if launch.launcher == "torchrun" and launch.local_size == launch.size:
         return f"torchrun --standalone --nproc-per-node {launch.size} -m {command}"
     return command if launch.size == 1 else f"{command}  (under {launch.launcher}, as before)"

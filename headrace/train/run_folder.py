@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import fcntl
 import io
+import itertools
 import json
 import logging
 import os
@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import filelock
 import torch
 
 from headrace.errors import HeadraceError, SettingsError, first_line
@@ -24,6 +25,10 @@ log = logging.getLogger(__name__)
 RUNS = Path("runs")
 
 
+class FolderTaken(SettingsError):
+    """Another run has the folder."""
+
+
 def holds_a_run(path: Path) -> bool:
     """A launch that failed before its first line or checkpoint left nothing to lose."""
     metrics = path / "metrics.jsonl"
@@ -31,11 +36,22 @@ def holds_a_run(path: Path) -> bool:
     return logged or (path / "summary.json").exists() or any(path.glob("checkpoints/*.pt"))
 
 
-def default_path(name: str, resume: bool) -> Path:
-    """runs/NAME, then runs/NAME-2 and so on: the newest to resume, or else the next free one."""
-    found = [_run_number(path.name, name) for path in RUNS.glob("*") if holds_a_run(path)]
-    number = max(found, default=0) + (not resume)
-    return RUNS / (name if number <= 1 else f"{name}-{number}")
+def newest_path(name: str) -> Path:
+    """Of runs/NAME, runs/NAME-2 and so on, the last that holds a run; or else the first."""
+    return _numbered(name, max(_newest_number(name), 1))
+
+
+def unused_paths(name: str) -> Iterator[Path]:
+    return (_numbered(name, number) for number in itertools.count(_newest_number(name) + 1))
+
+
+def _numbered(name: str, number: int) -> Path:
+    return RUNS / (name if number == 1 else f"{name}-{number}")
+
+
+def _newest_number(name: str) -> int:
+    found = (_run_number(path.name, name) for path in RUNS.glob("*") if holds_a_run(path))
+    return max(found, default=0)
 
 
 def _run_number(folder: str, name: str) -> int:
@@ -55,17 +71,7 @@ class RunFolder:
     def claimed(self, resume: bool) -> Iterator[RunFolder]:
         with self._writing():
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = open(self.path / ".lock", "w")  # noqa: SIM115
-        with lock:
-            try:
-                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                if error.errno in (errno.EACCES, errno.EAGAIN):
-                    raise SettingsError(
-                        f"Another launch is writing to {self.path}. Stop it, or choose another "
-                        "--run-dir."
-                    ) from None
-                log.warning(f"{self.path} cannot be locked, so launch only one run into it.")
+        with self._locked():
             self.require_vacant(resume)
             for leftover in [*self.path.glob(".*.partial"), *self.last.parent.glob(".*.partial")]:
                 leftover.unlink()
@@ -73,7 +79,7 @@ class RunFolder:
 
     def require_vacant(self, resume: bool) -> None:
         if not resume and holds_a_run(self.path):
-            raise SettingsError(
+            raise FolderTaken(
                 f"{self.path} already holds a run. Add --resume to carry it on, or choose another "
                 "--run-dir."
             )
@@ -101,13 +107,13 @@ class RunFolder:
             )
         return None
 
-    def best_score(self) -> dict[str, Any] | None:
-        """Read from best.pt itself, which may be newer than the checkpoint being resumed."""
+    def best_score(self) -> tuple[dict[str, Any] | None, int, int]:
+        """With its step and epoch. best.pt may be newer than the checkpoint being resumed."""
         try:
             content = read_checkpoint(self.best)
         except HeadraceError:
-            return None
-        return content["validation"] and {**content["validation"], "step": content["step"]}
+            return None, 0, 0
+        return content["validation"], content["step"], content["epoch"]
 
     def save_last(self, content: Mapping[str, Any], previous_step: int | None, keep: int) -> None:
         """The old last.pt is kept under its step, unless that checkpoint has a file already, as
@@ -144,10 +150,28 @@ class RunFolder:
                 lines.append(json.loads(text))
         return lines
 
-    def rewind_metrics(self, step: int) -> None:
-        """Drop the lines of updates that are about to be taken again."""
-        kept = (line for line in self.metrics() if line["step"] <= step)
+    def begin(self, settings: str, logged_step: int) -> None:
+        """Write config.yaml, and drop the lines of updates that are about to be taken again."""
+        kept = (line for line in self.metrics() if line["step"] <= logged_step)
         self.write(self._metrics.name, "".join(json.dumps(line) + "\n" for line in kept))
+        self.write("config.yaml", settings)
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        lock = filelock.FileLock(self.path / ".lock", timeout=0)
+        try:
+            with self._writing():
+                if not _acquired(lock):
+                    raise FolderTaken(
+                        f"Another launch is writing to {self.path}. Stop it, or choose another "
+                        "--run-dir."
+                    )
+        except NotImplementedError:
+            log.warning(f"{self.path} cannot be locked, so launch only one run into it.")
+        try:
+            yield
+        finally:
+            lock.release()
 
     def _earlier(self) -> list[Path]:
         return sorted(self.last.parent.glob("step-*.pt"))
@@ -174,6 +198,14 @@ class RunFolder:
             raise HeadraceError(
                 f"Cannot write to {self.path}: {first_line(error)}. {cure}"
             ) from None
+
+
+def _acquired(lock: filelock.BaseFileLock) -> bool:
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        return False
+    return True
 
 
 def _serialised(content: Mapping[str, Any]) -> memoryview:

@@ -1,4 +1,4 @@
-"""The learning rate and the loss scale, as functions of the step. There is no state to restore."""
+"""The learning rate, the loss scale and the image size, as functions of the step alone."""
 
 from __future__ import annotations
 
@@ -7,14 +7,17 @@ import math
 from dataclasses import dataclass
 
 from headrace.config.phases import Phase, phases_of
+from headrace.config.sections.preprocessing import height_width
 from headrace.config.settings import Config
 
 log = logging.getLogger(__name__)
 
+RESIZING_STAGES = 4
+
 
 @dataclass(frozen=True)
 class Schedule:
-    """One phase's place in the run. Steps and epochs count from 0, through the whole run."""
+    """One phase's part of the run. Steps and epochs count from 0, through the whole run."""
 
     phase: Phase
     first_step: int
@@ -31,7 +34,7 @@ class Schedule:
     def epochs(self) -> int:
         return -(-self.steps // self.steps_per_epoch)
 
-    def place(self, step: int) -> tuple[int, int]:
+    def position(self, step: int) -> tuple[int, int]:
         """The epoch of an update, and the position of its first sample."""
         epoch, update = divmod(step - self.first_step, self.steps_per_epoch)
         return self.first_epoch + epoch, update * self.phase.config.global_batch_size
@@ -39,7 +42,7 @@ class Schedule:
     def ends_epoch(self, steps_done: int) -> bool:
         return steps_done >= self.end or (steps_done - self.first_step) % self.steps_per_epoch == 0
 
-    def rate(self, step: int) -> float:
+    def learning_rate(self, step: int) -> float:
         done = step - self.first_step
         ramp = min((done + 1) / self.warmup, 1) if self.warmup else 1
         return self.phase.config.lr * ramp * self._decay(done)
@@ -49,6 +52,20 @@ class Schedule:
         start = c.initial_loss_scaling or c.loss_scaling
         stages = math.ceil(math.log2(c.loss_scaling / start)) + 1
         return min(start * 2 ** ((step - self.first_step) * stages // self.steps), c.loss_scaling)
+
+    def image_size(self, epoch: int, multiple: int) -> tuple[int, int]:
+        """Under progressive resizing, the last of the phase's even stages is at its full size."""
+        c = self.phase.config
+        assert c.image_size
+        height, width = height_width(c.image_size)
+        stages = min(self.epochs, RESIZING_STAGES)
+        stage = (epoch - self.first_epoch) * stages // max(self.epochs, 1)
+        if not c.initial_image_size or stage >= stages - 1:
+            return height, width
+        first = min(c.initial_image_size / min(height, width), 1)
+        scale = first + (1 - first) * stage / (stages - 1)
+        down, across = (max(round(side * scale / multiple), 1) for side in (height, width))
+        return min(down * multiple, height), min(across * multiple, width)
 
     def _decay(self, done: int) -> float:
         c = self.phase.config
@@ -71,12 +88,13 @@ def schedules_of(config: Config, samples: int, updates_per_call: int = 1) -> lis
     step = epoch = 0
     for phase in phases_of(config):
         c = phase.config
-        per_epoch = samples // (c.global_batch_size * updates_per_call) * updates_per_call
+        calls = samples // (c.global_batch_size * updates_per_call)
+        per_epoch = max(calls, 1) * updates_per_call  # a run of no updates may have few images
         steps = (
             -(-(c.training_steps or c.epochs * per_epoch) // updates_per_call) * updates_per_call
         )
         warmup = round(c.warmup_epochs * per_epoch) if c.warmup_steps is None else c.warmup_steps
-        if warmup > steps:
+        if warmup > steps > 0:
             log.info(f"The warm-up of {warmup:,} updates is clipped to the run's {steps:,}.")
         schedules.append(Schedule(phase, step, epoch, per_epoch, steps, min(warmup, steps)))
         step, epoch = step + steps, epoch + schedules[-1].epochs

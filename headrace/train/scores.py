@@ -15,8 +15,8 @@ from headrace.models.labels import readable_names
 from headrace.train import metrics
 
 CHOSE_EPOCH = (
-    "These images also chose the best epoch, so the score is a little too high. A test split gives "
-    "an unbiased one."
+    "The validation images also chose the best epoch, so their score is a little too high. A test "
+    "split gives an unbiased one."
 )
 
 ROW = np.dtype(

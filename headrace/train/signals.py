@@ -6,15 +6,19 @@ import signal
 import threading
 from typing import Any
 
-SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 
 
-class Stopped(Exception):
-    """The run was asked to stop, and has saved its place."""
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C, after the run has saved its place."""
 
-    def __init__(self, message: str, signal_number: int) -> None:
-        super().__init__(message)
-        self.exit_status = 128 + signal_number
+
+class Terminated(SystemExit):
+    """Another signal, after the run has saved its place."""
+
+
+class Aborted(KeyboardInterrupt):
+    """A second Ctrl-C. It may have come in the middle of an update, so nothing is saved."""
 
 
 class StopRequest:
@@ -24,14 +28,18 @@ class StopRequest:
 
     def __enter__(self) -> StopRequest:
         if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._receive) for number in SIGNALS}
+            for number in SIGNALS:
+                under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+                if not under_nohup:
+                    self._previous[number] = signal.signal(number, self._receive)
         return self
 
     def __exit__(self, *exception: object) -> None:
         for number, handler in self._previous.items():
-            signal.signal(number, handler)
+            # None stands for a handler that was not installed from Python.
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _receive(self, number: int, frame: object) -> None:
         if number == self.signal_number == signal.SIGINT:
-            raise KeyboardInterrupt  # a second Ctrl-C does not wait
+            raise Aborted
         self.signal_number = number

@@ -10,12 +10,17 @@ from dataclasses import replace
 
 from headrace.backends import open_backend
 from headrace.backends.torch_device import TorchDevice
+from headrace.config.sections.objective import ObjectiveSpec
+from headrace.config.sections.preprocessing import PreprocessingSpec
 from headrace.config.settings import Config
 from headrace.datasets import factory
 from headrace.datasets.loading.updates import make_loader
 from headrace.datasets.sources.base import Source
+from headrace.models.classifier import Classifier
 from headrace.models.factory import create_model
-from headrace.objectives.classification import Objective
+from headrace.objectives.classification import Classification
+from headrace.objectives.mixing import Mixing
+from headrace.objectives.program import Program
 
 HEADROOM = 1.2
 MOST_MICRO_BATCHES = 2
@@ -38,9 +43,13 @@ def model_speed(config: Config, seconds: float) -> tuple[float, str]:
             config = replace(config, gradient_accumulation=fewer)
         stream = factory.make_stream(config, factory.open_data(config).split("train"), train=True)
         classes = len(stream.source.classes)
-        objective = Objective(create_model(config, classes), config, classes)
-        device.start_phase(objective, config, stream, None)
-        device.start_epoch(0, 0)
+        model = create_model(config, classes)
+        objective = Classification(model, classes, config.label_smoothing)
+        classifier = Classifier(model, config.spec(PreprocessingSpec))
+        mixing = Mixing.of(config.spec(ObjectiveSpec), config.seed)
+        program = Program(objective, classifier, mixing, classes, (), config.frozen_batchnorm)
+        device.start_phase(program, config, stream, None)
+        device.start_epoch(stream, 0, 0)
         calls = (device.train(0.0, 1.0).cpu() for _ in itertools.count())
         return _rate((len(c) * config.global_batch_size for c in calls), seconds), device.name
 

@@ -57,8 +57,11 @@ class Cluster:
     def gradient_sync(self, module: nn.Module) -> GradientSync:
         return GradientSync(module)
 
-    def any(self, flag: bool) -> bool:
-        return bool(self.sum(torch.tensor([int(flag)]))) if self.size > 1 else flag
+    def any(self, *flags: bool) -> list[bool]:
+        """For each flag, whether it is set on any rank."""
+        if self.size == 1:
+            return list(flags)
+        return [bool(count) for count in self.sum(torch.tensor(list(map(int, flags))))]
 
     def leave(self) -> None:
         pass

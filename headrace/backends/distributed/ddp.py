@@ -33,15 +33,25 @@ class DdpCluster(Cluster):
     def __init__(self, launch: Launch, timeout: int, gpu: int | None) -> None:
         self.rank, self.size, self._gpu = launch.rank, launch.size, gpu
         backend = "gloo" if gpu is None else "nccl"
+        patience = datetime.timedelta(seconds=timeout)
+        self._borrowed = distributed.is_initialized()
+        if self._borrowed:  # the caller's own group, which outlives the run
+            self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
+            self._host: Any = distributed.new_group(None, patience, "gloo")
+        else:
+            self._meet(launch, backend, patience)
         self.name = f"{self.size} processes (DDP, {backend})"
+
+    def _meet(self, launch: Launch, backend: str, patience: datetime.timedelta) -> None:
         address, port = rendezvous_address(launch)
         os.environ.update(MASTER_ADDR=address, MASTER_PORT=port)
-        patience = datetime.timedelta(seconds=timeout)
         try:
             store = _fresh_store(launch, patience)
             distributed.init_process_group(backend, None, patience, self.size, self.rank, store)
             # A group of its own keeps small host messages from waiting for the GPU.
-            self._host: Any = None if gpu is None else distributed.new_group(None, patience, "gloo")
+            self._host = (
+                None if backend == "gloo" else distributed.new_group(None, patience, "gloo")
+            )
         except (RuntimeError, TimeoutError) as error:
             raise HeadraceError(
                 f"Process {self.rank} of {self.size} could not meet the others at {address}:{port} "
@@ -84,7 +94,7 @@ class DdpCluster(Cluster):
 
     def leave(self) -> None:
         distributed.barrier(self._host)
-        distributed.destroy_process_group()
+        distributed.destroy_process_group(self._host if self._borrowed else None)
 
 
 def _fresh_store(launch: Launch, patience: datetime.timedelta) -> distributed.Store:

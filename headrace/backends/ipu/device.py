@@ -26,13 +26,14 @@ from headrace.config.settings import Config
 from headrace.datasets.loading.stream import Stream
 from headrace.errors import HeadraceError, first_line
 from headrace.models.classifier import Classifier
-from headrace.objectives.classification import Objective
+from headrace.objectives.program import Program
 
 log = logging.getLogger(__name__)
 
 
 class IpuDevice(Device):
     name = "ipu"
+    runs_python = False
 
     def __init__(self, config: Config, cluster: Cluster) -> None:
         super().__init__(config, cluster)
@@ -40,6 +41,7 @@ class IpuDevice(Device):
         self._instances = find_instances()
         # A checkpoint's own count suited the machine that trained it. Only `settle` raises this.
         self._replicas = self._instances.replicas if self._instances else 1
+        self._is_running = False
         self._training: Training | None = None
         self._inference: Inference | None = None
 
@@ -53,6 +55,7 @@ class IpuDevice(Device):
         join(launch)
 
     def settle(self, config: Config) -> Config:
+        self.updates_per_call = config.device_iterations
         self._replicas = config.replicas or self._replicas
         config = replace(config, replicas=self._replicas)
         check_training(config, self._instances)
@@ -64,27 +67,34 @@ class IpuDevice(Device):
         return config
 
     def start_phase(
-        self, objective: Objective, config: Config, stream: Stream, state: Mapping[str, Any] | None
+        self, program: Program, config: Config, stream: Stream, state: Mapping[str, Any] | None
     ) -> None:
         self.finish_phase()
         check_training(config, self._instances)
-        self.cluster.broadcast_tensors(list(objective.classifier.model.state_dict().values()))
+        self.cluster.broadcast_tensors(list(program.classifier.model.state_dict().values()))
         with _explaining("compile the training program"):
-            self._training = Training(objective, config, stream)
+            self._training = Training(program, config, stream)
         if state is not None:
             self._training.restore(state)
 
-    def start_epoch(self, epoch: int, position: int) -> None:
+    def start_epoch(self, stream: Stream, epoch: int, position: int) -> None:
         self._inputs = self._phase.inputs(epoch, position)
 
-    def train(self, rate: float, loss_scale: float) -> torch.Tensor:
+    def train(self, lr: float, loss_scale: float) -> torch.Tensor:
         began = time.perf_counter()
         inputs = next(self._inputs)
         self.data_wait += time.perf_counter() - began
         with _explaining("run the training program"):
             if self._inference:
                 self._inference.release()
-            return self._phase.run(inputs, rate, loss_scale) / self.cluster.size
+            self._is_running = True
+            losses = self._phase.run(inputs, lr, loss_scale) / self.cluster.size
+        self._is_running = False
+        return losses
+
+    def rewind(self) -> bool:
+        """Reading the IPUs takes every instance."""
+        return self.cluster.size == 1 and not self._is_running
 
     def collect(self) -> None:
         self._phase.collect()

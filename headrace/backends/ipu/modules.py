@@ -15,33 +15,34 @@ from torch import nn
 from headrace.backends.ipu import sdk
 from headrace.backends.ipu.precision import set_precision
 from headrace.backends.ipu.stages import split_into_stages
+from headrace.config.sections.preprocessing import ImageSize
 from headrace.config.settings import Config
 from headrace.errors import SettingsError
 from headrace.models.classifier import Classifier
 from headrace.models.norms import GroupNorm
 from headrace.models.recompute import kept_modules
-from headrace.objectives.classification import Objective
+from headrace.objectives.program import Program
 
 
 class MarkedLoss(nn.Module):
-    def __init__(self, objective: Objective) -> None:
+    def __init__(self, program: Program) -> None:
         super().__init__()
-        self.objective = objective
+        self.program = program
 
-    def forward(self, images: torch.Tensor, labels: torch.Tensor, drawn: torch.Tensor) -> Any:
-        return sdk.load().identity_loss(self.objective(images, labels, drawn), "none")
+    def forward(self, images: torch.Tensor, labels: torch.Tensor, mix: torch.Tensor) -> Any:
+        return sdk.load().identity_loss(self.program(images, labels, mix), "none")
 
 
-def for_training(objective: Objective, config: Config, image_size: int) -> MarkedLoss:
-    objective = copy.deepcopy(objective)
-    _adapt(objective.classifier, config, image_size)
-    model = objective.classifier.model
+def for_training(program: Program, config: Config, image_size: ImageSize) -> MarkedLoss:
+    program = copy.deepcopy(program)
+    _adapt(program.classifier, config, image_size)
+    model = program.classifier.model
     for path in set(kept_modules(model, config.recompute_mode, config.recompute_checkpoints)):
         model.get_submodule(path).register_forward_hook(_keep_output)
-    return MarkedLoss(objective).train()
+    return MarkedLoss(program).train()
 
 
-def for_inference(classifier: Classifier, config: Config, image_size: int) -> Classifier:
+def for_inference(classifier: Classifier, config: Config, image_size: ImageSize) -> Classifier:
     classifier = copy.deepcopy(classifier)
     _adapt(classifier, config, image_size)
     return classifier.eval()
@@ -51,7 +52,7 @@ def strides_groups(config: Config) -> bool:
     return config.enable_fast_groupnorm and config.norm_type == "group"
 
 
-def _adapt(classifier: Classifier, config: Config, image_size: int) -> None:
+def _adapt(classifier: Classifier, config: Config, image_size: ImageSize) -> None:
     # Stages come first, so that a stage has begun by the time that its weights are cast.
     split_into_stages(classifier.model, config.pipeline_splits, image_size)
     set_precision(classifier, config.precision)

@@ -9,11 +9,12 @@ import torch
 from torch import nn
 
 from headrace.backends.ipu import sdk
+from headrace.config.sections.preprocessing import ImageSize, height_width
 from headrace.errors import SettingsError, some_of
 from headrace.models.module_paths import find_modules
 
 
-def split_into_stages(model: nn.Module, names: Sequence[str], image_size: int) -> None:
+def split_into_stages(model: nn.Module, names: Sequence[str], image_size: ImageSize) -> None:
     """Whatever runs before the first split is on IPU 0."""
     paths = [_only_place(model, name) for name in names]
     called = _in_calling_order(model, paths, image_size) if paths else []
@@ -41,7 +42,7 @@ def _only_place(model: nn.Module, name: str) -> str:
     return paths[0]
 
 
-def _in_calling_order(model: nn.Module, paths: Sequence[str], image_size: int) -> list[str]:
+def _in_calling_order(model: nn.Module, paths: Sequence[str], image_size: ImageSize) -> list[str]:
     """A stage begins when its module is called, which only running the model shows."""
     called: list[str] = []
 
@@ -54,7 +55,7 @@ def _in_calling_order(model: nn.Module, paths: Sequence[str], image_size: int) -
         for path in set(paths)
     ]
     with torch.no_grad():
-        model.eval()(torch.zeros(1, 3, image_size, image_size))
+        model.eval()(torch.zeros(1, 3, *height_width(image_size)))
     for hook in hooks:
         hook.remove()
     for module, training in modes:

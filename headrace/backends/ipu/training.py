@@ -15,28 +15,29 @@ from headrace.backends.ipu.modules import for_training
 from headrace.backends.ipu.optimizers import create_optimizer
 from headrace.backends.ipu.options import training_options
 from headrace.backends.ipu.rows import blank_chunk
+from headrace.config.sections.optimizer import OptimizerSpec
 from headrace.config.settings import Config
 from headrace.datasets.loading.stream import Stream
 from headrace.datasets.order import derive
 from headrace.errors import SettingsError
-from headrace.objectives.classification import Objective
+from headrace.objectives.program import Program
 
 log = logging.getLogger(__name__)
 
 
 class Training:
-    def __init__(self, objective: Objective, config: Config, stream: Stream) -> None:
-        self._objective, self._config = objective, config
-        self.model = objective.classifier.model
+    def __init__(self, program: Program, config: Config, stream: Stream) -> None:
+        self._mixing, self._config = program.mixing, config
+        self.model = program.classifier.model
         """The host's plain float32 model. `collect` brings it up to date."""
-        options = training_options(config)
+        options = training_options(config, constants=list(program.objective.buffers(recurse=False)))
         self.loader = IpuLoader(stream, config, options, True, asynchronous=config.workers != 0)
         images, labels, _ = blank_chunk(stream, self.loader.layout.rows)
-        self._unmixed = self._draw(0, 0, images)
+        self._unmixed = self._mix(0, 0, images)
 
-        module = for_training(objective, config, images.shape[-1])
-        self._compiled_model = module.objective.classifier.model
-        self._optimizer = create_optimizer(self._compiled_model, config)
+        module = for_training(program, config, (images.shape[-2], images.shape[-1]))
+        self._compiled_model = module.program.classifier.model
+        self._optimizer = create_optimizer(module.program.objective, config.spec(OptimizerSpec))
         self.executor = sdk.load().trainingModel(module, options, self._optimizer)
         self.executor.compile(images, labels.zero_(), self._unmixed)
         self._collected = True
@@ -70,16 +71,15 @@ class Training:
                 "device_iterations of the run that saved it, or with 1."
             )
         self._seed = derive("ipu", c.seed, epoch, start) >> 1
-        mixes = c.mixup_alpha or c.uses_cutmix
         for position, images, labels, _ in self.loader.host_calls(epoch, start):
-            drawn = self._draw(epoch, position, images) if mixes else self._unmixed
+            mix = self._mix(epoch, position, images) if self._mixing else self._unmixed
             if c.data == "synthetic":
-                batch = images.clone(), labels.clone(), drawn
+                batch = images.clone(), labels.clone(), mix
                 self.loader.close()
                 yield from itertools.repeat(batch)
-            yield images, labels, drawn
+            yield images, labels, mix
 
-    def run(self, inputs: tuple[torch.Tensor, ...], rate: float, loss_scale: float) -> torch.Tensor:
+    def run(self, inputs: tuple[torch.Tensor, ...], lr: float, loss_scale: float) -> torch.Tensor:
         """Each update's mean loss on this instance."""
         # Attaching writes back the rate from before the detach, so the new one has to come after.
         if not self.executor.isAttachedToDevice():
@@ -87,7 +87,7 @@ class Training:
         if self._seed is not None:
             self.executor.rng_state, self._seed = [self._seed], None
         for group in self._optimizer.param_groups:
-            group["lr"] = rate * group["lr_factor"]
+            group["lr"] = lr * group["lr_factor"]
         self._optimizer.loss_scaling = loss_scale
         self.executor.setOptimizer(self._optimizer)  # PopTorch sends only a change
         self._collected = False
@@ -113,10 +113,10 @@ class Training:
         if self.executor.isAttachedToDevice():
             self.executor.detachFromDevice()
 
-    def _draw(self, epoch: int, position: int, images: torch.Tensor) -> torch.Tensor:
+    def _mix(self, epoch: int, position: int, images: torch.Tensor) -> torch.Tensor:
         size = self._config.micro_batch_size
         starts = [start for span in self.loader.layout.spans(position) for start in span[::size]]
-        return torch.cat([self._objective.draw(epoch, start, images[:size]) for start in starts])
+        return torch.cat([self._mixing.sample(epoch, start, size, images) for start in starts])
 
 
 def _forms(tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:

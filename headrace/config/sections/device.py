@@ -13,14 +13,15 @@ class DeviceSpec:
     )
     precision: str = setting(
         "32.32",
-        "bits for compute, then for master weights; or bfloat16",
+        "mixed precision (AMP): bits for compute, then for master weights; or bfloat16",
         choices=("32.32", "16.32", "16.16", "bfloat16"),
     )
+    cpu_amp: bool = setting(False, "train in bfloat16 on a CPU that has instructions for it")
     compile: bool = setting(False, "run the model through torch.compile", free=True)
     deterministic: bool = setting(False, "on a GPU, use only repeatable kernels", free=True)
     recompute_mode: str = setting(
         "none",
-        "recompute activations to save memory: in every block, or between the checkpoints",
+        "activation checkpointing, to save memory: in every block, or between the checkpoints",
         choices=("none", "auto", "manual"),
         free=True,
     )

@@ -5,9 +5,11 @@ from __future__ import annotations
 import collections
 import itertools
 import math
+import os
+import sys
 import threading
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -107,6 +109,7 @@ class _WorkerPool:
         self._reach = 0  # how many waiting chunks are read ahead
         self._largest = 1
         self._dismissed = False
+        self._process = os.getpid()
 
     def start(self, chunk: _Chunk) -> _Chunk:
         with self._lock:
@@ -118,9 +121,11 @@ class _WorkerPool:
             chunk.filling.set_result(self._fill(chunk))
         return chunk
 
-    def dismiss(self) -> None:
+    def dismiss(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         self._dismissed = True
-        # The garbage collector may call this on one of the worker_pool's own threads.
+        if is_exiting() or os.getpid() != self._process:  # the threads are gone
+            return
+        # The garbage collector may call this on one of the pool's own threads.
         wait = not threading.current_thread().name.startswith(_THREAD_NAME)
         for executor in (self._decoders, self._readers):
             if executor:

@@ -18,6 +18,11 @@ def make_pipeline(spec: PreprocessingSpec, augment: bool) -> pipeline.Pipeline:
     return pipeline.Pipeline(shaping + conversion)
 
 
+def shaping_of(spec: PreprocessingSpec) -> pipeline.Pipeline:
+    """Validation's steps from a PIL image to the PIL image that the model sees."""
+    return pipeline.Pipeline(_validation_crop(spec))
+
+
 def make_plan(spec: PreprocessingSpec, augment: bool, applied_steps: tuple[str, ...] = ()) -> Plan:
     """Only random crops decode at reduced scale: a score must not depend on that shortcut."""
     return Plan(make_pipeline(spec, augment), applied_steps, augment and spec.reduced_decode)

@@ -9,21 +9,21 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from headrace.config.settings import Config
 from headrace.errors import first_line
+from headrace.train.callbacks.base import Callback, State
 
 log = logging.getLogger(__name__)
 
 
 class Wandb:
-    def __init__(self, config: Config, folder: Path, run_id: str, step: int) -> None:
+    def __init__(self, settings: Mapping[str, Any], folder: Path, run_id: str, step: int) -> None:
         import wandb
 
         project = os.environ.get("WANDB_PROJECT", "headrace")
         self._run = wandb.init(
             project=project, id=run_id, name=folder.name, dir=str(folder), resume="allow"
         )
-        self._run.config.update(config.as_dict(), allow_val_change=True)
+        self._run.config.update(dict(settings), allow_val_change=True)
 
     def write(self, step: int, values: Mapping[str, float]) -> None:
         self._run.log(dict(values), step=step, commit=True)
@@ -33,7 +33,7 @@ class Wandb:
 
 
 class TensorBoard:
-    def __init__(self, config: Config, folder: Path, run_id: str, step: int) -> None:
+    def __init__(self, settings: Mapping[str, Any], folder: Path, run_id: str, step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         self._writer = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1)
@@ -51,23 +51,27 @@ LOGGERS: dict[str, Any] = {"wandb": Wandb, "tensorboard": TensorBoard}
 """Each is named as its setting and its package are."""
 
 
-class Loggers:
-    def __init__(self, config: Config, folder: Path, run_id: str, step: int) -> None:
+class Loggers(Callback):
+    def __init__(self, settings: Mapping[str, Any], run_id: str, logged_step: int) -> None:
+        """Whatever an earlier launch logged after `logged_step` is about to be logged again."""
+        self._settings, self._run_id, self._step = settings, run_id, logged_step
         self._open: dict[str, Any] = {}
-        for name, kind in LOGGERS.items():
-            if getattr(config, name):
-                with self._guarding(name):
-                    self._open[name] = kind(config, folder, run_id, step)
 
-    def write(self, line: Mapping[str, Any]) -> None:
-        scores = {f"validation/{key}": value for key, value in line.get("validation", {}).items()}
-        values = {k: v for k, v in {**line, **scores}.items() if isinstance(v, (int, float))}
+    def on_start(self, state: State) -> None:
+        for name, kind in LOGGERS.items():
+            if self._settings[name]:
+                with self._guarding(name):
+                    self._open[name] = kind(self._settings, state.path, self._run_id, self._step)
+
+    def on_log(self, state: State, metrics: Mapping[str, Any]) -> None:
+        scores = {f"validation/{k}": value for k, value in metrics.get("validation", {}).items()}
+        values = {k: v for k, v in {**metrics, **scores}.items() if isinstance(v, (int, float))}
         step = int(values.pop("step"))
         for name, logger in list(self._open.items()):
             with self._guarding(name):
                 logger.write(step, values)
 
-    def close(self) -> None:
+    def on_end(self, state: State) -> None:
         for name, logger in list(self._open.items()):
             with self._guarding(name):
                 logger.close()

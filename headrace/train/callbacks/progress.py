@@ -1,15 +1,20 @@
-"""What a person sees of a run: a bar on a terminal, and lines that also suit a job's log."""
+"""What a person sees of a run: a bar in a terminal or a notebook, and lines that suit a log."""
 
 from __future__ import annotations
 
 import logging
+import sys
 import time
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from tqdm import tqdm
+from headrace.train.callbacks.base import Callback, State
+from headrace.train.scores import describe_score
 
-from headrace.train.evaluation import describe_score
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")  # a notebook without ipywidgets gets a bar of text
+    from tqdm.auto import tqdm
 
 log = logging.getLogger(__name__)
 
@@ -17,35 +22,59 @@ QUIET_SECONDS = 30
 BAR = "{desc} {percentage:3.0f}%|{bar}| {n}/{total} updates, {remaining} left{postfix}"
 
 
-class Progress:
-    def __init__(self, step: int, steps: int, epochs: int) -> None:
-        self._first, self._steps, self._epochs = step, steps, epochs
+class Progress(Callback):
+    def on_start(self, state: State) -> None:
+        self._first, self._is_printed = state.step, False
         self._began = self._printed = time.monotonic()
         self._bar = tqdm(
-            total=steps, initial=step, bar_format=BAR, leave=False, dynamic_ncols=True, disable=None
+            total=state.steps,
+            initial=state.step,
+            bar_format=BAR,
+            leave=False,
+            dynamic_ncols=True,
+            disable=state.step == state.steps or (False if "ipykernel" in sys.modules else None),
         )
 
-    def advance(self, step: int, epoch: int) -> None:
-        self._bar.set_description_str(self._title(epoch), refresh=False)
-        self._bar.update(step - self._bar.n)
+    def on_step(self, state: State, metrics: Mapping[str, Any]) -> None:
+        self._bar.set_description_str(_title(state), refresh=False)
+        self._bar.update(state.step - self._bar.n)
 
-    def show(self, line: Mapping[str, Any], ends_epoch: bool) -> None:
-        figures = f"loss {line['loss']:.3f}, {line['images_per_second']:,.0f} images/s"
-        self._bar.set_postfix_str(figures, refresh=False)
-        now = time.monotonic()
-        if not ends_epoch and not (self._bar.disable and now - self._printed > QUIET_SECONDS):
+    def on_log(self, state: State, metrics: Mapping[str, Any]) -> None:
+        if not state.step:
+            if "validation" in metrics and state.steps:
+                log.info(f"Before any update: validation {describe_score(metrics['validation'])}")
             return
-        self._printed = now
-        left = (now - self._began) * (self._steps - line["step"]) / (line["step"] - self._first)
-        parts = [f"{self._title(line['epoch'])}, step {line['step']:,}: {figures}"]
-        parts += (
-            [f"validation {describe_score(line['validation'])}"] if "validation" in line else []
+        self._bar.set_postfix_str(_figures(metrics), refresh=False)
+        self._is_printed = (
+            bool(self._bar.disable) and time.monotonic() - self._printed > QUIET_SECONDS
         )
-        parts += [f"{tqdm.format_interval(left)} left"] if line["step"] < self._steps else []
-        log.info(", ".join(parts))
+        if self._is_printed:
+            self._print(state, metrics)
 
-    def close(self) -> None:
+    def on_epoch(self, state: State, metrics: Mapping[str, Any]) -> None:
+        if not self._is_printed:
+            self._print(state, metrics)
+
+    def on_finish(self, state: State, summary: Mapping[str, Any]) -> None:
         self._bar.close()
 
-    def _title(self, epoch: int) -> str:
-        return f"Epoch {epoch}/{self._epochs}"
+    def on_end(self, state: State) -> None:
+        self._bar.close()
+
+    def _print(self, state: State, line: Mapping[str, Any]) -> None:
+        self._printed = time.monotonic()
+        parts = [f"{_title(state)}, step {state.step:,}: {_figures(line)}"]
+        if "validation" in line:
+            parts.append(f"validation {describe_score(line['validation'])}")
+        if self._first < state.step < state.steps:
+            pace = (self._printed - self._began) / (state.step - self._first)
+            parts.append(f"{tqdm.format_interval(pace * (state.steps - state.step))} left")
+        log.info(", ".join(parts))
+
+
+def _title(state: State) -> str:
+    return f"Epoch {state.epoch}/{state.epochs}"
+
+
+def _figures(line: Mapping[str, Any]) -> str:
+    return f"loss {line['loss']:.3f}, {line['images_per_second']:,.0f} images/s"

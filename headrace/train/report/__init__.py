@@ -3,10 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any
-
-from torch import nn
 
 from headrace import pages
 from headrace.config.recipes import to_yaml
@@ -17,7 +13,7 @@ from headrace.train.report import curves, examples, results, side_by_side
 from headrace.train.report.evidence import Evidence
 from headrace.train.scores import Scores
 
-__all__ = ["Evidence", "render"]
+__all__ = ["Config", "Evidence", "Scores", "Source", "Trained", "render"]
 
 
 def render(evidence: Evidence) -> str:
@@ -30,21 +26,11 @@ def render(evidence: Evidence) -> str:
         side_by_side.models(evidence),
         results.by_class(evidence),
         examples.mistakes(evidence),
+        examples.heat_maps(evidence),
         examples.suspects(evidence),
         curves.training(evidence.metrics),
         pages.details("Settings", pages.preformatted(to_yaml(config))),
     )
-
-
-def render_report(
-    config: Config,
-    metrics: Sequence[Mapping[str, Any]],
-    scores: Scores | None,
-    source: Source | None,
-) -> str:
-    scored = (source, scores) if scores and source is not None else None
-    classes = list(scores.classes) if scores else []
-    return render(Evidence(Trained(nn.Identity(), config, classes), scored, metrics=metrics))
 
 
 def _subtitle(evidence: Evidence) -> str:

@@ -7,8 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from headrace.datasets.sources.base import Source
 from headrace.models.checkpoint import Trained
 from headrace.models.labels import readable_names
@@ -35,8 +33,8 @@ class Evidence:
     chose_epoch: bool = False
     """Whether they were picked among others by their score on `validation`."""
     training_set: Source | None = None
-    features: np.ndarray | None = None
-    """A row for each training image, from weights that have not seen its label."""
+    suspects: Sequence[Mapping[str, Any]] = ()
+    """Those of its images whose labels look wrong, as summary.json lists them."""
     models: Mapping[str, Trained] = field(default_factory=dict)
     """By title, models to score and time side by side. `trained` may be among them."""
 
@@ -50,7 +48,7 @@ class Evidence:
 
     @functools.cached_property
     def _splits(self) -> list[Split]:
-        found = []
+        found: list[Split] = []
         for name, scored in (("validation", self.validation), ("test", self.test)):
             if scored and not (found and scored[0] is found[0].source):
                 title = "training" if scored[0] is self.training_set else name

@@ -12,9 +12,11 @@ from headrace import pages
 from headrace.datasets.decode.pillow import decode
 from headrace.datasets.sources.base import Source
 from headrace.errors import CorruptImage, some_of
+from headrace.models.classifier import Classifier
+from headrace.models.heat_maps import NoHeatMap, explain
 from headrace.train.report.evidence import Evidence, Split
 
-MISTAKES = 18
+MISTAKES, SUSPECTS, HEAT_MAPS = 18, 30, 6
 
 
 def mistakes(evidence: Evidence) -> str:
@@ -35,7 +37,48 @@ def mistakes(evidence: Evidence) -> str:
 
 
 def suspects(evidence: Evidence) -> str:
-    return ""
+    source, pictures = evidence.training_set, []
+    for rank, each in enumerate(evidence.suspects[:SUSPECTS], 1):
+        assert source is not None
+        doubt = f", looks like {each['prediction']} ({each['probability']:.0%})"
+        with contextlib.suppress(CorruptImage):
+            image, file = _image(source, each["index"]), source.name(each["index"])
+            pictures.append(
+                pages.picture(image, f"{rank}. ", pages.bold(each["label"]), doubt, file=file)
+            )
+    if not pictures:
+        return ""
+    how = (
+        "Each training image was judged by a linear probe that had not seen its label. These "
+        "disagree the most. Some are mislabelled, and others only hard. summary.json lists more."
+    )
+    return pages.section("Suspect labels", pages.paragraph(how), pages.gallery(pictures))
+
+
+def heat_maps(evidence: Evidence) -> str:
+    """Of the worst mistakes, and of the surest right answer in some of the classes."""
+    trained = evidence.trained
+    if not evidence.splits() or not isinstance(trained.classifier, Classifier):
+        return ""
+    split = evidence.splits()[0]
+    rows, wrong = split.scores.rows, split.scores.wrong()
+    by_loss = np.argsort(rows["loss"], kind="stable")
+    right = by_loss[~wrong[by_loss]]
+    surest = right[np.sort(np.unique(rows["prediction"][right], return_index=True)[1])]
+    worst = by_loss[wrong[by_loss]][::-1][: HEAT_MAPS // 2]
+    pictures = []
+    for row in [*surest[: HEAT_MAPS - len(worst)], *worst]:
+        index, said = int(rows["index"][row]), int(rows["prediction"][row])
+        caption = (
+            _verdict(evidence, split, row) if wrong[row] else [pages.bold(evidence.names[said])]
+        )
+        with contextlib.suppress(CorruptImage, NoHeatMap):
+            image = explain(trained, _image(split.source, index), said).overlay()
+            pictures.append(pages.picture(image, *caption, file=split.source.name(index)))
+    if not pictures:
+        return ""
+    how = "Each image as the model saw it, bright where it spoke for the model's answer."
+    return pages.section("Heat maps", pages.paragraph(how), pages.gallery(pictures))
 
 
 def _verdict(evidence: Evidence, split: Split, row: int) -> list[str]:

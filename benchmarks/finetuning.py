@@ -1,0 +1,147 @@
+"""Accuracy and CPU time of `probe` and `finetune`, beside what a user would otherwise run.
+
+    python benchmarks/finetuning.py DATASET [--set label_column=2] [--contenders script probe ...]
+
+A dataset with no validation split is cut, by a seeded shuffle, to 600 training and 500 validation
+images. Every contender reads the same class folders, in a process of its own.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import random
+import resource
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import headrace
+
+BACKBONE = "facebook/dinov2-small"
+SIZES = {"train": 600, "val": 500}
+
+
+def cut(path: str, settings: dict[str, str], folder: Path) -> Path:
+    """The images that are left over go into a folder beside it, with no labels."""
+    if (Path(path) / "train").is_dir() and not settings:
+        return Path(path)
+    source = headrace.open_dataset(path, **settings)
+    order = list(range(len(source)))
+    random.Random(0).shuffle(order)
+    splits = [split for split, size in SIZES.items() for _ in range(size)]
+    for rank, index in enumerate(order):
+        name = source.classes[source.labels[index]]
+        place = folder / splits[rank] / name if rank < len(splits) else folder.parent / "unlabelled"
+        place.mkdir(parents=True, exist_ok=True)
+        (place / Path(source.name(index)).name).write_bytes(source.read(np.array([index]))[0])
+    return folder
+
+
+def script(data: Path) -> dict[str, float]:
+    """A frozen DINOv2 under a class-weighted logistic regression."""
+    import torch
+    import transformers
+    from sklearn.linear_model import LogisticRegression
+    from torchvision import transforms
+
+    backbone = transformers.AutoModel.from_pretrained(BACKBONE).eval()
+    normalize = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+    bicubic = transforms.InterpolationMode.BICUBIC
+    squash = transforms.Compose(
+        [transforms.Resize((224, 224), bicubic), transforms.ToTensor(), normalize]
+    )
+
+    def features(split: str) -> tuple[np.ndarray, np.ndarray]:
+        source = headrace.open_dataset(data, split, transform=squash)
+        rows = []
+        for images, _ in torch.utils.data.DataLoader(source, 16):
+            with torch.no_grad():
+                tokens = backbone(pixel_values=images).last_hidden_state
+            rows.append(torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], 1))
+        return torch.cat(rows).numpy(), np.array(source.classes)[source.labels]
+
+    regression = LogisticRegression(class_weight="balanced", max_iter=2000).fit(*features("train"))
+    rows, labels = features("validation")
+    return scores(labels, regression.predict(rows))
+
+
+def fastai(data: Path) -> dict[str, float]:
+    from fastai.vision import all as vision
+
+    valid = "val" if (data / "val").is_dir() else "validation"
+    loaders = vision.ImageDataLoaders.from_folder(
+        data,
+        valid=valid,
+        item_tfms=vision.Resize(224),
+        batch_tfms=vision.aug_transforms(),
+        bs=16,
+        num_workers=0,
+    )
+    learner = vision.vision_learner(loaders, "resnet50.a1_in1k")
+    with learner.no_bar(), learner.no_logging():
+        learner.fine_tune(4)
+        probabilities, labels = learner.get_preds()
+    return scores(labels.numpy(), probabilities.argmax(1).numpy())
+
+
+def scores(labels: np.ndarray, predictions: np.ndarray) -> dict[str, float]:
+    from sklearn.metrics import balanced_accuracy_score
+
+    balanced = balanced_accuracy_score(labels, predictions)
+    return {"top1": float((labels == predictions).mean()), "balanced_accuracy": balanced}
+
+
+def measure(name: str, data: Path, runs: Path, flags: list[str]) -> dict[str, float]:
+    """`finetune` is scored on its last weights, so that no contender chooses by these images."""
+    command = [sys.executable, __file__, str(data), "--alone", name]
+    if name not in PEERS:
+        command = [sys.executable, "-m", "headrace", "train", "--config", name, "--json", *flags]
+        command += [
+            "--data-path",
+            str(data),
+            "--run-dir",
+            str(runs / name),
+            "--validation-mode",
+            "after",
+        ]
+    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    output = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
+    result = json.loads(output.splitlines()[-1])
+    seconds = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+    return {**result.get("validation", result), "seconds": seconds}
+
+
+PEERS = {"script": script, "fastai": fastai}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("dataset")
+    parser.add_argument("--set", action="append", default=[], help="a data setting, as name=value")
+    parser.add_argument("--contenders", nargs="+", default=["script", "probe", "finetune"])
+    parser.add_argument("--keep", type=Path, help="a folder for the cut and the runs")
+    parser.add_argument("--alone", choices=PEERS, help=argparse.SUPPRESS)
+    arguments, flags = parser.parse_known_args()
+    if arguments.alone:
+        print(json.dumps(PEERS[arguments.alone](Path(arguments.dataset))))
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = arguments.keep or Path(scratch)
+        data = cut(
+            arguments.dataset, dict(pair.split("=", 1) for pair in arguments.set), folder / "cut"
+        )
+        print("| Contender | Top-1 | Balanced accuracy | CPU seconds |\n|---|--:|--:|--:|")
+        for name in arguments.contenders:
+            found = measure(name, data, folder, flags)
+            figures = (
+                f"{found['top1']:.1%} | {found['balanced_accuracy']:.1%} | {found['seconds']:,.0f}"
+            )
+            print(f"| {name} | {figures} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

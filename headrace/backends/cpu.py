@@ -1,0 +1,51 @@
+"""Training on the processor."""
+
+from __future__ import annotations
+
+import logging
+import re
+from pathlib import Path
+
+import torch
+
+from headrace.backends.distributed.cluster import Cluster
+from headrace.backends.torch_device import TorchDevice
+from headrace.config.launch import Launch
+from headrace.config.settings import Config
+
+log = logging.getLogger(__name__)
+
+CPU_INFO = Path("/proc/cpuinfo")
+
+
+def has_bfloat16() -> bool:
+    """torch's own test also passes where bfloat16 is emulated, and slower than float32."""
+    return CPU_INFO.exists() and bool(re.search(r"\b(avx512|amx)_bf16\b", CPU_INFO.read_text()))
+
+
+class CpuDevice(TorchDevice):
+    name = "cpu"
+
+    def __init__(self, config: Config, cluster: Cluster) -> None:
+        super().__init__(config, cluster, torch.device("cpu"))
+
+    @classmethod
+    def is_available(cls) -> bool:
+        return True
+
+    @classmethod
+    def claim(cls, launch: Launch) -> None:
+        pass
+
+    def settle(self, config: Config) -> Config:
+        config = super().settle(config)
+        if self._compute_type(training=True) == torch.bfloat16:
+            self.name = "cpu (bfloat16)"
+        elif config.precision != "32.32":
+            log.info(f"Precision {config.precision} runs as float32 on the CPU.")
+        return config
+
+    def _compute_type(self, training: bool) -> torch.dtype:
+        """Scores are of float32, in which `predict` and exports run."""
+        mixed = training and self._spec.cpu_amp and has_bfloat16()
+        return torch.bfloat16 if mixed else torch.float32

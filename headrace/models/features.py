@@ -1,0 +1,54 @@
+"""Embeddings: what a model's head sees."""
+
+from __future__ import annotations
+
+import torch
+from torch import nn
+
+from headrace.errors import SettingsError
+from headrace.models.classifier import Classifier
+from headrace.models.factory import head_of
+
+
+class Embedder(nn.Module):
+    """Images to (images, features). A device's `classify` runs it in place of its classifier."""
+
+    def __init__(self, classifier: Classifier) -> None:
+        super().__init__()
+        self.classifier = classifier
+        logit_layers(classifier.model)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        seen: dict[nn.Module, torch.Tensor] = {}
+        layers = logit_layers(self.classifier.model)
+        hooks = [
+            layer.register_forward_pre_hook(lambda layer, inputs: seen.update({layer: inputs[0]}))
+            for layer in layers
+        ]
+        try:
+            self.classifier(images)
+        finally:
+            for hook in hooks:
+                hook.remove()
+        return torch.cat([_pooled(layer, seen[layer]) for layer in layers], dim=1)
+
+
+def logit_layers(model: nn.Module) -> list[nn.Linear | nn.Conv2d]:
+    """The last layer of each head. A distilled ViT has two heads, and averages them."""
+    kinds = (nn.Linear, nn.Conv2d)
+    heads = [[m for m in head.modules() if isinstance(m, kinds)] for head in head_of(model)]
+    if not heads or not all(heads):
+        raise SettingsError(
+            f"{type(model).__name__} has no linear layer that gives its logits, so its features "
+            "cannot be found. End it with nn.Linear, or give it a get_classifier() method."
+        )
+    return [layers[-1] for layers in heads]
+
+
+def _pooled(layer: nn.Module, features: torch.Tensor) -> torch.Tensor:
+    """A head that runs at every position sees, in effect, their mean."""
+    if features.ndim == 2:
+        return features
+    if isinstance(layer, nn.Conv2d):
+        return features.mean((2, 3))
+    return features.flatten(1, -2).mean(1)

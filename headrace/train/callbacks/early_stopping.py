@@ -1,0 +1,26 @@
+"""Ending a run whose score has stopped improving."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from headrace.train.best import Best
+from headrace.train.callbacks.base import Callback, State
+
+log = logging.getLogger(__name__)
+
+
+class EarlyStopping(Callback):
+    def __init__(self, best: Best, patience: int) -> None:
+        self._best, self._patience = best, patience
+
+    def on_epoch(self, state: State, metrics: Mapping[str, Any]) -> None:
+        waited = state.epoch - self._best.epoch
+        if "validation" in metrics and waited >= self._patience and state.step < state.steps:
+            log.info(
+                f"Stopping early: {self._best.metric} has not improved since epoch "
+                f"{self._best.epoch}."
+            )
+            state.finish()

@@ -1,0 +1,47 @@
+"""Which folder a launch writes to, and keeping other launches out of it."""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+from headrace.backends.distributed.cluster import Cluster
+from headrace.train.request import Request
+from headrace.train.run_folder import FolderTaken, RunFolder, holds_a_run, newest_path, unused_paths
+
+
+class Claim(contextlib.ExitStack):
+    """A folder that holds a run is taken at once. A new one is made only by `take`, once the run
+    is known to be possible."""
+
+    def __init__(self, request: Request, cluster: Cluster) -> None:
+        super().__init__()
+        self._cluster, self._resume = cluster, request.resume
+        self.folder: RunFolder | None = None
+        """On rank 0, once it is taken."""
+        named = request.config.run_dir or (request.resume and newest_path(request.name))
+        self._others = iter(()) if named else unused_paths(request.name)
+        self.path = cluster.broadcast(Path(named or next(self._others)))
+
+    def latest_checkpoint(self) -> dict[str, Any] | None:
+        if self._cluster.rank == 0 and holds_a_run(self.path):
+            self._lock(self._resume)
+        return self._cluster.broadcast(self.folder.latest_checkpoint() if self.folder else None)
+
+    def take(self) -> Path:
+        if self._cluster.rank == 0 and not self.folder:
+            self._lock(resume=False)
+        self.path = self._cluster.broadcast(self.path)
+        return self.path
+
+    def _lock(self, resume: bool) -> None:
+        """A launch that named no folder moves on to the next, if another has just taken this."""
+        while not self.folder:
+            try:
+                self.folder = self.enter_context(RunFolder(self.path).claimed(resume))
+            except FolderTaken:
+                following = next(self._others, None)
+                if following is None:
+                    raise
+                self.path = following
