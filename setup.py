@@ -1,9 +1,11 @@
 """The two parts of the build that setup.cfg cannot state: the optional kernel and the recipes."""
 
 import os
+import platform
 import shutil
 import subprocess
 import sys
+import sysconfig
 from glob import glob
 from pathlib import Path
 
@@ -12,17 +14,31 @@ from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 
 
-def jpeg_prefixes() -> "list[str]":
-    """Where libjpeg-turbo is, if that is outside the compiler's own search path."""
+def find_libjpeg_turbo() -> "tuple[list[Path], Path] | None":
+    """Its headers and its library's folder. conda may have another libjpeg, which will not do."""
     places = [os.environ.get("HEADRACE_JPEG_PREFIX"), sys.base_prefix]
-    if sys.platform == "darwin":
-        places += ["/opt/homebrew/opt/jpeg-turbo", "/usr/local/opt/jpeg-turbo"]
-    found = [place for place in places if place and Path(place, "include/jpeglib.h").exists()]
-    return [place for place in found if place != "/usr"][:1]
+    places += ["/opt/homebrew/opt/jpeg-turbo", "/usr/local/opt/jpeg-turbo", "/usr/local", "/usr"]
+    machine = sysconfig.get_config_var("MULTIARCH") or f"{platform.machine()}-linux-gnu"
+    for prefix in map(Path, filter(None, places)):
+        main = prefix / "include/jpeglib.h"
+        folders = [prefix / name for name in (f"lib/{machine}", "lib64", "lib")]
+        libraries = [folder for folder in folders if any(folder.glob("libjpeg.*"))]
+        if main.exists() and b"JCS_EXTENSIONS" in main.read_bytes() and libraries:
+            headers = [f for part in ("", machine) for f in (main.parent / part).glob("j*.h")]
+            return headers, libraries[0]
+    return None
 
 
 class BuildKernel(build_ext):
     def build_extension(self, extension: Extension) -> None:
+        found = find_libjpeg_turbo()
+        if found:
+            # Copied, because no flag puts /usr/include ahead of the folders that conda adds.
+            include = Path(self.build_temp, "libjpeg")
+            include.mkdir(parents=True, exist_ok=True)
+            for header in found[0]:
+                shutil.copy(header, include)
+            extension.include_dirs, extension.library_dirs = [str(include)], [str(found[1])]
         # A bundled copy gets a name of its own, and needs none of this.
         by_path = sys.platform == "linux" and not os.environ.get("HEADRACE_BUNDLING")
         library = self.shared_libjpeg(extension) if by_path else None
@@ -73,8 +89,6 @@ KERNEL = Extension(
     "headrace.datasets.decode._kernel",
     sources=sorted(glob("headrace/datasets/decode/kernel/*.c")),
     depends=glob("headrace/datasets/decode/kernel/*.h"),
-    include_dirs=[f"{prefix}/include" for prefix in jpeg_prefixes()],
-    library_dirs=[f"{prefix}/lib" for prefix in jpeg_prefixes()],
     libraries=["jpeg", "m"],
     extra_compile_args=FLAGS,
     optional=not os.environ.get("HEADRACE_REQUIRE_KERNEL"),

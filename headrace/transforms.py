@@ -9,7 +9,12 @@ from headrace.datasets.transforms.colour import (
     RandomVerticalFlip,
 )
 from headrace.datasets.transforms.pipeline import MultiCropPipeline, Pipeline
-from headrace.datasets.transforms.policies import AutoAugment, RandAugment, TrivialAugment
+from headrace.datasets.transforms.policies import (
+    AutoAugment,
+    RandAugment,
+    RandomErasing,
+    TrivialAugment,
+)
 from headrace.datasets.transforms.steps import (
     CenterCrop,
     JitteredResize,
@@ -43,6 +48,7 @@ __all__ = [
     "Pipeline",
     "RandAugment",
     "RandomCrop",
+    "RandomErasing",
     "RandomGrayscale",
     "RandomHorizontalFlip",
     "RandomQuarterTurn",

@@ -7,7 +7,7 @@ seconds="${1:-300}" seed="${2:-1}" kernel=headrace/datasets/decode/kernel work=b
 python tests/fuzz_parsers.py --jpeg-corpus "$work/corpus"
 clang -g -O1 -ffp-contract=off -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
     -I"$kernel" tests/native/fuzz_kernel.c \
-    "$kernel"/{colour,decode,entropy,header,render,resample,resample_simd,tile}.c \
+    "$kernel"/{colour,decode,entropy,header,policy,render,resample,resample_simd,tile}.c \
     -ljpeg -lm -o "$work/kernel"
 "$work/kernel" "$work/corpus" -seed="$seed" -max_total_time="$seconds" -timeout=20 \
     -artifact_prefix="$work/" 2>"$work/log" || { tail -n 60 "$work/log"; exit 1; }

@@ -10,7 +10,7 @@ from torchvision.transforms import functional
 
 import headrace
 from headrace.datasets.order import SampleRng, keys_for
-from headrace.datasets.transforms import colour, geometry, policies, steps
+from headrace.datasets.transforms import colour, geometry, policies, policy_operations, steps
 from headrace.datasets.transforms.pipeline import Pipeline
 
 NORMALIZE = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
@@ -242,8 +242,11 @@ def test_policies_choose_operations_as_torchvisions_do(ours, theirs, monkeypatch
         return image
 
     monkeypatch.setattr(transforms.autoaugment, "_apply_op", note)
-    ours.apply(np.zeros((1500, 20, 30, 3), np.uint8), draws(1500))
-    found, calls[:], image = calls[:], [], picture(0, (30, 20))
+    chosen = [each.ravel().astype(int) for each in ours.choose(draws(1500).uniform(5))]
+    amounts = policies.magnitudes(ours.levels, ours.is_wide, 20, 30)[tuple(chosen)]
+    found = [(policies.NAMES[n], round(each, 4)) for n, each in zip(chosen[0], amounts.tolist())]
+    found = [each for each in found if each[0] != "Identity" or ours.levels == 31]
+    image = picture(0, (30, 20))
     torch.manual_seed(0)
     for _ in range(1500):
         theirs(image)
@@ -253,6 +256,37 @@ def test_policies_choose_operations_as_torchvisions_do(ours, theirs, monkeypatch
         a, b = ([m for n, m in each if n == name] for each in (found, calls))
         assert abs(len(a) - len(b)) < 4 * (len(a) + len(b)) ** 0.5
         assert stats.ks_2samp(a, b, method="asymp").pvalue > 1e-4
+
+
+@pytest.mark.parametrize("kernel", ["on", "portable", "off"])
+@pytest.mark.parametrize(("size", "is_wide"), [((32, 32), True), ((45, 28), False), ((2, 9), True)])
+def test_every_policy_operation_gives_torchvisions_bytes(size, is_wide, kernel, monkeypatch):
+    monkeypatch.setenv("HEADRACE_KERNEL", kernel)
+    for (number, level, _), amount in np.ndenumerate(policies.magnitudes(31, is_wide, *size[::-1])):
+        name, image = (
+            policies.NAMES[number],
+            picture(level, size).point(lambda v, n=level: v * n // 30),
+        )
+        found = np.array(image)[None]
+        policy_operations.run(
+            found, np.array([[policy_operations.as_row(name, amount, *size[::-1])]])
+        )
+        expected = transforms.autoaugment._apply_op(
+            image, name, float(amount), transforms.InterpolationMode.NEAREST, None
+        )
+        assert np.array_equal(found[0], expected), (name, amount)
+
+
+def test_random_erasing_paints_one_rectangle_as_often_as_asked(monkeypatch):
+    found = []
+    for kernel in ("on", "off"):
+        monkeypatch.setenv("HEADRACE_KERNEL", kernel)
+        found.append(np.zeros((400, 30, 40, 3), np.uint8))
+        policies.RandomErasing(0.25, (1, 0.2, 0)).apply(found[-1], draws(400))
+    painted = (found[0] == (255, 51, 0)).all(axis=3)
+    shares = painted.mean(axis=(1, 2))
+    assert np.array_equal(*found) and 75 < (shares > 0).sum() < 125 and 0.25 < shares.max() < 0.36
+    assert np.array_equal(painted, painted.any(2)[:, :, None] & painted.any(1)[:, None])
 
 
 def test_policies_change_pixels_repeatably_in_threads(photos):

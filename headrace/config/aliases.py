@@ -25,6 +25,7 @@ GRAPHCORE = {
 
 TIMM = {
     "opt": "optimizer",
+    "reprob": "random_erasing",
     "opt_eps": "optimizer_eps",
     "sched": "lr_schedule",
     "decay_rate": "lr_decay",

@@ -20,8 +20,10 @@ static uint64_t digest(bool simd) {
         Placement placement = {n[0], n[1], 1 + n[2], 1 + n[3], 1 + n[4], 1 + n[5], n[6] - 3, n[7] - 3, n[8]};
         View view = {placement, 1 + n[9], 1 + n[10], n[11], out};
         float change[] = {n[12], n[12] == HUE ? n[13] / 100.0f - 0.5f : n[13] / 50.0f};
+        double operation[POLICY_OPERATION] = {below(11), n[13] / 50.0, n[0] / 40.0, n[1], n[2] / 99.0, 0.9, -n[6]};
         if (!render_pixels(workspace, in, 200, 200, &view, 1, (Options){false, false, simd}) ||
-            !adjust_colours(workspace, out, view.width, view.height, change, 1, simd))
+            !adjust_colours(workspace, out, view.width, view.height, change, 1, simd) ||
+            !apply_policy(workspace, out, view.width, view.height, operation, 1, simd))
             abort();
         for (int i = 0; i < 3 * view.width * view.height; i++) hash = (hash ^ out[i]) * 1099511628211u;
     }

@@ -20,6 +20,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *input, size_t length) {
                                knob[6] % 24 - 8, knob[7] % 24 - 8, knob[8] & 1};
         int across = 1 + knob[9] % 70, down = 1 + knob[10] % 70;
         float change[] = {knob[12] % 8, knob[13] / 128.0f};
+        double operation[POLICY_OPERATION] = {knob[15] % 11};
+        for (int i = 1; i < POLICY_OPERATION; i++) operation[i] = (int8_t)knob[i] / (i % 3 ? 16.0 : 1);
         uint8_t *pixels[2];
         bool drawn[2];
         for (int form = 0; form < 2; form++) {
@@ -28,6 +30,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *input, size_t length) {
             View view = {placement, across, down, knob[11] & 1, pixels[form] = malloc(3 * across * down)};
             drawn[form] = render_jpeg(workspace, jpeg, size, &view, 1, (Options){true, knob[11] & 2, simd});
             if (drawn[form]) adjust_colours(workspace, view.pixels, across, down, change, 1, simd);
+            if (drawn[form]) apply_policy(workspace, view.pixels, across, down, operation, 1, simd);
             workspace_destroy(workspace);
         }
         if (drawn[0] != drawn[1] || (drawn[0] && memcmp(pixels[0], pixels[1], 3 * across * down)))

@@ -125,6 +125,9 @@ class PreprocessingSettings:
         choices=("none", "imagenet", "cifar10", "rand", "trivial"),
     )
     rand_augment_magnitude: int = setting(9, "RandAugment's strength", least=0, most=30)
+    random_erasing: float = setting(
+        0.0, "share of training images that lose a rectangle", least=0, most=1
+    )
     reduced_decode: bool = setting(False, "decode large training JPEGs at 1/2, 1/4 or 1/8 scale")
     eight_bit_io: bool = setting(True, "send bytes to the device, and normalise there")
     normalization_location: str = setting(

@@ -25,6 +25,9 @@ def render(
 def adjust(images: np.ndarray, operations: np.ndarray, count: int, simd: bool, /) -> None:
     """Apply `count` float32 (operation, amount) pairs to each NHWC image, in place."""
 
+def augment(images: np.ndarray, operations: np.ndarray, count: int, simd: bool, /) -> None:
+    """Apply `count` of policy.c's operations, each seven float64, to each NHWC image, in place."""
+
 def look_up(levels: np.ndarray, table: np.ndarray, out: np.ndarray, /) -> None:
     """Convert NHWC bytes through a 3 x 256 table of 16-bit or 32-bit values."""
 

@@ -41,7 +41,7 @@ def describe() -> str:
 def warn_if_missing() -> None:
     module, reason = _load()
     if module is None:
-        root = Path(__file__).parents[2]
+        root = Path(__file__).parents[3]
         target = f"-e {root}" if (root / "setup.cfg").exists() else "<Headrace's folder or git URL>"
         log.warning(
             f"The native kernel {reason}, so Pillow decodes images, more slowly. To build it: "
@@ -77,6 +77,8 @@ def _load() -> tuple[Any, str]:
         return None, "is not built"
     except ImportError as error:
         return None, f"does not load ({error})"
+    if not hasattr(module, "augment"):
+        return None, "was built from an earlier release"
     return (module, "") if _agrees_with_pillow(module) else (None, "does not fit this libjpeg")
 
 

@@ -1,62 +1,71 @@
-"""AutoAugment, RandAugment and TrivialAugment: torchvision's operations, with our random numbers.
+"""AutoAugment, RandAugment and TrivialAugment, with torchvision's ranges; and random erasing.
 
-torchvision's own classes draw from torch's global generator, which threads cannot share.
+A policy picks among a fixed menu of operations, so a whole chunk's choices are one look-up.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import ClassVar
 
 import numpy as np
-from PIL import Image
 
+from headrace.config.sections.preprocessing import IMAGENET_MEAN
 from headrace.datasets.order import SampleRng
+from headrace.datasets.transforms import policy_operations as operations
 from headrace.datasets.transforms.arguments import require_choice, require_whole
 from headrace.datasets.transforms.colour import Photometric
+
+NAMES = (
+    *("Identity", "ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate"),
+    *("Brightness", "Color", "Contrast", "Sharpness", "Posterize", "Solarize"),
+    *("AutoContrast", "Equalize", "Invert"),
+)
+PICKED = len(NAMES) - 1
+"""Only AutoAugment inverts."""
+GEOMETRIC, SIGNED = slice(1, 6), slice(1, 10)
 
 
 class Policy(Photometric):
     geometric: bool
     """Whether to shear, translate and rotate, which move the image's edges out of view."""
+    levels: ClassVar[int] = 31
+    is_wide: ClassVar[bool] = False
 
     def arguments(self) -> list[object]:
         return [*super().arguments()][:-1] + ["colour only"] * (not self.geometric)
 
-    def choose(self, numbers: list[float], height: int, width: int) -> Iterator[tuple[str, float]]:
-        """The operations and their magnitudes, from five numbers in [0, 1)."""
+    def choose(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """From five numbers in [0, 1) for each sample: (samples, count) arrays of operations'
+        places in NAMES, their levels, and whether their magnitudes are negative."""
         raise NotImplementedError
 
     def apply(self, images: np.ndarray, rng: SampleRng) -> None:
-        from torchvision.transforms import InterpolationMode, autoaugment
-
-        for pixels, numbers in zip(images, rng.uniform(5).tolist()):
-            image = Image.fromarray(pixels)
-            for name, magnitude in self.choose(numbers, image.height, image.width):
-                if not self.geometric and name.startswith(("Shear", "Translate", "Rotate")):
-                    continue
-                image = autoaugment._apply_op(
-                    image, name, magnitude, InterpolationMode.NEAREST, None
-                )
-            pixels[...] = np.asarray(image)
+        names, levels, negative = self.choose(rng.uniform(5))
+        menu = _menu(self.levels, self.is_wide, self.geometric, *images.shape[1:3])
+        operations.run(images, menu[names, levels, negative.astype(int)])
 
 
 @dataclass(frozen=True, repr=False)
 class AutoAugment(Policy):
     policy: str = "imagenet"
     geometric: bool = True
+    levels = 10
 
     def __post_init__(self) -> None:
         require_choice("AutoAugment's policy", self.policy, ("imagenet", "cifar10", "svhn"))
 
-    def choose(self, numbers: list[float], height: int, width: int) -> Iterator[tuple[str, float]]:
-        space = _space("AutoAugment", 10, (height, width))
-        pair = _pick(_sub_policies(self.policy), numbers[0])
-        for (name, probability, level), luck, sign in zip(pair, numbers[1:3], numbers[3:]):
-            if luck < probability:
-                yield name, _magnitude(space[name], level or 0, sign)
+    def choose(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        pairs = _sub_policies(self.policy)
+        names, probabilities, levels = np.moveaxis(
+            pairs[(numbers[:, 0] * len(pairs)).astype(int)], 2, 0
+        )
+        return (
+            names.astype(int) * (numbers[:, 1:3] < probabilities),
+            levels.astype(int),
+            numbers[:, 3:] < 0.5,
+        )
 
 
 @dataclass(frozen=True, repr=False)
@@ -69,11 +78,9 @@ class RandAugment(Policy):
     def __post_init__(self) -> None:
         require_whole("RandAugment's magnitude", self.magnitude, 30)
 
-    def choose(self, numbers: list[float], height: int, width: int) -> Iterator[tuple[str, float]]:
-        space = _space("RandAugment", 31, (height, width))
-        for luck, sign in zip(numbers[:2], numbers[2:]):
-            name = _pick(list(space), luck)
-            yield name, _magnitude(space[name], self.magnitude, sign)
+    def choose(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        names = (numbers[:, :2] * PICKED).astype(int)
+        return names, np.full_like(names, self.magnitude), numbers[:, 2:4] < 0.5
 
 
 @dataclass(frozen=True, repr=False)
@@ -81,32 +88,68 @@ class TrivialAugment(Policy):
     """One operation at any magnitude, from the wide ranges."""
 
     geometric: bool = True
+    is_wide = True
 
-    def choose(self, numbers: list[float], height: int, width: int) -> Iterator[tuple[str, float]]:
-        space = _space("TrivialAugmentWide", 31)
-        name = _pick(list(space), numbers[0])
-        yield name, _magnitude(space[name], int(31 * numbers[1]), numbers[2])
+    def choose(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        return (
+            (numbers[:, :1] * PICKED).astype(int),
+            (numbers[:, 1:2] * self.levels).astype(int),
+            numbers[:, 2:3] < 0.5,
+        )
 
 
-def _pick(options: list[Any], number: float) -> Any:
-    return options[int(number * len(options))]
+@dataclass(frozen=True, repr=False)
+class RandomErasing(Photometric):
+    """Paint over a rectangle of 2% to a third of the image. `colour` is in 0..1."""
 
+    probability: float = 0.25
+    colour: tuple[float, ...] = IMAGENET_MEAN
 
-def _magnitude(scale: tuple[list[float], bool], level: int, sign: float) -> float:
-    levels, signed = scale
-    return levels[min(level, len(levels) - 1)] * (-1 if signed and sign < 0.5 else 1)
+    def apply(self, images: np.ndarray, rng: SampleRng) -> None:
+        numbers, frame = rng.uniform(5), np.array(images.shape[2:0:-1])
+        area = frame.prod() * (0.02 + (1 / 3 - 0.02) * numbers[:, 1:2])
+        aspect = 0.3 ** (2 * numbers[:, 2:3] - 1)
+        size = np.sqrt(area * aspect ** [1, -1]).round().clip(1, frame)
+        corner = np.floor(numbers[:, 3:] * (frame - size + 1))
+        rows = np.zeros((len(images), 1, operations.WIDTH))
+        rows[:, 0, 0] = operations.ERASE * (numbers[:, 0] < self.probability)
+        rows[:, 0, 1:5] = np.hstack([corner, corner + size])
+        rows[:, 0, 5] = np.rint(255 * np.clip(self.colour, 0, 1)) @ [1 << 16, 1 << 8, 1]
+        operations.run(images, rows)
 
 
 @functools.lru_cache(maxsize=32)
-def _space(transform: str, *arguments: Any) -> dict[str, tuple[list[float], bool]]:
-    from torchvision import transforms
+def magnitudes(levels: int, is_wide: bool, height: int, width: int) -> np.ndarray:
+    """By operation, level and sign. torch spaces them, as its rounding is part of every run."""
+    import torch
 
-    space = getattr(transforms, transform)()._augmentation_space(*arguments)
-    return {name: (levels.reshape(-1).tolist(), signed) for name, (levels, signed) in space.items()}
+    shear, turn, enhancement, bits = (0.99, 135, 0.99, 6) if is_wide else (0.3, 30, 0.9, 4)
+    shifts = (32, 32) if is_wide else (150 / 331 * width, 150 / 331 * height)
+    ends = [0, shear, shear, *shifts, turn, *[enhancement] * 4]
+    rows = [torch.linspace(0, end, levels, dtype=torch.float32) for end in ends]
+    rows.append(8 - (torch.arange(levels) / ((levels - 1) / bits)).round())
+    rows += [torch.linspace(255, 0, levels, dtype=torch.float32), *[rows[0]] * 3]
+    found = np.stack([torch.stack(rows).double().numpy()] * 2, axis=2)
+    found[SIGNED, :, 1] *= -1
+    return found
+
+
+@functools.lru_cache(maxsize=32)
+def _menu(levels: int, is_wide: bool, geometric: bool, height: int, width: int) -> np.ndarray:
+    amounts = magnitudes(levels, is_wide, height, width)
+    rows = [
+        operations.as_row(NAMES[at[0]], float(each), height, width)
+        for at, each in np.ndenumerate(amounts)
+    ]
+    menu = np.reshape(rows, (*amounts.shape, operations.WIDTH)).astype(np.float64)
+    menu[GEOMETRIC] *= geometric
+    return menu
 
 
 @functools.lru_cache(maxsize=None)
-def _sub_policies(name: str) -> list[Any]:
+def _sub_policies(name: str) -> np.ndarray:
+    """Pairs of (place in NAMES, probability, level)."""
     from torchvision import transforms
 
-    return transforms.AutoAugment(transforms.AutoAugmentPolicy(name)).policies
+    pairs = transforms.AutoAugment(transforms.AutoAugmentPolicy(name)).policies
+    return np.array([[(NAMES.index(n), p, level or 0) for n, p, level in pair] for pair in pairs])

@@ -87,6 +87,8 @@ def _augmentation(spec: PreprocessingSpec) -> Iterator[steps.Step]:
         yield policies.TrivialAugment(geometric)
     elif spec.auto_augment != "none":
         yield policies.AutoAugment(spec.auto_augment, geometric)
+    if spec.random_erasing:
+        yield policies.RandomErasing(spec.random_erasing, spec.mean)
 
 
 def _colour_jitter(amounts: tuple[float, ...]) -> colour.ColorJitter:

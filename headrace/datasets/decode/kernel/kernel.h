@@ -191,6 +191,17 @@ enum { KEEP, BRIGHTNESS, CONTRAST, SATURATION, HUE, GREYSCALE, BLUR, SOLARIZE };
 bool adjust_colours(Workspace *workspace, uint8_t *rgb, int width, int height,
                     const float *operations, int count, bool simd);
 
+/* ---- policy.c ---- */
+
+enum {
+    IDENTITY, WARP, SCALE_BRIGHTNESS, SCALE_COLOUR, SCALE_CONTRAST, SCALE_SHARPNESS, KEEP_BITS,
+    INVERT_FROM, AUTOCONTRAST, EQUALIZE, ERASE
+};
+enum { POLICY_OPERATION = 7 }; /* doubles: one of those codes, and its amounts */
+
+bool apply_policy(Workspace *workspace, uint8_t *rgb, int width, int height,
+                  const double *operations, int count, bool simd);
+
 /* ---- tile.c ---- */
 
 /* The same coefficients with a restart marker about every `tile_width` pixels. The caller frees

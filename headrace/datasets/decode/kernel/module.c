@@ -131,7 +131,9 @@ static PyObject *render(PyObject *module, PyObject *args) {
     return done;
 }
 
-static PyObject *adjust(PyObject *module, PyObject *args) {
+/* Both `adjust` and `augment`, which differ in what an operation is. */
+static PyObject *change_each(PyObject *args, bool is_policy) {
+    Py_ssize_t size = is_policy ? POLICY_OPERATION * sizeof(double) : 2 * sizeof(float);
     PyObject *array;
     Py_buffer images = {0}, operations;
     int count, simd;
@@ -139,14 +141,17 @@ static PyObject *adjust(PyObject *module, PyObject *args) {
     Workspace *workspace = thread_workspace();
     bool ok = workspace && !PyObject_GetBuffer(array, &images, PyBUF_CONTIG) &&
               require(is_rgb(&images, 4), "wrong images") &&
-              require(count >= 0 && operations.len == images.shape[0] * count * 8, "wrong steps");
+              require(count >= 0 && operations.len == images.shape[0] * count * size, "wrong steps");
     if (ok) {
         Py_ssize_t height = images.shape[1], width = images.shape[2];
         Py_BEGIN_ALLOW_THREADS
-        for (Py_ssize_t i = 0; ok && i < images.shape[0]; i++)
-            ok = adjust_colours(workspace, (uint8_t *)images.buf + i * height * width * 3, width,
-                                height, (float *)operations.buf + i * count * 2, count,
-                                simd && simd_name());
+        for (Py_ssize_t i = 0; ok && i < images.shape[0]; i++) {
+            uint8_t *rgb = (uint8_t *)images.buf + i * height * width * 3;
+            void *own = (char *)operations.buf + i * count * size;
+            bool fast = simd && simd_name();
+            ok = is_policy ? apply_policy(workspace, rgb, width, height, own, count, fast)
+                           : adjust_colours(workspace, rgb, width, height, own, count, fast);
+        }
         Py_END_ALLOW_THREADS
         if (!ok) PyErr_NoMemory();
     }
@@ -154,6 +159,10 @@ static PyObject *adjust(PyObject *module, PyObject *args) {
     PyBuffer_Release(&operations);
     return ok ? Py_BuildValue("") : NULL;
 }
+
+static PyObject *adjust(PyObject *module, PyObject *args) { return change_each(args, false); }
+
+static PyObject *augment(PyObject *module, PyObject *args) { return change_each(args, true); }
 
 #define LOOK_UP(type)                                                  \
     for (Py_ssize_t i = 0; i < in.len; i += 3)                         \
@@ -203,7 +212,8 @@ static PyMethodDef methods[] = {
     {"read", read_files, METH_VARARGS, NULL}, {"measure", measure, METH_VARARGS, NULL},
     {"render", render, METH_VARARGS, NULL},   {"adjust", adjust, METH_VARARGS, NULL},
     {"look_up", look_up, METH_VARARGS, NULL}, {"tile", tile, METH_VARARGS, NULL},
-    {"simd", simd, METH_NOARGS, NULL},        {NULL},
+    {"simd", simd, METH_NOARGS, NULL},        {"augment", augment, METH_VARARGS, NULL},
+    {NULL},
 };
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernel", NULL, -1, methods};

@@ -1,7 +1,9 @@
-"""The NEON form, cross-compiled and run under emulation."""
+"""The kernel built for NEON and run under emulation, and built beside another libjpeg."""
 
+import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -18,7 +20,8 @@ def test_neon_gives_the_bytes_of_the_portable_form_and_of_this_processor(tmp_pat
         for header in Path("/usr/include").glob(pattern):
             shutil.copy(header, tmp_path)
     sources = [
-        KERNEL / f"{n}.c" for n in ("render", "resample", "resample_simd", "colour", "entropy")
+        KERNEL / f"{n}.c"
+        for n in ("render", "resample", "resample_simd", "colour", "policy", "entropy")
     ]
     flags = "-O3 -ffp-contract=off -fno-trapping-math -static -ffunction-sections -Wl,--gc-sections"
     build = [
@@ -32,3 +35,27 @@ def test_neon_gives_the_bytes_of_the_portable_form_and_of_this_processor(tmp_pat
         subprocess.run([compiler, *build, *sources, "-lm", "-o", "digest"], check=True)
         outputs.append(subprocess.check_output([*runner, "./digest"], text=True).split())
     assert outputs[1][0] == "neon" and len({*outputs[0][1:], *outputs[1][1:]}) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stated", ["/usr", "conda"])
+def test_the_kernel_builds_where_conda_puts_another_libjpeg_first(tmp_path, stated):
+    Path("conda/include").mkdir(parents=True)
+    Path("conda/include/jpeglib.h").write_text("#define JPEG_LIB_VERSION 90\n")
+    variables = {
+        "CFLAGS": f"-O0 -isystem {tmp_path}/conda/include",
+        "HEADRACE_JPEG_PREFIX": str(tmp_path / stated),
+        "HEADRACE_REQUIRE_KERNEL": "1",
+    }
+    command = [
+        sys.executable,
+        "setup.py",
+        "-q",
+        "build_ext",
+        "-b",
+        tmp_path,
+        "-t",
+        tmp_path / "objects",
+    ]
+    subprocess.run(command, cwd=KERNEL.parents[3], env={**os.environ, **variables}, check=True)
+    assert list(tmp_path.rglob("_kernel.*.so"))
