@@ -27,5 +27,6 @@ weight_decay: 0.01
 warmup_epochs: 1
 decay_after_warmup: true
 label_smoothing: 0.1
+logit_adjustment: true
 precision: bfloat16
 cpu_amp: true

@@ -9,12 +9,14 @@ __version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from headrace import transforms
+    from headrace.api.check import check
     from headrace.api.data import get_data
     from headrace.api.fit import fit
     from headrace.api.model import load_model
+    from headrace.api.pack import pack
     from headrace.api.settings import load_config
+    from headrace.datasets.factory import open_dataset
     from headrace.datasets.loading.loader import Loader
-    from headrace.datasets.sources import open_dataset
     from headrace.datasets.sources.base import Source
     from headrace.datasets.transforms.pipeline import (
         get_multicrop_pipeline,
@@ -35,6 +37,7 @@ __all__ = [
     "Loader",
     "Objective",
     "Source",
+    "check",
     "fit",
     "get_data",
     "get_multicrop_pipeline",
@@ -45,6 +48,7 @@ __all__ = [
     "match_preprocess",
     "open_dataset",
     "optimize_model",
+    "pack",
     "transforms",
 ]
 
@@ -56,6 +60,7 @@ _HOMES = {
     "Loader": "datasets.loading.loader",
     "Objective": "objectives.base",
     "Source": "datasets.sources.base",
+    "check": "api.check",
     "fit": "api.fit",
     "get_data": "api.data",
     "get_multicrop_pipeline": "datasets.transforms.pipeline",
@@ -64,8 +69,9 @@ _HOMES = {
     "load_model": "api.model",
     "load_optimized": "export.optimized",
     "match_preprocess": "datasets.transforms.pipeline",
-    "open_dataset": "datasets.sources",
+    "open_dataset": "datasets.factory",
     "optimize_model": "export.optimize",
+    "pack": "api.pack",
 }
 
 

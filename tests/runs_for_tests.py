@@ -116,3 +116,9 @@ def flat(value, name=""):
         return {name: value}
     items = value.items() if isinstance(value, dict) else enumerate(value)
     return {k: v for key, inner in items for k, v in flat(inner, f"{name}/{key}").items()}
+
+
+def quick(data, run_dir="run", **settings):
+    """What `tiny` says, as keywords."""
+    own = {"model": f"{MODELS}:plain", "image_size": 16, "epochs": 2, "micro_batch_size": 8}
+    return {"data_path": data, "run_dir": run_dir, "device": "cpu", **own, **settings}

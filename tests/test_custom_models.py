@@ -67,9 +67,11 @@ def test_held_out_images_that_the_weights_may_have_seen_are_mentioned(cli, tmp_p
     write_folder(tmp_path / "set", train=48)
     cli("train", *tiny("set", "first"), "--holdout", 0.25)
     again = "--holdout", 0.25, "--weights", "first", *STILL
-    assert "too high" not in cli("train", *tiny("set", "same"), *again).err
+    assert "another selection" not in cli("train", *tiny("set", "same"), *again).err
     shutil.copy("set/train/ant/train0000.jpg", "set/train/ant/a.jpg")
-    assert "too high" in cli("train", *tiny("set", "more"), *again).err
+    assert "another selection" not in cli("train", *tiny("set", "more"), *again).err
+    shifted = cli("train", *tiny("set", "shifted"), *again, "--holdout-by", "position")
+    assert "another selection" in shifted.err
 
 
 def test_validates_flags_take_effect_or_are_refused(cli, photos):

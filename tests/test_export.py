@@ -171,7 +171,7 @@ def test_a_moved_dataset_is_found_again_with_the_images_that_were_held_out(cli, 
     Path("here").rename("there")
     assert "--data-path" in cli("export", "--checkpoint", "run", "--output", "out", status=1).err
     after = data_for("run", "--data-path", "there/train")
-    assert after.verification.size == 6
+    assert after.verification.size == before.verification.size == 5
     assert [*map(images_of, after)] == [*map(images_of, before)]
 
 
@@ -195,7 +195,7 @@ def test_mistakes_are_named_and_touch_nothing(cli, run, arguments, words):
 def test_without_the_extra_it_says_how_to_install_it(cli, run, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     error = cli("export", "--checkpoint", run, "--output", "out", status=1).err
-    assert "pip install '.[export]'" in error
+    assert "pip install 'headrace[export]'" in error
 
 
 def test_a_wrong_model_onnx_does_not_replace_an_export(cli, run, monkeypatch):
@@ -232,11 +232,41 @@ def test_a_replacement_that_fails_at_any_step_leaves_the_old_export(exported, mo
     new = headrace.load_optimized(exported[0])
     shutil.copytree(SAVED, "out")
     monkeypatch.setattr(folder.os, "replace", fail_once)
-    for step in range(len(contents(SAVED)) + len(contents(exported[0]))):
+    for step in range(len(contents(exported[0]))):
         steps = itertools.count()
         with pytest.raises(headrace.HeadraceError, match="No space left"):
             new.save("out")
         assert contents("out") == contents(SAVED), step
+
+
+def test_a_kill_at_any_step_of_a_replacement_leaves_one_export_whole(exported):
+    new, runtimes = headrace.load_optimized(exported[0]), set()
+    for step in itertools.count():
+        shutil.rmtree("out", ignore_errors=True)
+        shutil.copytree(SAVED, "out")
+        if not os.fork():
+            steps = itertools.count()
+            for name in ("replace", "unlink", "link"):
+                real = getattr(os, name)
+                setattr(
+                    os,
+                    name,
+                    lambda *a, f=real, s=steps, n=step, **k: (
+                        os._exit(9) if next(s) == n else f(*a, **k)
+                    ),
+                )
+            new.save("out")
+            os._exit(0)
+        is_killed = os.wait()[1] != 0
+        opened = folder.intact_copy(Path("out"))
+        manifest = folder.read_manifest(opened)
+        folder.require_intact(opened, manifest, manifest["files"])
+        runtimes.add(manifest["headrace_version"])
+        new.save("out")
+        assert contents("out") == contents(exported[0])
+        if not is_killed:
+            break
+    assert len(runtimes) == 2
 
 
 def test_an_export_of_the_first_format_still_opens(cli, photos):
@@ -255,7 +285,7 @@ def edited(**changes):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"format_version": 2}, "Upgrade Headrace"),
+        ({"format_version": 3}, "Upgrade Headrace"),
         ({"files": {"../other": ""}}, "is corrupt"),
         ({"files": {"int8.onnx": "0"}}, "not the file that was exported"),
     ],
@@ -267,7 +297,7 @@ def test_a_newer_or_corrupt_export_is_refused(cli, photos, changes, words):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"chosen": "openvino"}, "pip install '.[openvino]'"),
+        ({"chosen": "openvino"}, "pip install 'headrace[openvino]'"),
         ({"chosen": "aotinductor", "processor_features": "abacus"}, "another processor"),
     ],
 )

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import headrace
 from headrace import HeadraceError
 from headrace.export import trials
-from headrace.export.input_data import read_input_data
+from headrace.export.inputs.input_data import read_input_data
 from headrace.export.runtimes import CANDIDATES, Candidate, Workshop, tensorrt_fp16
 from headrace.export.runtimes.onnxruntime import open_session
 from headrace.export.tracing import trace
@@ -112,7 +112,7 @@ def test_a_candidate_that_crashes_or_hangs_does_not_stop_the_others(contest):
     assert "it crashed (Killed" in rows["crashes"]["reason"]
     assert "time limit of 1 s" in rows["hangs"]["reason"]
     assert rows["raises"]["reason"] == "ValueError: no kernel for that"
-    assert "pip install '.[more]'" in rows["absent"]["reason"]
+    assert "pip install 'headrace[more]'" in rows["absent"]["reason"]
     assert [name for name, row in rows.items() if row["verified"]] == ["eager", "sound"]
 
 

@@ -7,8 +7,9 @@ import pytest
 from scipy import stats
 
 from headrace import HeadraceError
-from headrace.export import latency, samples
-from headrace.export.verification import Judge
+from headrace.export import latency
+from headrace.export.inputs import samples
+from headrace.export.verification.judge import Judge
 
 COUNT = 100
 SWEEP, PROBES = samples.sweep(COUNT), samples.probes(COUNT, [1, 8])

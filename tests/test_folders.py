@@ -4,6 +4,7 @@ import os
 import pickle
 import shutil
 import struct
+import sys
 import time
 import unicodedata
 import zlib
@@ -22,12 +23,10 @@ from datasets_for_tests import (
     write_folder,
 )
 from PIL import Image
-from runs_for_tests import tiny
 
 from headrace import HeadraceError, Loader, get_preprocessing_pipeline, open_dataset
-from headrace.datasets.sources import index
-from headrace.datasets.sources.base import hold_out
-from headrace.datasets.sources.formats import folders
+from headrace.datasets.sources import index, tree
+from headrace.datasets.sources.holdout import hold_out
 
 BOXES = "imagenet_2012_bounding_boxes.csv"
 
@@ -83,9 +82,9 @@ def test_clutter_links_and_loops_change_nothing(root):
 
 def test_files_that_are_left_out_are_named(root, caplog):
     write(root / "train/stray.jpg", b"")
-    write(root / "train/ant/phone.HEIC", b"")
+    write(root / "train/ant/phone.CR2", b"")
     assert len(open_dataset(root)) == 12
-    assert "stray.jpg" in caplog.text and "phone.HEIC" in caplog.text
+    assert "stray.jpg" in caplog.text and "phone.CR2" in caplog.text
 
 
 def test_a_flat_set_may_have_a_class_called_train(tmp_path):
@@ -154,17 +153,22 @@ def test_a_layout_that_would_give_a_meaningless_score_is_an_error(root, change, 
         open_dataset(root, "validation")
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/set", "https://example.invalid/a.tar", "pipe:cat a"])
-def test_a_url_gets_advice(url):
-    with pytest.raises(HeadraceError, match="Mount it or copy it"):
-        open_dataset(url)
+def test_a_pipe_is_not_run():
+    with pytest.raises(HeadraceError, match="runs no command"):
+        open_dataset("pipe:cat a")
+
+
+def test_heic_files_are_left_out_without_their_extra(root, monkeypatch, caplog):
+    write(root / "train/ant/phone.HEIC", b"")
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    assert len(open_dataset(root)) == 12 and "headrace[heic]" in caplog.text
 
 
 def test_the_index_is_reused_until_a_folder_changes(root, monkeypatch):
     monkeypatch.setattr(index, "SETTLING_SECONDS", 0)
     before, early = sorted(root.rglob("*")), open_dataset(root)
     with monkeypatch.context() as patch:
-        patch.setattr(folders, "walk", None)
+        patch.setattr(tree, "walk", None)
         assert contents(open_dataset(root)) == expected_contents()
     assert sorted(root.rglob("*")) == before  # so a read-only dataset works
     time.sleep(0.02)
@@ -293,11 +297,11 @@ def test_a_box_table_that_cannot_be_trusted_is_an_error(root, table, message):
 
 def test_a_holdout_is_stratified_disjoint_and_repeatable(photos):
     source = open_dataset(photos)
-    train, validation = hold_out(source, 0.25)
+    train, validation = hold_out(source, 0.25, "position")
     assert np.bincount(validation.labels).tolist() == [6, 4, 2]
     assert sorted(contents(train) + contents(validation)) == sorted(contents(source))
-    assert contents(hold_out(source, 0.25)[1]) == contents(validation)
-    assert np.bincount(hold_out(source, 0.01)[1].labels).tolist() == [1, 1, 1]
+    assert contents(hold_out(source, 0.25, "position")[1]) == contents(validation)
+    assert np.bincount(hold_out(source, 0.01, "position")[1].labels).tolist() == [1, 1, 1]
 
 
 def test_check_reports_counts_and_draws(root, cli, tmp_path):
@@ -339,7 +343,6 @@ def test_a_class_that_mentions_a_split_may_have_subfolders(tmp_path):
     [
         ("train_extra/ant/1.jpg", "train_extra"),
         ("test/1.jpg", "left out: test"),
-        ("test/ant/1.jpg", "test split"),
         ("train/ant/photo", "ant/photo"),
         ("train/ant/1.jpg?w=640", "1.jpg?w=640"),
         ("train/ant/1.tga", "1.tga"),
@@ -359,8 +362,7 @@ def test_a_class_or_split_on_a_disk_that_is_not_mounted_is_an_error(root, place)
         open_dataset(root, "validation")
 
 
-def test_a_path_one_folder_too_high_is_not_trained_on(tmp_path, cli):
+def test_a_path_one_folder_too_high_finds_the_dataset(tmp_path):
     write_folder(tmp_path / "set/images")
     write(tmp_path / "set/annotations/1.xml", "")
-    error = cli("train", *tiny("set"), status=1).err
-    assert "holds splits of its own" in error and "only the class 'images'" in error
+    assert contents(open_dataset("set")) == expected_contents()

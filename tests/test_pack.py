@@ -136,7 +136,13 @@ def test_a_folder_that_exists_is_filled_and_not_replaced(boxed, cli, tmp_path, m
         cli("pack", boxed, ".", "--shard-size", 5, status=130)
     assert "did not finish" in cli("check", ".", status=1).err
     cli("pack", boxed, ".")
-    assert sorted(os.listdir()) == ["metadata.json", "train-000000.tar", "validation-000000.tar"]
+    assert sorted(os.listdir()) == [
+        "metadata.json",
+        "train-000000.tar",
+        "train.index.gz",
+        "validation-000000.tar",
+        "validation.index.gz",
+    ]
     assert len(open_dataset(".")) == 12
 
 

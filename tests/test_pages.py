@@ -3,9 +3,12 @@ from pathlib import Path
 
 import pytest
 from browser_for_tests import check_page
+from datasets_for_tests import encode, picture, write
 from markupsafe import Markup
 from PIL import Image
+from runs_for_tests import quick
 
+import headrace
 from headrace import pages
 from headrace.pages.charts import line_chart
 
@@ -48,3 +51,21 @@ def test_the_browser_sees_what_is_wrong_with_a_page():
     Path("page.html").write_text(pages.page("", "", wrong), "utf-8")
     with pytest.raises(AssertionError, match=r"requests .*absent.*broken image.*phone, overflows"):
         check_page("page.html")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("classes", [2, 1000])
+def test_the_report_and_the_audit_page_in_a_browser(classes):
+    for number in range(max(classes, 12)):
+        for split in ("train", "val"):
+            name = f"class {number % classes}" if number % classes else "<b>" + "long" * 40
+            write(
+                Path("set", split, name, f"{number}.jpg"),
+                encode(picture(number + (number % 2) * len(split), (24, 24))),
+            )
+    headrace.check("set", report="audit.html")
+    headrace.fit(**quick("set", epochs=1, linear_probe=True))
+    audit, report = check_page("audit.html"), check_page("run/report.html")
+    assert all(part in audit for part in ("Leaks between splits", "What training sees", "<b>long"))
+    assert all(part in report for part in ("balanced accuracy", "Heat maps", "<b>long"))
+    assert ("top-5" in report.split("Settings")[0]) == (classes > 5)

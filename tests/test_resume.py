@@ -27,7 +27,8 @@ from runs_for_tests import (
     wait_until,
 )
 
-from headrace.datasets.sources.formats.folders import FolderSource
+from headrace.datasets.sources.files import FileSource
+from headrace.datasets.sources.pixel_range import FIRST_PROBES
 
 
 @pytest.fixture(scope="module")
@@ -86,10 +87,11 @@ def test_each_signal_saves_and_prints_a_command_that_works(cli, photos, unbroken
 def test_resuming_does_not_replay_data(cli, photos, stop_at, monkeypatch):
     flags = [*tiny(photos), "--validation-mode", "none"]
     stop_at(10, *flags)
-    sizes, original = [], FolderSource.read
-    monkeypatch.setattr(FolderSource, "read", lambda s, i: sizes.append(len(i)) or original(s, i))
+    sizes, original = [], FileSource.read
+    monkeypatch.setattr(FileSource, "read", lambda s, i: sizes.append(len(i)) or original(s, i))
     cli("train", *flags, "--resume")
-    assert sum(size for size in sizes if size > 1) == 16  # the fingerprint reads one at a time
+    opening = FIRST_PROBES + 2 * 48  # a look at the pixels, and the fingerprint's two passes
+    assert sum(sizes) == opening + 16
 
 
 def test_other_settings_or_data_are_named_and_a_move_is_not(cli, photos, unbroken, stop_at):

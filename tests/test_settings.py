@@ -20,6 +20,7 @@ BATCHES = {
     "efficientnet_b4_g16_gn_pod16": 4 * 64 * 8,
     "finetune": 16,
     "probe": 16,
+    "distill": 16,
     "mobilenet_v3_large_pod16": 32 * 8 * 4,
     "mobilenet_v3_small_pod4": 32 * 8 * 4,
     "quickstart": 32,

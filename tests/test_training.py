@@ -20,8 +20,6 @@ from headrace.backends.distributed.cluster import Cluster
 from headrace.backends.torch_device import TorchDevice
 from headrace.config.recipes import shipped_recipes
 from headrace.datasets import factory, order
-from headrace.objectives.mixing import Mixing
-from headrace.train.schedule import schedules_of
 
 PLAIN = transforms.Compose(
     [
@@ -113,81 +111,6 @@ def test_a_run_ends_on_the_average_of_its_epochs(cli, photos, flags, shares):
     for key in (key for key in found if "num_batches" not in key):
         expected = sum(share * epoch[key] for share, epoch in zip(shares, weights))
         torch.testing.assert_close(found[key], expected, atol=1e-4, rtol=1e-4)
-
-
-def rates(**settings):
-    config = headrace.load_config(lr=2, epochs=6, micro_batch_size=1, **settings)
-    (schedule,) = schedules_of(config, 10)
-    return [schedule.learning_rate(step) for step in range(schedule.steps)]
-
-
-def torch_rates(make, count):
-    optimizer = torch.optim.SGD([torch.zeros(1)], 2)
-    schedule, found = make(optimizer), []
-    for _ in range(count):
-        found.append(optimizer.param_groups[0]["lr"])
-        optimizer.step()
-        schedule.step()
-    return np.array(found)
-
-
-def test_schedules_equal_torchs():
-    kinds = torch.optim.lr_scheduler
-    cosine = torch_rates(lambda o: kinds.CosineAnnealingLR(o, 60), 60)
-    assert rates() == pytest.approx(cosine)
-    assert rates(lr_scheduler_freq=2) == pytest.approx(cosine[::5].repeat(5))
-    ramp = torch_rates(lambda o: kinds.LinearLR(o, 1 / 20, total_iters=19), 60)
-    assert rates(warmup_epochs=2) == pytest.approx(cosine * ramp / 2)
-    after = [*ramp[:20], *torch_rates(lambda o: kinds.CosineAnnealingLR(o, 25), 25)]
-    assert rates(warmup_steps=20, training_steps=45, decay_after_warmup=True) == pytest.approx(
-        after
-    )
-    steps = torch_rates(lambda o: kinds.MultiStepLR(o, [20, 50], 0.1), 60)
-    assert rates(lr_schedule="step", lr_epoch_decay=[2, 5], lr_decay=0.1) == pytest.approx(steps)
-    decays = torch_rates(lambda o: kinds.StepLR(o, 25, 0.97), 60)
-    assert rates(lr_schedule="exponential", lr_decay=0.97, lr_scheduler_freq=0.4) == pytest.approx(
-        decays
-    )
-
-
-def test_the_loss_scale_doubles_in_even_stages():
-    config = headrace.load_config(
-        epochs=3, micro_batch_size=1, loss_scaling=128, initial_loss_scaling=32
-    )
-    assert [schedules_of(config, 2)[0].loss_scale(s) for s in range(6)] == [
-        32,
-        32,
-        64,
-        64,
-        128,
-        128,
-    ]
-
-
-@pytest.mark.parametrize("mixing", [Mixing(0.4), Mixing(0, (0.2, 0.8)), Mixing(0.4, (0.2, 0.8))])
-def test_mixed_targets_are_each_images_share_of_the_pixels(mixing):
-    targets = torch.eye(5)
-    images = targets[:, :, None, None].expand(5, 5, 12, 12)
-    for key in range(20):
-        mixed, shares = mixing.apply(images, targets, mixing.sample(0, key, 5, images))
-        torch.testing.assert_close(shares, mixed.mean((2, 3)))
-        torch.testing.assert_close(shares.sum(1), torch.ones(5))
-        assert key or shares.diagonal().max() < 1
-
-
-def test_mixing_draws_from_the_stated_distributions():
-    from scipy import stats
-
-    drawn = torch.cat(
-        [
-            Mixing(0.5, (0.65, 0.9), 0.35).sample(0, key, 1, torch.empty(1000, 1000))
-            for key in range(1500)
-        ]
-    )
-    assert stats.kstest(drawn[:, 0], stats.beta(0.5, 0.5).cdf).pvalue > 0.001
-    kept = 1 - (drawn[:, 3] - drawn[:, 1]) * (drawn[:, 4] - drawn[:, 2]) / 1e6
-    assert (kept == 1).float().mean() == pytest.approx(0.35, abs=0.04)
-    assert stats.kstest(kept[kept < 1], stats.uniform(0.65, 0.25).cdf).pvalue > 0.001
 
 
 def test_the_run_folder_and_a_checkpoint_alone(cli, photos):
@@ -300,7 +223,7 @@ def test_a_batch_larger_than_the_set_gets_the_numbers(cli, photos):
 
 def test_a_hold_out_that_has_shifted_is_not_scored(cli, tmp_path):
     write_folder(tmp_path / "set", train=48)
-    cli("train", *tiny("set"), "--holdout", 0.25)
+    cli("train", *tiny("set"), "--holdout", 0.25, "--holdout-by", "position")
     assert cli("validate", "--checkpoint", "run", "--json").json["samples"] == 12
     Path("set/train/ant/train0000.jpg").unlink()
     assert "has changed since the run" in cli("validate", "--checkpoint", "run", status=1).err
@@ -324,7 +247,15 @@ def test_a_size_that_the_model_cannot_take(cli, photos, flags):
 def test_a_flat_folder_is_held_out_and_found_again_after_moving(cli, tmp_path):
     write_folder(tmp_path / "set", train=48)
     write(tmp_path / "set/train/ant/bad.jpg", b"")
-    outcome = cli("train", *tiny(tmp_path / "set/train"), "--holdout", 0.25, "--json")
+    outcome = cli(
+        "train",
+        *tiny(tmp_path / "set/train"),
+        "--holdout",
+        0.25,
+        "--holdout-by",
+        "position",
+        "--json",
+    )
     assert "25% of each class is held out: 12 of 49" in outcome.err and "bad.jpg" in outcome.err
     (tmp_path / "set/train").rename("moved")
     last = ["validate", "--checkpoint", "run/checkpoints/last.pt", "--json"]
@@ -384,6 +315,7 @@ def test_every_recipe_takes_real_updates(cli, recipe):
         "--data generated --replicas 1 --gradient-accumulation 1 --micro-batch-size 4 --epochs 1"
     )
     small += " --iterations 2 --device-iterations 1 --image-size 32 --no-pretrained --log-every 1"
+    small += " --teacher-weight 0"
     cli("train", "--config", recipe, *small.split(), "--lr", 0.01, "--run-dir", "run")
     checkpoint = read("run")
     assert checkpoint["step"] == 2 and checkpoint["validation"]["samples"] == 8

@@ -20,9 +20,10 @@ from headrace.datasets.sources.base import Source
 from headrace.datasets.sources.map_style import MapSource
 from headrace.datasets.transforms.pipeline import Pipeline
 from headrace.datasets.transforms.presets import make_pipeline
-from headrace.errors import DatasetError
+from headrace.errors import DatasetError, SettingsError
 from headrace.models.checkpoint import Trained
 from headrace.models.classifier import Classifier
+from headrace.models.heat_maps import HeatMap, explain
 from headrace.train import inference
 
 ORIENTATION = 0x112
@@ -77,6 +78,15 @@ class Model:
             return self.embed(Image.new("RGB", (1, 1)))[:0]
         with inference.device_for(self.trained, alone=True, ipu=False) as device:
             return inference.features_of(device, self._strict, source)[1]
+
+    def heat_map(self, image: Any, label: str | None = None) -> HeatMap:
+        """Where one image speaks for the class `label`, or else for the likeliest."""
+        source = self._source(image)
+        if source is None or len(source) != 1 or label not in (None, *self.classes):
+            raise SettingsError("heat_map takes one image, and perhaps one of the model's classes.")
+        return explain(
+            self.trained, source[0][0], None if label is None else self.classes.index(label)
+        )
 
     def evaluate(
         self,

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from headrace.api.outputs import output_file, require_room
+from headrace.datasets.parallel import progress
 from headrace.datasets.sources.base import Source
-from headrace.errors import SettingsError
+from headrace.errors import CorruptImage, SettingsError
 from headrace.models.checkpoint import Trained
+from headrace.models.heat_maps import explain
 from headrace.models.labels import readable_names
 from headrace.train import inference
 
@@ -71,3 +76,13 @@ def embed(trained: Trained, source: Source, output: str | os.PathLike[str]) -> d
 
 def _names(source: Source, chosen: np.ndarray) -> list[str]:
     return [source.name(index) for index in np.flatnonzero(chosen).tolist()]
+
+
+def write_heat_maps(trained: Trained, source: Source, folder: str | os.PathLike[str]) -> None:
+    """A PNG for each readable image, numbered in order, since two may have one name."""
+    for index in progress(range(len(source)), len(source), "Drawing heat maps", "image"):
+        stem = re.sub(r"[^\w.-]+", "_", Path(source.name(index)).stem)[:100]
+        with contextlib.suppress(CorruptImage):
+            picture = explain(trained, source[index][0]).overlay()
+            with output_file(Path(folder, f"{index:04d}-{stem}.png")) as file:
+                picture.save(file, "PNG")

@@ -11,6 +11,7 @@ from headrace.api.settings import combine_with_weights
 from headrace.config.recipes import layers_of, stated_in
 from headrace.config.settings import FIELDS, Config
 from headrace.config.values import parse_settings
+from headrace.datasets.storage.urls import is_url
 from headrace.errors import SettingsError
 from headrace.train.request import Request
 
@@ -40,7 +41,12 @@ def request_for(
     layers = layers_of(recipe, config_file, settings)
     config, weights = combine_with_weights(layers)
     has_data = has_data or config.data != "auto" or bool(config.data_path)
-    if resume and run_dir and not has_data and not any(Path(run_dir).glob("checkpoints/*.pt")):
+    if (
+        resume
+        and run_dir
+        and not (has_data or is_url(run_dir))
+        and not any(Path(run_dir).glob("checkpoints/*.pt"))
+    ):
         raise SettingsError(_nothing_to_resume(Path(run_dir)))
     return Request(config, _name_of(recipe, config), resume, stated_in(layers), weights)
 

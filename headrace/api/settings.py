@@ -38,7 +38,8 @@ def combine_with_weights(
     named = (layer for layer in reversed(own) if "weights" in layer or layer.get("pretrained"))
     layer: dict[str, Any] = next(named, {})
     # A run's own config.yaml says it all, and must outlast the weights that it began with.
-    if not os.path.exists(layer.get("weights") or "") or layer.keys() >= {*ARCHITECTURE_SETTINGS}:
+    path = layer.get("weights") or ""
+    if not (os.path.exists(path) or "://" in path) or layer.keys() >= {*ARCHITECTURE_SETTINGS}:
         return combine(own, beneath), None
     from headrace.models.weights import WeightsFile, inherited_settings
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,8 +14,10 @@ from headrace.config.sections.storage import StorageSpec
 from headrace.config.settings import FIELDS, names_in
 from headrace.datasets import factory
 from headrace.datasets.sources.base import Source
+from headrace.datasets.sources.files import FileList
 from headrace.datasets.sources.fingerprints import run_fingerprint, same_images
-from headrace.datasets.sources.formats.folders import FileList
+from headrace.datasets.sources.tables.reading import is_table
+from headrace.datasets.storage import is_url, locate
 from headrace.errors import DatasetError, SettingsError
 from headrace.models.checkpoint import Trained
 
@@ -28,7 +29,14 @@ SELECTING = tuple(
     if name not in (*names_in(PixelSpec), *names_in(StorageSpec))
 )
 """The settings that decide which images a dataset has, and their labels."""
-READING = ("image_column", "label_column", "label_pattern", "class_depth", "include")
+READING = (
+    "image_column",
+    "label_column",
+    "label_separator",
+    "label_pattern",
+    "class_depth",
+    "include",
+)
 """Those that may well suit another dataset of the same making."""
 
 
@@ -68,7 +76,7 @@ def default_split(trained: Trained, dataset: factory.Dataset, stated: Mapping[st
 
 
 def names_a_dataset(paths: Sequence[str], stated: Mapping[str, Any], split: str | None) -> bool:
-    return bool(split) or any(name in stated for name in SELECTING) or any(map(_is_url, paths))
+    return bool(split) or any(name in stated for name in SELECTING) or any(map(is_table, paths))
 
 
 def images_for(
@@ -80,10 +88,14 @@ def images_for(
             raise SettingsError("Give image files or folders, or --split for a dataset's images.")
         return as_trained(FileList(paths), trained)
     if len(paths) + ("data_path" in stated) > 1:
-        raise SettingsError("With --split, a data setting or a URL, give one dataset's path.")
+        raise SettingsError("With --split, a data setting or a table, give one dataset's path.")
     if paths:
         stated = {**stated, "data_path": paths[0]}
     dataset = dataset_for(trained, stated)
+    if split in (None, "test") and "test" not in dataset.splits and (split or not dataset.splits):
+        unlabelled = dataset.unlabelled()
+        if unlabelled is not None:
+            return as_trained(unlabelled, trained)
     if split is None and len(dataset.splits) > 1:
         raise SettingsError(
             f"The dataset has the splits {', '.join(dataset.splits)}. Choose one with --split."
@@ -109,7 +121,7 @@ def is_training_set(trained: Trained, source: Source) -> bool:
 
 def _stored(trained: Trained) -> factory.Dataset:
     path = trained.config.data_path
-    if path and not _is_url(path) and not os.path.exists(path):
+    if path and not is_url(path) and not locate(path).exists():
         raise DatasetError(
             f"The run's dataset is no longer at {path}. Give its new place as --data-path."
         )
@@ -153,10 +165,6 @@ def has_training_set(trained: Trained, dataset: factory.Dataset) -> bool:
 
 def _data_settings(stated: Mapping[str, Any]) -> dict[str, Any]:
     return {name: stated[name] for name in names_in(DataSpec) if name in stated}
-
-
-def _is_url(path: str) -> bool:
-    return "://" in path
 
 
 @contextlib.contextmanager

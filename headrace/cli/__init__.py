@@ -11,7 +11,18 @@ import time
 from collections.abc import Sequence
 
 import headrace
-from headrace.cli import bench, check, embed, export, pack, predict, recipes, train, validate
+from headrace.cli import (
+    bench,
+    check,
+    compare,
+    embed,
+    export,
+    pack,
+    predict,
+    recipes,
+    train,
+    validate,
+)
 from headrace.cli.console import print_error
 from headrace.cli.flags import Parser
 from headrace.config.launch import detect_launch
@@ -24,6 +35,7 @@ COMMANDS = {
     "validate": validate,
     "predict": predict,
     "embed": embed,
+    "compare": compare,
     "export": export,
     "recipes": recipes,
     "check": check,

@@ -3,65 +3,91 @@
 from __future__ import annotations
 
 import argparse
+import logging
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from headrace.cli import flags
 from headrace.cli.console import print_table
-from headrace.config.launch import cores_per_process
+from headrace.errors import SettingsError, printable
 
 if TYPE_CHECKING:
-    from headrace.datasets.tools.checking import Findings
+    from headrace.datasets.tools.checking import Checked
+
+log = logging.getLogger(__name__)
 
 MOST_CLASSES_LISTED = 30
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="PATH")
+    parser.add_argument("--strict", action="store_true", help="fail on the audit's findings too")
+    parser.add_argument("--no-audit", action="store_true", help="only decode the images")
+    parser.add_argument(
+        "--report",
+        nargs="?",
+        const="audit.html",
+        metavar="FILE",
+        help="write a page with the findings' pictures (default audit.html)",
+    )
+    parser.add_argument(
+        "--config", metavar="RECIPE", help="whose augmentation the page previews; default finetune"
+    )
     parser.add_argument("--samples", type=Path, metavar="PNG", help="draw augmented samples")
     parser.add_argument("--chart", type=Path, metavar="PNG", help="chart the classes' sizes")
     parser.add_argument("--workers", type=flags.positive, metavar="N", help="default all cores")
+    flags.add_data_settings(parser)
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    from headrace.datasets.tools.checking import check_dataset
+    from headrace.api.check import checked
 
-    findings = check_dataset(arguments.path, arguments.workers or cores_per_process())
-    if findings.sources and not arguments.json:
-        _print_contents(findings)
-    for problem in findings.problems:
-        print(f"problem: {problem}", file=sys.stderr)
-    if findings.sources and (arguments.samples or arguments.chart):
-        _draw(findings, arguments.samples, arguments.chart)
+    if arguments.strict and arguments.no_audit:
+        raise SettingsError("--strict fails on the audit's findings. Leave out --no-audit.")
+    options = not arguments.no_audit, arguments.strict, arguments.report, arguments.config
+    found = checked(arguments.path, flags.stated_settings(arguments), *options, arguments.workers)
+    result = found.as_dict()
+    if found.sources and not arguments.json:
+        _print_contents(found)
+    for finding in () if arguments.strict else result["findings"]:
+        example = f" For instance: {finding['examples'][0]}" * (finding["kind"] != "imbalance")
+        log.warning(f"{finding['kind']}: {finding['message']}{example}")
+    for problem in found.problems:
+        print(f"problem: {printable(problem)}", file=sys.stderr)
+    if found.sources and (arguments.samples or arguments.chart):
+        _draw(found, arguments.samples, arguments.chart)
     if not arguments.json:
-        count = len(findings.problems)
+        count = len(found.problems)
         print(f"{count:,} problem{'s' * (count > 1)}." if count else "Every image decodes.")
-    return findings.as_dict()
+    if arguments.report:
+        log.info(f"The report is in {arguments.report}")
+    elif any(finding.sets for finding in found.findings):
+        log.info("--report writes a page with the findings' pictures.")
+    return result
 
 
-def _print_contents(findings: Findings) -> None:
-    first = next(iter(findings.sources.values()))
-    print(f"{first.path}: {first.format}, {len(first.classes):,} classes\n")
-    counts = [findings.label_counts(split) for split in findings.sources]
+def _print_contents(found: Checked) -> None:
+    first, counts = next(iter(found.sources.values())), found.label_counts().values()
+    kind = first.format + ", multi-label" * first.multi_label
+    print(printable(f"{first.path}: {kind}, {len(first.classes):,} classes"), end="\n\n")
     rows = [[name, *(f"{n:,}" for n in row)] for name, *row in zip(first.classes, *counts)]
     if len(rows) > MOST_CLASSES_LISTED:
         extremes = {"smallest class": min, "largest class": max}
         rows = [[name, *(f"{pick(c):,}" for c in counts)] for name, pick in extremes.items()]
-    totals = ["all", *(f"{sum(each):,}" for each in counts)]
-    print_table([["", *findings.sources], *rows, totals], right=(1, 2))
-    for split, source in findings.sources.items():
+    totals = ["all", *(f"{len(source):,}" for source in found.sources.values())]
+    print_table([["", *found.sources], *rows, totals], right=(1, 2, 3))
+    for split, source in found.sources.items():
         if source.applied_steps:
-            print(f"Already applied to {split}: {', '.join(source.applied_steps)}")
+            print(printable(f"Already applied to {split}: {', '.join(source.applied_steps)}"))
     print(flush=True)
 
 
-def _draw(findings: Findings, samples: Path | None, chart: Path | None) -> None:
+def _draw(found: Checked, samples: Path | None, chart: Path | None) -> None:
     from headrace.datasets.tools import plots
 
-    first = next(iter(findings.sources.values()))
+    first = next(iter(found.sources.values()))
     if samples:
         plots.save_samples(first, samples)
     if chart:
-        counts = {split: findings.label_counts(split) for split in findings.sources}
-        plots.save_class_counts(first.classes, counts, chart)
+        plots.save_class_counts(first.classes, found.label_counts(), chart)

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import argparse
-import logging
-import os
 from collections.abc import Mapping
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from headrace.cli import flags
 from headrace.cli.console import print_table
@@ -16,20 +14,13 @@ from headrace.cli.trained import MODEL_FLAGS, add_checkpoint, open_trained
 from headrace.cli.tuning import tune_process
 from headrace.config.launch import detect_launch
 from headrace.config.phases import with_preprocessing
-from headrace.config.sections.data import SYNTHETIC_DATA
 from headrace.errors import SettingsError
 from headrace.export import folder as folders
 from headrace.export.options import Options, require_extra
 from headrace.export.runtimes import CANDIDATES
 from headrace.files import user_path
 
-if TYPE_CHECKING:
-    from headrace.export.samples import Data
-    from headrace.models.checkpoint import Trained
-
-log = logging.getLogger(__name__)
-
-IMAGE_FLAGS = ("image_size", "crop_ratio", "interpolation", "exif_rotation", "workers")
+IMAGE_FLAGS = ("image_size", "resize_mode", "crop_ratio", "interpolation", "workers")
 TIMING_HEADER = ("Batch", "Latency, ms", "99% interval", "Images/s", "Speed-up")
 
 
@@ -53,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "metric-drop",
         "X",
-        "top-1 accuracy that int8 or float16 may lose, as a fraction",
+        "top-1 accuracy or mAP that int8 or float16 may lose, as a fraction",
         type=float,
     )
     add("tolerance", "X", "relative and absolute, for full-precision logits", type=float)
@@ -61,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("time-limit", "SECONDS", "for each candidate", type=float)
     add("measure-time", "SECONDS", "most for timing one batch size", type=float)
     add("threads", "N", "for each candidate (default all cores)", type=flags.positive)
-    flags.add_settings(parser, ("data", "data_path", *MODEL_FLAGS, *IMAGE_FLAGS))
+    flags.add_settings(parser, ("data_path", *flags.DATA_SETTINGS, *MODEL_FLAGS, *IMAGE_FLAGS))
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -78,60 +69,26 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     trained = open_trained(arguments.checkpoint, stated)
     trained = replace(trained, config=with_preprocessing(trained.config))
 
+    from headrace.api.exporting import verification_data
     from headrace.export.classifier import export_classifier
 
     tune_process()
-    report = export_classifier(trained, _read(trained, stated, options.samples), options, target)
+    report = export_classifier(
+        trained, verification_data(trained, stated, options.samples), options, target
+    )
     if not arguments.json:
         _print_report(report, target)
     return {"output": str(target), **report}
 
 
-def _read(trained: Trained, stated: Mapping[str, Any], most: int) -> Data:
-    from headrace.api.splits import open_for
-    from headrace.datasets import factory
-    from headrace.datasets.sources import find_splits
-    from headrace.datasets.sources.formats.folders import FileList
-    from headrace.export.images import read_images
-    from headrace.train.evaluation import under_classes
-
-    config, path = trained.config, stated.get("data_path")
-    if path and _holds_loose_images(path):
-        loose = FileList([path])
-        loose.exif_rotation = config.exif_rotation
-        return read_images(config, loose, None, most, labelled=False)
-    splits = find_splits(path) if path else ["train"]
-    first = open_for(trained, stated, "train" if "train" in splits else "validation")
-    if not path:
-        has_second = "validation" in factory.open_data(config).splits
-    elif len(splits) == 1 and config.holdout and trained.dataset:  # perhaps the run's own, moved
-        has_second = first.fingerprint().items() <= trained.dataset.items()
-    else:
-        has_second = len(splits) > 1
-    scored = open_for(trained, stated, "validation") if has_second else first
-    labelled = config.data not in SYNTHETIC_DATA
-    if labelled:
-        scored = under_classes(scored, trained.classes)
-    else:
-        log.warning("These images are synthetic. To verify on real ones, give --data-path.")
-    if has_second:
-        return read_images(config, first, scored, most, labelled)
-    return read_images(config, scored, None, most, labelled)
-
-
-def _holds_loose_images(path: str) -> bool:
-    from headrace.datasets.decode.pillow import EXTENSIONS
-
-    folder = user_path(path)
-    names = (
-        [n for n in os.listdir(folder) if not n.startswith(".")] if os.path.isdir(folder) else []
-    )
-    return bool(names) and all(name.rpartition(".")[2].lower() in EXTENSIONS for name in names)
-
-
 def _print_report(report: Mapping[str, Any], target: Path) -> None:
     labelled = report["original_top1"] is not None
-    header = "Candidate", "Result", "MB", "Top-1" if labelled else "Agreement"
+    header = (
+        "Candidate",
+        "Result",
+        "MB",
+        ("Top-1" if report["metric"] == "top1" else "mAP") if labelled else "Agreement",
+    )
     table: list[tuple[str, ...]] = [(*header, *TIMING_HEADER)]
     for row in report["candidates"]:
         score = row["top1" if labelled else "agreement"]

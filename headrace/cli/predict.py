@@ -32,6 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="default 3; 1 for a dataset; for a multi-label model, those from --threshold up",
     )
     parser.add_argument("--csv", action="store_true", help="print a row per image and class")
+    parser.add_argument(
+        "--heat-maps", metavar="DIR", help="draw where each image speaks for its likeliest class"
+    )
     add_model_and_images(parser)
 
 
@@ -40,7 +43,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         raise SettingsError("--csv and --json each choose the output's form. Give only one.")
     trained, stated = trained_from(arguments), flags.stated_settings(arguments)
 
-    from headrace.api.prediction import predict
+    from headrace.api.prediction import predict, write_heat_maps
     from headrace.api.splits import images_for, names_a_dataset
 
     source = images_for(trained, arguments.images, stated, arguments.split)
@@ -50,6 +53,9 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     problems = [f"{name} could not be read." for name in found.unreadable]
     if detect_launch().rank:
         return {"problems": problems}
+    if arguments.heat_maps:
+        write_heat_maps(trained, source, arguments.heat_maps)
+        log.info(f"The heat maps are in {arguments.heat_maps}")
     if arguments.json:
         return {"predictions": list(found.records), "problems": problems}
     (_print_csv if arguments.csv else _print_table)(found.records, with_ids)

@@ -30,16 +30,19 @@ def run(arguments: argparse.Namespace) -> dict[str, Any] | None:
         return dry_run(request, show=not arguments.json)
 
     from headrace.api.fit import launch
+    from headrace.datasets.storage import is_url, without_secrets
     from headrace.train.request import Parts
     from headrace.train.resuming import resume_command
 
     tune_allocator()
     ended, signal_number = launch(request, Parts())
+    run_dir = request.config.run_dir or ""
+    place = without_secrets(run_dir) if is_url(run_dir) else str(ended.path)
     speaks = detect_launch().rank == 0
     if signal_number:
         if speaks:
             stopped = f"Stopped and saved at step {ended.summary['steps']:,}. To carry on:"
-            print(f"{stopped}\n  {resume_command(ended.path)}", file=sys.stderr)
+            print(f"{stopped}\n  {resume_command(place)}", file=sys.stderr)
         raise SystemExit(128 + signal_number)
     if not speaks:
         return None
@@ -47,8 +50,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any] | None:
         print(f"Compiled the programs for: {', '.join(ended.summary['compiled'])}.")
         return ended.summary
     _show(ended.summary)
-    print(f"The checkpoints and report.html are in {ended.path}")
-    return {**ended.summary, "run_dir": str(ended.path)}
+    print(f"The checkpoints and report.html are in {place}")
+    return {**ended.summary, "run_dir": place}
 
 
 def _show(summary: Mapping[str, Any]) -> None:

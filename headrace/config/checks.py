@@ -18,6 +18,12 @@ def check_settings(config: Config) -> None:
 
 def check_new_run(config: Config) -> None:
     """What a stored run may have been started with, and no new one should."""
+    if config.teacher and (
+        config.initial_image_size or config.train_image_size or config.half_res_training
+    ):
+        raise SettingsError(
+            "A student trains at its own image_size. Remove the other sizes, or the teacher."
+        )
     if config.lr_schedule == "step" and not config.lr_epoch_decay:
         raise SettingsError(
             "lr_schedule is step, but lr_epoch_decay names no epochs, so the learning rate would "

@@ -6,6 +6,7 @@ import functools
 import logging
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,15 +15,21 @@ import numpy as np
 from headrace.config.phases import with_preprocessing
 from headrace.config.sections.data import SYNTHETIC_DATA, DataSpec
 from headrace.config.sections.loading import LoadingSpec
+from headrace.config.sections.pixels import PixelSpec
 from headrace.config.sections.preprocessing import PreprocessingSpec
 from headrace.config.settings import Config, names_in
 from headrace.config.values import parse_settings
-from headrace.datasets.sources.base import Source, Splits, hold_out
+from headrace.datasets.duplicates import distinct_samples
+from headrace.datasets.sources.base import Source, Splits
 from headrace.datasets.sources.detection import FORMATS, detect, open_split
+from headrace.datasets.sources.filters import included, without_classes
 from headrace.datasets.sources.formats import cifar, synthetic
 from headrace.datasets.sources.formats.shapes import shapes_folder
+from headrace.datasets.sources.holdout import hold_out, take_fold
 from headrace.datasets.sources.index import cache_folder
-from headrace.datasets.sources.splits import SPLIT_WORDS, SPLITS
+from headrace.datasets.sources.pixel_range import has_unusual_pixels, settle_pixels, without_heic
+from headrace.datasets.sources.splits import SPLIT_WORDS, SPLITS, UNLABELLED
+from headrace.datasets.storage import locate, without_secrets
 from headrace.errors import CorruptImage, DatasetError, SettingsError
 
 if TYPE_CHECKING:
@@ -38,7 +45,11 @@ class Dataset:
         self, spec: DataSpec, synthetic_shape: tuple[int, int] = (0, 0), format: str | None = None
     ) -> None:
         """`synthetic_shape` is the number of images in a host call, and their side."""
-        self.spec = spec
+        if spec.fold and not spec.folds:
+            raise SettingsError("fold picks one of the folds, and folds is not set. Set that too.")
+        self.spec, self._path = spec, without_secrets(spec.data_path or spec.data)
+        self._given = spec
+        self._adopted: dict[str, Any] = {}
         self._stored: dict[str, Source] = {}
         self._parts: dict[str, Source] = {}
         if spec.data in SYNTHETIC_DATA:
@@ -48,9 +59,12 @@ class Dataset:
             }
         else:
             path, stated_format = _locate(spec)
-            self._openers = detect(path, format or stated_format)
+            self._openers = detect(path, spec, format or stated_format)
         has_validation, has_test = "validation" in self._openers, "test" in self._openers
-        self.held_out = bool(spec.holdout) and not has_validation and not has_test
+        # Release 0.1 let a test split stand in for validation, even with a holdout.
+        is_spare = not has_validation and not (has_test and spec.holdout_by == "position")
+        wanted = bool(spec.folds) or (bool(spec.holdout) and is_spare)
+        self.held_out = wanted and "train" in self._openers
         """Whether the validation images are taken from the training split."""
         self.test_is_validation = has_test and not has_validation and not self.held_out
         """Whether the test split stands in for validation, so that both names give one source."""
@@ -60,13 +74,20 @@ class Dataset:
         made = ["validation"] * (self.held_out or self.test_is_validation)
         return [name for name in SPLITS if name in (*self._openers, *made)]
 
+    @property
+    def stored_splits(self) -> list[str]:
+        """Those that the dataset has of itself."""
+        return [name for name in SPLITS if name in self._openers]
+
     def settled(self) -> dict[str, Any]:
         """The settings that were left to the data, as it decided them. A run stores these."""
-        return {}
+        found = self._open("train").pixels.pixel_range if "train" in self._openers else None
+        detected = {"pixel_range": found} if found and not self.spec.pixel_range else {}
+        return {**self._adopted, **detected}
 
-    def whole(self) -> Source:
-        """The training split, before any of it is held out."""
-        return self._open("train")
+    def unlabelled(self) -> Source | None:
+        """Images that came with no labels, such as a competition's test set."""
+        return self._open(UNLABELLED) if UNLABELLED in self._openers else None
 
     def split(self, name: str) -> Source:
         word = SPLIT_WORDS.get(name.lower())
@@ -76,27 +97,73 @@ class Dataset:
             self._parts.update(self._make(word))
         return self._parts[word]
 
+    def stored(self, name: str) -> Source:
+        """One of `stored_splits`, before any of it is held out."""
+        if not self.spec.drop_duplicates or name not in self._openers:
+            return self._open(name)
+        return self._open(name).subset(self._distinct[name])
+
     def _make(self, name: str) -> dict[str, Source]:
         if self.held_out and name != "test":
-            whole = self.whole()
-            train, validation = hold_out(whole, self.spec.holdout)
-            log.info(
-                f"{whole.path} has no validation split, so {self.spec.holdout:.0%} of each class "
-                f"is held out: {len(validation):,} of {len(whole):,} images, the same ones on "
-                "every run."
-            )
-            return {"train": train, "validation": validation}
+            return dict(zip(("train", "validation"), self._divided(self.stored("train"))))
         if self.test_is_validation and name == "validation":
-            test = self._open("test")
-            log.warning(f"{test.path} has no validation split, so its test split stands in.")
+            test = self.split("test")
+            log.warning(
+                f"{test.path} has no validation split, so its test split stands in. A holdout "
+                "would keep the test split for the end."
+            )
             return {name: test}
-        return {name: self._open(name)}
+        return {name: self.stored(name)}
+
+    def _divided(self, whole: Source) -> tuple[Source, Source]:
+        spec, units = self.spec, "the images" if whole.multi_label else "each class"
+        units = units if whole.groups is None else "the groups"
+        if spec.folds:
+            parts = take_fold(whole, spec.folds, spec.fold)
+            how = f"Fold {spec.fold} of the {spec.folds} of {whole.path}'s training split"
+        else:
+            parts = hold_out(whole, spec.holdout, spec.holdout_by)
+            share = "about " * (spec.holdout_by == "name") + f"{spec.holdout:.0%}"
+            how = f"{whole.path} has no validation split, so {share} of {units}"
+        counts = f"{len(parts[1]):,} of {len(whole):,} images"
+        log.info(f"{how} is held out: {counts}, the same ones on every run.")
+        return parts
+
+    @functools.cached_property
+    def _distinct(self) -> dict[str, np.ndarray]:
+        sources = {name: self._open(name) for name in self.stored_splits}
+        kept = distinct_samples(sources)
+        dropped = (f"{len(sources[name]) - len(kept[name]):,} from {name}" for name in sources)
+        log.info(f"Dropped as duplicates: {', '.join(dropped)}.")
+        return kept
 
     def _open(self, name: str) -> Source:
         if name not in self._stored:
-            self._stored[name] = open_split(self._openers, name, self.spec.data_path)
-            self._stored[name].pixels = self.spec
+            source = open_split(self._openers, name, self._path)
+            self._adopted = {
+                n: v
+                for n, v in source.stated_pixels.items()
+                if getattr(self._given, n) == getattr(PixelSpec, n)
+            }
+            spec = self.spec = replace(self._given, **self._adopted)
+            if spec.include and source.format not in ("folder", "table"):  # those apply it first
+                source = included(source, spec.include)
+            source = without_heic(source, spec.heic)
+            if spec.exclude_classes and name != UNLABELLED:
+                source = without_classes(source, spec.exclude_classes, name == "train")
+            source.shuffle_window = spec.shuffle_window or source.shuffle_window
+            source.pixels = self._pixels(name, source)
+            self._stored[name] = source
         return self._stored[name]
+
+    def _pixels(self, name: str, source: Source) -> PixelSpec:
+        """Every split takes the training split's range, which is opened only if one is needed."""
+        if self.spec.data in SYNTHETIC_DATA:
+            return self.spec
+        follows = name != "train" and "train" in self._openers and not self.spec.pixel_range
+        if follows and ("train" in self._stored or has_unusual_pixels(source, self.spec)):
+            return settle_pixels(source, self._open("train").pixels)
+        return self.spec if follows else settle_pixels(source, self.spec)
 
 
 def open_dataset(
@@ -140,7 +207,8 @@ def require_trainable(source: Source) -> None:
         found = f"only the class '{source.classes[present[0]]}'" if len(present) else "no images"
         raise DatasetError(
             f"{source.path} has {found}, so there is nothing to learn. Give the folder that holds "
-            "a folder of images for each class."
+            "a folder of images for each class, or say where the classes are: with labels, "
+            "label_pattern or class_depth."
         )
 
 
@@ -170,7 +238,7 @@ def _locate(spec: DataSpec) -> tuple[str | Path, str | None]:
         is_url = "://" in (spec.data_path or "")
         if not is_url and _is_vacant(path):
             cifar.download(spec.data, path)
-        published = not is_url and FORMATS[spec.data](path)
+        published = not is_url and FORMATS[spec.data](locate(path), spec)
         return spec.data_path or path, spec.data if published else None
     if not spec.data_path:
         kind = "a dataset" if spec.data == "auto" else f"{spec.data} data"

@@ -10,9 +10,9 @@ from typing import Any
 from headrace.config.recipes import from_stored
 from headrace.errors import HeadraceError
 from headrace.export import folder as folders
+from headrace.export.inputs.samples import Data
 from headrace.export.optimized import load_optimized
 from headrace.export.options import Options
-from headrace.export.samples import Data
 from headrace.export.trials import run_trials
 from headrace.models.checkpoint import Trained, preprocessing_of
 
@@ -29,6 +29,7 @@ def export_classifier(
         "preprocessing": {k: v for k, v in preprocessing.items() if k not in ("mean", "std")},
         "settings": trained.config.as_dict(),
         "dataset": trained.dataset,
+        "multi_label": trained.multi_label,
     }
     with tempfile.TemporaryDirectory(prefix="headrace-") as scratch:
         folder = Path(scratch)
@@ -55,4 +56,10 @@ def load_classifier(folder: str | Path) -> Trained:
             "Open it with headrace.load_optimized, or make a folder with `headrace export`."
         )
     config = from_stored(manifest["settings"])
-    return Trained(module, config, manifest["classes"], manifest.get("dataset"))
+    return Trained(
+        module,
+        config,
+        manifest["classes"],
+        manifest.get("dataset"),
+        manifest.get("multi_label", False),
+    )

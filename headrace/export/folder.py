@@ -18,13 +18,20 @@ from headrace.export.machine import processor_features
 from headrace.export.runtimes import CANDIDATES, ONNX_FILES
 from headrace.files import sync
 
-EXPORT_VERSION = 1
+EXPORT_VERSION = 2
+"""Only exports that are multi-label or take a batch of 1 have it. Others are written as 1."""
 MANIFEST, REPORT = "export.json", "report.json"
-STAGING_PREFIX = ".headrace-partial-"
+STAGING_PREFIX, PREVIOUS = ".headrace-partial-", ".headrace-previous"
 
 
 def is_export(path: str | Path) -> bool:
-    return os.path.isfile(os.path.join(os.path.expanduser(path), MANIFEST))
+    return os.path.isfile(intact_copy(Path(os.path.expanduser(path))) / MANIFEST)
+
+
+def intact_copy(folder: Path) -> Path:
+    """The folder itself; or the export that was being replaced there when a kill came."""
+    is_cut = not os.path.isfile(folder / MANIFEST) and os.path.isfile(folder / PREVIOUS / MANIFEST)
+    return folder / PREVIOUS if is_cut else folder
 
 
 def present(folder: Path, names: Iterable[str]) -> list[str]:
@@ -36,7 +43,7 @@ def finish(
     report: dict[str, Any],
     inputs: Sequence[dict[str, Any]],
     layout: Any,
-    classifier: dict[str, Any] | None,
+    facts: dict[str, Any],
 ) -> None:
     """Remove the losers' files, and describe the rest."""
     chosen = CANDIDATES[report["chosen"]]
@@ -47,14 +54,16 @@ def finish(
             file.unlink()
     _write_json(folder / REPORT, report)
     manifest = {
-        "format_version": EXPORT_VERSION,
+        "format_version": EXPORT_VERSION
+        if facts.get("multi_label") or facts.get("batch_size")
+        else 1,
         "headrace_version": headrace.__version__,
         "chosen": chosen.name,
         "files": {name: _digest(folder / name) for name in (*kept, REPORT)},
         "processor_features": processor_features() if chosen.native else "",
         "inputs": inputs,
         "outputs": layout,
-        **(classifier or {}),
+        **facts,
     }
     _write_json(folder / MANIFEST, manifest)
 
@@ -102,8 +111,10 @@ def require_room(target: Path) -> list[str]:
             raise HeadraceError(f"{nearest} is a file. Give a folder for the export.")
         tempfile.TemporaryFile(dir=nearest).close()
         if is_export(target):
-            return [*read_manifest(target)["files"], MANIFEST]
-        if nearest == target and any(not n.startswith(STAGING_PREFIX) for n in os.listdir(target)):
+            return [*read_manifest(intact_copy(target))["files"], MANIFEST]
+        if nearest == target and any(
+            not n.startswith((STAGING_PREFIX, PREVIOUS)) for n in os.listdir(target)
+        ):
             raise HeadraceError(
                 f"{target} holds files, and is not an export. Give a new or empty folder."
             )
@@ -119,31 +130,45 @@ def install(source: Path, manifest: dict[str, Any], target: Path) -> None:
     require_intact(source, manifest, new)
     with _writing(target):
         target.mkdir(parents=True, exist_ok=True)
+        _put_back(target)
+        for leftover in (*target.glob(f"{STAGING_PREFIX}*"), target / PREVIOUS):
+            shutil.rmtree(leftover, ignore_errors=True)
         with tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=target) as name:
-            staging, retired = Path(name), Path(name, "previous")
-            retired.mkdir()
+            staging, previous = Path(name), target / PREVIOUS
             for file in manifest["files"]:
                 shutil.copyfile(source / file, staging / file)
             _write_json(staging / MANIFEST, manifest)
             for file in new:
                 sync(staging / file)
-            leaving = present(target, dict.fromkeys([MANIFEST, *old, *new]))
-            moves = [(target / file, retired / file) for file in leaving]
-            _move_all([*moves, *((staging / file, target / file) for file in new)])
+            previous.mkdir()
+            try:
+                _copy(present(target, old), target, previous)
+                for file in present(target, dict.fromkeys([MANIFEST, *old])):
+                    (target / file).unlink()
+                for file in new:
+                    os.replace(staging / file, target / file)
+            except BaseException:
+                for file in () if (target / MANIFEST).exists() else new:
+                    (target / file).unlink(missing_ok=True)
+                _put_back(target)
+                shutil.rmtree(previous)
+                raise
+            shutil.rmtree(previous)
 
 
-def _move_all(moves: Sequence[tuple[Path, Path]]) -> None:
-    """All of them, or none."""
-    begun = []
-    try:
-        for source, target in moves:
-            begun.append((source, target))
-            os.replace(source, target)
-    except BaseException:
-        for source, target in reversed(begun):
-            if not source.exists():
-                os.replace(target, source)
-        raise
+def _put_back(target: Path) -> None:
+    previous = intact_copy(target)
+    if previous != target:
+        _copy(present(previous, [*read_manifest(previous)["files"], MANIFEST]), previous, target)
+
+
+def _copy(names: Sequence[str], source: Path, target: Path) -> None:
+    for name in names:
+        (target / name).unlink(missing_ok=True)
+        try:
+            os.link(source / name, target / name)
+        except OSError:  # a file system without links
+            shutil.copyfile(source / name, target / name)
 
 
 @contextlib.contextmanager

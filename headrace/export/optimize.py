@@ -14,10 +14,11 @@ from typing import Any
 from torch import nn
 
 from headrace.errors import HeadraceError
-from headrace.export.input_data import read_input_data
+from headrace.export.inputs.input_data import read_input_data
 from headrace.export.optimized import OptimizedModel
 from headrace.export.options import Options, PerOutput, require_extra
 from headrace.export.trials import run_trials
+from headrace.export.verification.original import NeedsBatchOfOne
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,8 @@ def optimize_model(
 
     `input_data` is a DataLoader or a list, of tensors or of (input, label) pairs. A part of it
     calibrates int8, and the rest verifies. `metric_drop` and `tolerance` are one number, or one
-    for each output. docs/export.md describes the rest.
+    for each output. With `batch_sizes=[1]`, a model may take only that batch, and its outputs may
+    vary in length. docs/export.md describes the rest.
     """
     options = Options(
         metric_drop, tolerance, candidates, batch_sizes, samples, time_limit, measure_time, threads
@@ -50,7 +52,14 @@ def optimize_model(
     with contextlib.ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="headrace-")))
         with _evaluating_on_cpu(model) as original:
-            run_trials(original, read_input_data(original, input_data, samples), options, folder)
+            may_be_fixed = set(batch_sizes) == {1}
+            data = read_input_data(original, input_data, samples, may_be_fixed)
+            try:
+                run_trials(original, data, options, folder)
+            except NeedsBatchOfOne:
+                if not may_be_fixed:
+                    raise
+                run_trials(original, data, options, folder, batch_of_one=True)
         optimized = OptimizedModel(folder, threads)
         weakref.finalize(optimized, cleanup.pop_all().close)  # `save` copies from the folder
     return optimized

@@ -16,8 +16,8 @@ from headrace.errors import HeadraceError, first_line
 from headrace.export import folder as folders
 from headrace.export.machine import default_threads, processor_features
 from headrace.export.nesting import nest
-from headrace.export.original import as_array
 from headrace.export.runtimes import CANDIDATES, ONNX_FILE, PORTABLE, Runner, Unavailable
+from headrace.export.verification.original import as_array
 from headrace.files import user_path
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,8 @@ class OptimizedModel(nn.Module):
 
     def __init__(self, folder: Path, threads: int | None = None) -> None:
         super().__init__()
-        self._folder, self.manifest = folder, folders.read_manifest(folder)
+        self._folder = folders.intact_copy(folder)
+        self.manifest = folders.read_manifest(self._folder)
         self._lock = threading.Lock()  # OpenVINO, TVM and TensorRT each reuse one set of buffers
         self.runtime, self._run = self._open(threads or default_threads())
         self.eval()
@@ -65,6 +66,11 @@ class OptimizedModel(nn.Module):
     def _check(self, inputs: tuple[Any, ...]) -> None:
         is_batch = bool(inputs) and isinstance(inputs[0], torch.Tensor) and inputs[0].shape[:1]
         batch = is_batch[0] if is_batch else 0
+        if batch != self.manifest.get("batch_size", batch):
+            raise HeadraceError(
+                f"This model was exported for a batch of 1, and was given {batch}. Call it for "
+                "each image."
+            )
         wanted = [(each["dtype"], (batch, *each["shape"])) for each in self.manifest["inputs"]]
         found = [
             (str(each.dtype).rpartition(".")[2], tuple(each.shape))

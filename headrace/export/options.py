@@ -12,6 +12,7 @@ from typing import Any, Union
 
 from headrace.errors import HeadraceError, SettingsError
 from headrace.export.runtimes import select
+from headrace.extras import install_command
 
 PerOutput = Union[float, "Sequence[float]", "Mapping[str, float]"]
 """One number for all of a model's outputs, or one for each, in order or by name."""
@@ -51,8 +52,9 @@ class Options:
 
 def for_each_output(setting: str, given: PerOutput, names: Sequence[str]) -> list[float]:
     if isinstance(given, Mapping):
-        if set(given) == set(names):
-            return [given[name] for name in names]
+        keys = [name if name in given else name.rpartition(".")[2] for name in names]  # 0.boxes
+        if set(given) == set(keys):
+            return [given[key] for key in keys]
     elif not isinstance(given, Sequence):
         return [given] * len(names)
     elif len(given) == len(names):
@@ -69,8 +71,7 @@ def require_extra() -> None:
     if missing:
         where = " under Python 3.10 or later" if sys.version_info < (3, 10) else ""
         raise HeadraceError(
-            f"Exporting needs {', '.join(missing)}. "
-            f"In Headrace's clone, run pip install '.[export]'{where}."
+            f"Exporting needs {', '.join(missing)}. Run `{install_command('export')}`{where}."
         )
 
 

@@ -13,7 +13,7 @@ from headrace.export.isolation import Result
 from headrace.export.latency import Latency
 from headrace.export.machine import processor_name
 from headrace.export.runtimes import BASELINE, CANDIDATES
-from headrace.export.verification import Verdict
+from headrace.export.verification.judge import Verdict
 
 log = logging.getLogger(__name__)
 

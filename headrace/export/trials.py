@@ -14,14 +14,15 @@ from torch import nn
 from headrace.errors import HeadraceError
 from headrace.export import folder as folders
 from headrace.export import report
+from headrace.export.inputs.samples import Data, Samples, probes, sweep
 from headrace.export.isolation import Job, Result, run_isolated
 from headrace.export.machine import default_threads
 from headrace.export.options import Options, for_each_output
-from headrace.export.original import run_original
 from headrace.export.runtimes import CANDIDATES, PORTABLE, select
-from headrace.export.samples import Data, Samples, probes, sweep
-from headrace.export.tracing import TRACED_BATCH, trace
-from headrace.export.verification import Judge
+from headrace.export.tracing import TRACED_BATCH, trace, trace_batch_of_one
+from headrace.export.verification.detections import DetectionJudge, row_groups, stated_thresholds
+from headrace.export.verification.judge import Judge
+from headrace.export.verification.original import run_original
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,7 @@ def run_trials(
     options: Options,
     folder: Path,
     classifier: dict[str, Any] | None = None,
+    batch_of_one: bool = False,
 ) -> dict[str, Any]:
     """Turn the empty `folder` into an export, and return its report.
 
@@ -39,6 +41,8 @@ def run_trials(
     """
     samples, sizes = data.verification, list(dict.fromkeys(options.batch_sizes))
     swept, probed = sweep(samples.size), probes(samples.size, sizes)
+    if batch_of_one:
+        swept, probed = list(np.arange(samples.size)[:, None]), []
     expected, names, layout = run_original(model, samples, swept + probed)
     input_names = [f"input_{index}" for index in range(len(samples.inputs))]
     output_names = [f"output_{index}" for index in range(len(names))]
@@ -46,9 +50,19 @@ def run_trials(
         input_names, names, output_names = ["images"], ["logits"], ["logits"]
     tolerances = for_each_output("tolerance", options.tolerance, names)
     drops = for_each_output("metric_drop", options.metric_drop, names)
-    judge = Judge(expected, swept, probed, samples.labels, names, tolerances, drops)
+    judge: Judge | DetectionJudge
+    if batch_of_one and row_groups(expected, names):
+        judge = DetectionJudge(expected, names, tolerances, drops, stated_thresholds(model))
+    else:
+        judge = Judge(expected, swept, probed, samples.labels, names, tolerances, drops)
     log.info("Tracing the model.")
-    trace(model, samples.batch(TRACED_BATCH), folder, input_names, output_names)
+    if batch_of_one:  # a trace follows only the path that its example takes
+        richest = max(range(samples.size), key=lambda row: sum(each.size for each in expected[row]))
+        trace_batch_of_one(
+            model, samples.rows(swept[richest]).inputs, folder, input_names, output_names
+        )
+    else:
+        trace(model, samples.batch(TRACED_BATCH), folder, input_names, output_names)
 
     threads, wanted = options.threads or default_threads(), select(options.candidates)
     with tempfile.TemporaryDirectory(prefix="headrace-") as scratch:
@@ -78,6 +92,9 @@ def run_trials(
         "candidates": rows,
         "model_onnx": {key: portable[key] for key in ("verified", "status", "reason")},
         "original_top1": judge.top1,
+        "metric": "mean_average_precision"
+        if samples.labels is not None and samples.labels.ndim == 2
+        else "top1",
         "calibration_samples": data.calibration.size,
         "verification_samples": samples.size,
         "verified_batch_sizes": sorted({len(batch) for batch in swept + probed}),
@@ -87,7 +104,9 @@ def run_trials(
     }
     report.warn_of_weak_evidence(result)
     inputs = [{"shape": array.shape[1:], "dtype": array.dtype.name} for array in samples.inputs]
-    folders.finish(folder, result, inputs, layout, classifier)
+    folders.finish(
+        folder, result, inputs, layout, {"batch_size": 1} if batch_of_one else classifier or {}
+    )
     return result
 
 
@@ -98,7 +117,7 @@ def _store(samples: Samples, stem: Path) -> list[Path]:
     return files
 
 
-def _try(job: Job, judge: Judge, time_limit: float) -> dict[str, Any]:
+def _try(job: Job, judge: Judge | DetectionJudge, time_limit: float) -> dict[str, Any]:
     candidate, missing = job.candidate, job.candidate.missing()
     if missing:
         return report.row(candidate.name, Result("unavailable", missing))

@@ -15,10 +15,10 @@ from pathlib import Path
 
 import numpy as np
 
+from headrace.export.inputs.samples import Samples
 from headrace.export.isolation import Job, Result
 from headrace.export.latency import measure
 from headrace.export.runtimes import Unavailable, Workshop
-from headrace.export.samples import Samples
 
 
 def work(job: Job) -> Result:

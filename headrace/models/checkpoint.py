@@ -15,6 +15,8 @@ import headrace
 from headrace.config.recipes import from_stored
 from headrace.config.sections.preprocessing import PreprocessingSpec
 from headrace.config.settings import Config
+from headrace.datasets.storage import is_url
+from headrace.datasets.storage.mirror import Mirror
 from headrace.datasets.transforms.presets import describe_validation
 from headrace.errors import HeadraceError
 from headrace.files import user_path
@@ -49,7 +51,11 @@ class Trained:
 def preprocessing_of(config: Config) -> dict[str, Any]:
     """For readers that know nothing of our settings. With no normalisation, these undo the /255."""
     told = describe_validation(config.spec(PreprocessingSpec))
-    return {**told, "exif_rotation": config.exif_rotation}
+    pixels = {
+        name: config.as_dict()[name]
+        for name in ("exif_rotation", "pixel_range", "bands", "background")
+    }
+    return {**told, **pixels}
 
 
 def make_checkpoint(
@@ -68,13 +74,26 @@ def make_checkpoint(
 
 def locate(path: str | Path) -> Path:
     """A run's folder means its best checkpoint, or its last if none has been judged yet."""
-    path = user_path(path)
     names = ("checkpoints/best.pt", "checkpoints/last.pt", "best.pt", "last.pt")
+    if is_url(path):
+        return _downloaded(str(path), names)
+    path = user_path(path)
     for candidate in (path, *(path / name for name in names)):
         if candidate.is_file():
             return candidate
     problem = "holds no checkpoint" if path.exists() else "does not exist"
     raise HeadraceError(f"{path} {problem}. Give a checkpoint file, or a run's folder.")
+
+
+def _downloaded(url: str, names: Sequence[str]) -> Path:
+    mirror = Mirror(url, "models")
+    for name in [""] if mirror.url.endswith((".pt", ".pth", ".safetensors")) else names:
+        mirror.download([name])
+        if (mirror.path / name).is_file():
+            return mirror.path / name
+    raise HeadraceError(
+        f"{mirror.url} holds no checkpoint. Give a checkpoint file, or a run's folder."
+    )
 
 
 def read_file(path: Path) -> Any:

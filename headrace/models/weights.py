@@ -108,7 +108,6 @@ def _family(model: str) -> str:
 def warn_of_seen_validation(
     weights: WeightsFile, classes: Sequence[str], dataset: Mapping[str, Any]
 ) -> None:
-    """Which images are held out follows from the whole dataset, so one more photo shifts them."""
     content = weights.content
     if not checkpoint.is_ours(content) or not {*content["classes"]} & {*classes}:
         return

@@ -59,6 +59,23 @@ class Classification(Objective):
         return losses * (targets * self.class_weights).sum(dim=1)
 
 
+class LogitAdjusted(Classification):
+    """Menon et al.'s loss. A weight stops mattering once a class's few images are learnt by heart,
+    and a margin does not. The model's own logits are those for classes of equal size."""
+
+    shares: torch.Tensor
+
+    def __init__(self, model: nn.Module, smoothing: float, counts: np.ndarray) -> None:
+        super().__init__(model, len(counts), smoothing)
+        sizes = torch.tensor(counts, dtype=torch.float32).clamp_min(1)
+        self.register_buffer("shares", sizes / sizes.sum(), persistent=False)
+
+    def losses(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        # Smoothing evenly would teach the model that every image is of the rarest class.
+        smoothed = targets * (1 - self._smoothing) + self._smoothing * self.shares
+        return -(smoothed * (logits + self.shares.log()).log_softmax(dim=1)).sum(dim=1)
+
+
 class MultiLabel(Classification):
     """`class_weights` multiply the loss of each class's positives."""
 

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
+from headrace.config.sections.objective import ObjectiveSpec
+from headrace.config.sections.preprocessing import PreprocessingSpec
 from headrace.config.settings import Config
 from headrace.datasets.sources.base import Source
 from headrace.errors import SettingsError, some_of
-from headrace.models.checkpoint import restored_model
+from headrace.export.classifier import load_classifier
+from headrace.export.folder import is_export
+from headrace.models.checkpoint import Trained, load_trained, restored_model
+from headrace.models.classifier import Classifier
 from headrace.models.module_paths import find_modules
 from headrace.models.recompute import kept_modules
 from headrace.models.weights import WeightsFile, starting_model
@@ -19,9 +25,11 @@ from headrace.objectives.base import Objective, state_beside_model
 from headrace.objectives.classification import (
     Classification,
     CustomLoss,
+    LogitAdjusted,
     MultiLabel,
     balancing_weights,
 )
+from headrace.objectives.distillation import Distillation
 from headrace.train.request import Parts
 
 log = logging.getLogger(__name__)
@@ -52,10 +60,12 @@ def build_model(
 
 
 def build_objective(
-    model: nn.Module, source: Source, parts: Parts, smoothing: float, class_balance: str
+    model: nn.Module, source: Source, parts: Parts, spec: ObjectiveSpec, class_balance: str
 ) -> Objective:
-    classes = len(source.classes)
+    classes, smoothing = len(source.classes), spec.label_smoothing
     if parts.objective is None and parts.loss is None:
+        if class_balance == "loss" and spec.logit_adjustment and not source.multi_label:
+            return LogitAdjusted(model, smoothing, source.label_counts())
         weights = balancing_weights(source.labels, classes) if class_balance == "loss" else None
         kind = MultiLabel if source.multi_label else Classification
         return kind(model, classes, smoothing, weights)
@@ -68,6 +78,35 @@ def build_objective(
     if not hasattr(parts.objective, "model"):
         parts.objective.model = model
     return parts.objective
+
+
+def open_teacher(spec: ObjectiveSpec) -> Trained | None:
+    path = spec.teacher
+    if not path and (spec.unlabeled_path or spec.teacher_weight):
+        raise SettingsError(
+            "This needs a teacher. Give a run, a checkpoint or an export as --teacher PATH; or set "
+            "--teacher-weight 0, with no unlabeled_path, to train without one."
+        )
+    if not path:
+        return None
+    teacher = load_classifier(path) if is_export(path) else load_trained(path)
+    return replace(
+        teacher,
+        config=replace(teacher.config, device="cpu" if is_export(path) else "auto", workers=None),
+    )
+
+
+def with_teacher(
+    supervised: Objective, teacher: Trained, student: PreprocessingSpec, spec: ObjectiveSpec
+) -> Objective:
+    if not isinstance(supervised, Classification) or isinstance(supervised, CustomLoss):
+        raise SettingsError("A teacher brings its own loss. Leave out loss and objective.")
+    sizes = student.size, teacher.config.spec(PreprocessingSpec).size
+    weight = 0.5 if spec.teacher_weight is None else spec.teacher_weight
+    classifier = Classifier(supervised.model, student)
+    return Distillation(
+        supervised, classifier, teacher.classifier, sizes, weight, spec.teacher_temperature
+    )
 
 
 def restore_objective(objective: Objective, saved: Mapping[str, Any]) -> None:

@@ -37,7 +37,8 @@ class Choice(NamedTuple):
     """Those without one go unannounced."""
 
 
-def choose_settings(config: Config, source: Source, parts: Parts) -> Config:
+def choose_settings(config: Config, source: Source, parts: Parts, is_continued: bool) -> Config:
+    """The weights of an earlier run, `is_continued`, keep the view of images that they learnt."""
     if config.fallback_model == config.model and config.pretrained:
         log.info(
             f"The model is {config.model}. The recipe's first choice is more accurate, and needs "
@@ -47,7 +48,8 @@ def choose_settings(config: Config, source: Source, parts: Parts) -> Config:
         return config
     patch = patch_size(config.model)
     choices = [*_for_model(config, patch, parts), *_for_classes(source)]
-    if parts.pipeline is None and {"resize_mode", "image_size"} & {*config.auto_settings}:
+    has_view = is_continued or parts.pipeline is not None
+    if not has_view and {"resize_mode", "image_size"} & {*config.auto_settings}:
         choices += _for_images(config, survey(source, config.workers), patch or CNN_STRIDE)
     chosen = [choice for choice in choices if choice.name in config.auto_settings]
     for name, value, reason in chosen:

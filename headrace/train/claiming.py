@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from headrace.backends.distributed.cluster import Cluster
+from headrace.datasets.storage import is_url
+from headrace.datasets.storage.mirror import Mirror
 from headrace.train.request import Request
 from headrace.train.run_folder import FolderTaken, RunFolder, holds_a_run, newest_path, unused_paths
 
@@ -22,24 +24,32 @@ class Claim(contextlib.ExitStack):
         """On rank 0, once it is taken."""
         named = request.config.run_dir or (request.resume and newest_path(request.name))
         self._others = iter(()) if named else unused_paths(request.name)
-        self.path = cluster.broadcast(Path(named or next(self._others)))
+        self._mirror = Mirror(str(named)) if is_url(named) else None
+        self.path = cluster.broadcast(
+            self._mirror.path if self._mirror else Path(named or next(self._others))
+        )
+
+    @property
+    def name(self) -> str:
+        """The folder's absolute path, or its URL."""
+        return self._mirror.url if self._mirror else str(self.path.absolute())
 
     def latest_checkpoint(self) -> dict[str, Any] | None:
-        if self._cluster.rank == 0 and holds_a_run(self.path):
+        if self._cluster.rank == 0 and (self._mirror or holds_a_run(self.path)):
             self._lock(self._resume)
         return self._cluster.broadcast(self.folder.latest_checkpoint() if self.folder else None)
 
-    def take(self) -> Path:
+    def take(self) -> str:
         if self._cluster.rank == 0 and not self.folder:
             self._lock(resume=False)
         self.path = self._cluster.broadcast(self.path)
-        return self.path
+        return self.name
 
     def _lock(self, resume: bool) -> None:
         """A launch that named no folder moves on to the next, if another has just taken this."""
         while not self.folder:
             try:
-                self.folder = self.enter_context(RunFolder(self.path).claimed(resume))
+                self.folder = self.enter_context(RunFolder(self.path, self._mirror).claimed(resume))
             except FolderTaken:
                 following = next(self._others, None)
                 if following is None:

@@ -7,11 +7,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from headrace.config.sections.data import SYNTHETIC_DATA
-from headrace.config.settings import Config
+from headrace.config.sections.data import SYNTHETIC_DATA, DataSpec
+from headrace.config.sections.pixels import PixelSpec
+from headrace.config.settings import Config, names_in
 from headrace.datasets import factory
-from headrace.datasets.sources.base import Source, hold_out
+from headrace.datasets.sources.base import Source
+from headrace.datasets.sources.holdout import hold_out, take_fold
 from headrace.datasets.sources.map_style import as_source
+from headrace.datasets.sources.pixel_range import settle_pixels
 from headrace.errors import DatasetError, SettingsError
 from headrace.train.evaluation import under_classes
 from headrace.train.request import Parts
@@ -27,6 +30,11 @@ class RunData:
     held_out: bool = False
     settled: dict[str, Any] = field(default_factory=dict)
     """Settings that the data decided."""
+    with_unlabelled: Source | None = None
+
+    @property
+    def trained_on(self) -> Source:
+        return self.train if self.with_unlabelled is None else self.with_unlabelled
 
 
 def open_run_data(config: Config, parts: Parts) -> RunData:
@@ -34,12 +42,12 @@ def open_run_data(config: Config, parts: Parts) -> RunData:
     if parts.train_set is None:
         data = _from_settings(config, wants_scores, parts.validation_set is None)
     else:
-        data = _from_caller(as_source(parts.train_set), config.holdout, parts.validation_set)
+        data = _from_caller(as_source(parts.train_set), config.spec(DataSpec), parts.validation_set)
     if parts.objective is None and config.data not in SYNTHETIC_DATA:
         factory.require_trainable(data.train)
     _require_apart(data.train, Path(config.run_dir or ""))
     if parts.validation_set is not None:
-        data.validation = as_source(parts.validation_set)
+        data.validation = _decoded_as(as_source(parts.validation_set), data.train.pixels)
     if not wants_scores:
         data.validation = None
     elif data.validation is None:
@@ -73,10 +81,23 @@ def _scorable(dataset: factory.Dataset, training_set: Source) -> Source | None:
         return None
 
 
-def _from_caller(source: Source, holdout: float, validation_set: object) -> RunData:
-    if not holdout or validation_set is not None:
-        return RunData(source)
-    return RunData(*hold_out(source, holdout), held_out=True)
+def _from_caller(source: Source, spec: DataSpec, validation_set: object) -> RunData:
+    is_opened = isinstance(source.pixels, DataSpec)  # and so has pixel settings of its own
+    pixels = source.pixels if is_opened else settle_pixels(source, spec)
+    source = _decoded_as(source, pixels)
+    data = RunData(source, held_out=bool(spec.holdout or spec.folds) and validation_set is None)
+    data.settled = {name: getattr(pixels, name) for name in names_in(PixelSpec)}
+    if data.held_out and spec.folds:
+        data.train, data.validation = take_fold(source, spec.folds, spec.fold)
+    elif data.held_out:
+        data.train, data.validation = hold_out(source, spec.holdout, spec.holdout_by)
+    return data
+
+
+def _decoded_as(source: Source, pixels: PixelSpec) -> Source:
+    view = source.subset(range(len(source)))
+    view.pixels = pixels
+    return view
 
 
 def _require_apart(source: Source, run_dir: Path) -> None:

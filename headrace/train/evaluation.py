@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import re
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
 
@@ -160,7 +161,11 @@ def _by_name(source: Source, classes: Sequence[str]) -> Source:
     unknown = [name for name in used if name not in labels]
     if not unknown:
         return relabelled(source, classes, [labels.get(name, 0) for name in source.classes])
-    unnamed = source.format != "folder" and is_unnamed(source.classes)
+    is_imagenet = all(re.fullmatch(r"n\d{8}", name) for name in classes)
+    if is_imagenet and all(n.isdecimal() and int(n) < len(classes) for n in source.classes):
+        log.info("The classes are named by number, and are taken for ImageNet's, counted from 0.")
+        return relabelled(source, classes, [int(name) for name in source.classes])
+    unnamed = source.format not in ("folder", "table") and is_unnamed(source.classes)
     if (unnamed and len(source.classes) <= len(classes)) or (
         is_unnamed(classes) and same_classes(classes, source.classes)
     ):

@@ -28,6 +28,11 @@ def introduce(job: Job, resumed_step: int | None) -> None:
         "Data": f"{data.train}{counts}",
         "Input": " ".join(f"{plan.transform}".split()) + f" ({native.describe()})",
         "Model": f"{config.model}, {size:,} parameters",
+        **(
+            {"Teacher": f"{job.parts.teacher.config.model}, {config.teacher}"}
+            if job.parts.teacher
+            else {}
+        ),
         "Device": f"{job.device.name}, {job.device.cluster.name}",
         "Length": ", then ".join(["a linear probe"] * config.linear_probe + lengths),
         "Folder": f"{config.run_dir}{resuming}",

@@ -70,8 +70,11 @@ class Job:
 
     def stream(self, schedule: Schedule, epoch: int) -> Stream:
         """The same object for as long as the image size stays."""
-        phase, source = schedule.phase, self.data.train
+        phase, source = schedule.phase, self.data.trained_on
         height, width = schedule.image_size(epoch, _size_multiple(self.model))
+        if self.parts.teacher:
+            taught = self.parts.teacher.config.spec(PreprocessingSpec).size
+            height, width = max(height, taught[0]), max(width, taught[1])
         key = phase.name, height, width
         if key not in self._streams:
             if self.parts.pipeline is not None and not phase.fine_tuning:
@@ -90,7 +93,8 @@ class Job:
             frozen += freeze_before(self.model, c.fine_tune_first_trainable_layer)
         mixing = Mixing.of(c.spec(ObjectiveSpec), c.seed)
         takes_rows = mixing or (self.parts.objective is None and self.parts.loss is None)
-        classes = len(self.data.train.classes) if takes_rows else None
+        columns = len(self.data.train.classes) + (self.data.with_unlabelled is not None)
+        classes = columns if takes_rows else None
         classifier = Classifier(self.model, c.spec(PreprocessingSpec))
         return Program(self.objective, classifier, mixing, classes, frozen, c.frozen_batchnorm)
 

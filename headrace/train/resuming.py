@@ -14,7 +14,7 @@ from headrace.config.recipes import from_stored
 from headrace.config.settings import FIELDS, Config
 from headrace.datasets.sources.base import Source
 from headrace.datasets.sources.fingerprints import differences, run_fingerprint
-from headrace.datasets.storage import without_secrets
+from headrace.datasets.storage import is_url, without_secrets
 from headrace.errors import SettingsError
 
 
@@ -28,6 +28,7 @@ def continued_settings(
     own = [n for n in fixed if n not in stated or getattr(config, n) in (None, "auto")]
     own += ["pretrained", "weights"] * ("weights" not in stated and "pretrained" not in stated)
     own += ["data", "data_path"] * (config.data == "auto" and not config.data_path)
+    own += [name for name in ("teacher", "unlabeled_path") if not getattr(config, name)]
     config = replace(config, **{name: getattr(first, name) for name in own})
     if timm_name(config.model) == timm_name(first.model):
         config = replace(config, model=first.model)
@@ -70,6 +71,20 @@ def fingerprints(
     return {key: now[key] or then[key] for key in now}
 
 
+def same_teacher(
+    now: dict[str, Any], images: Source | None, checkpoint: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    now = {**now, "unlabelled images": images and images.fingerprint()["images"]}
+    for what in (
+        differences(checkpoint.get("teacher") or {"weights": None}, now) if checkpoint else ()
+    ):
+        raise SettingsError(
+            f"Cannot resume with a teacher that differs from the run's in its {what}. Give the "
+            "original."
+        )
+    return now
+
+
 def _require_same(name: str, then: Any, now: Any, path: str) -> None:
     for what in differences(then, now) if then and now else ():
         counted = isinstance(now[what], int)
@@ -83,6 +98,8 @@ def _require_same(name: str, then: Any, now: Any, path: str) -> None:
 def resume_command(run_dir: object) -> str:
     launch = detect_launch()
     command = f"headrace train --config {shlex.quote(f'{run_dir}/config.yaml')} --resume"
+    if is_url(run_dir):
+        command = f"headrace train --run-dir {shlex.quote(str(run_dir))} --resume"
     if launch.launcher == "torchrun" and launch.local_size == launch.size:
         return f"torchrun --standalone --nproc-per-node {launch.size} -m {command}"
     return command if launch.size == 1 else f"{command}  (under {launch.launcher}, as before)"

@@ -55,16 +55,16 @@ def train(request: Request, parts: Parts) -> tuple[Run, int]:
     with contextlib.ExitStack() as stack:
         device, cluster = stack.enter_context(open_backend(request.config))
         claim = stack.enter_context(Claim(request, cluster))
-        config = replace(request.config, run_dir=str(claim.path))
+        config = replace(request.config, run_dir=claim.name)
         checkpoint = claim.latest_checkpoint()
         job = prepare(replace(request, config=config), parts, device, checkpoint)
         if device.only_compiles:
             return Run(claim.path, compile_run(job)), 0
-        job.config = replace(job.config, run_dir=str(claim.take().absolute()))
+        job.config = replace(job.config, run_dir=claim.take())
 
         saved_step = checkpoint["step"] if checkpoint else None
         resumed = checkpoint["training"] if checkpoint else {}
-        state = _state(job, checkpoint)
+        state = _state(job, claim.path.absolute(), checkpoint)
         del checkpoint
         introduce(job, saved_step)
         if job.config.linear_probe and saved_step is None:
@@ -85,10 +85,9 @@ def train(request: Request, parts: Parts) -> tuple[Run, int]:
         return Run(state.path, summary, list(conclusion.metrics)), 0
 
 
-def _state(job: Job, checkpoint: Mapping[str, Any] | None) -> State:
+def _state(job: Job, path: Path, checkpoint: Mapping[str, Any] | None) -> State:
     steps, epochs = job.schedules[-1].end, sum(schedule.epochs for schedule in job.schedules)
     done = (checkpoint["step"], checkpoint["epoch"]) if checkpoint else ()
-    path = Path(job.config.run_dir or "")
     return State(job.model, path, job.device.cluster.rank, steps, epochs, *done)
 
 

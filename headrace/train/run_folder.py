@@ -16,6 +16,7 @@ from typing import Any
 import filelock
 import torch
 
+from headrace.datasets.storage.mirror import Mirror
 from headrace.errors import HeadraceError, SettingsError, first_line
 from headrace.files import replacing, write_text
 from headrace.models.checkpoint import CorruptCheckpoint, read_checkpoint
@@ -23,6 +24,14 @@ from headrace.models.checkpoint import CorruptCheckpoint, read_checkpoint
 log = logging.getLogger(__name__)
 
 RUNS = Path("runs")
+MIRRORED = (
+    "config.yaml",
+    "metrics.jsonl",
+    "summary.json",
+    "report.html",
+    "checkpoints/last.pt",
+    "checkpoints/best.pt",
+)
 
 
 class FolderTaken(SettingsError):
@@ -62,8 +71,9 @@ def _run_number(folder: str, name: str) -> int:
 class RunFolder:
     """Only rank 0 has one."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, mirror: Mirror | None = None) -> None:
+        """With a `mirror`, `path` is its copy, and each file is uploaded once it is written."""
+        self.path, self._mirror = path, mirror
         self.last, self.best = path / "checkpoints" / "last.pt", path / "checkpoints" / "best.pt"
         self._metrics = path / "metrics.jsonl"
 
@@ -72,6 +82,10 @@ class RunFolder:
         with self._writing():
             self.path.mkdir(parents=True, exist_ok=True)
         with self._locked():
+            if self._mirror:
+                for file in self._earlier():
+                    file.unlink()
+                self._mirror.download(MIRRORED)
             self.require_vacant(resume)
             for leftover in [*self.path.glob(".*.partial"), *self.last.parent.glob(".*.partial")]:
                 leftover.unlink()
@@ -80,8 +94,8 @@ class RunFolder:
     def require_vacant(self, resume: bool) -> None:
         if not resume and holds_a_run(self.path):
             raise FolderTaken(
-                f"{self.path} already holds a run. Add --resume to carry it on, or choose another "
-                "--run-dir."
+                f"{self._mirror.url if self._mirror else self.path} already holds a run. Add "
+                "--resume to carry it on, or choose another --run-dir."
             )
         # A run makes metrics.jsonl before these, so without it they are someone else's.
         theirs = [name for name in ("config.yaml", "report.html") if (self.path / name).exists()]
@@ -122,6 +136,7 @@ class RunFolder:
             file.write(_serialised(content))
             if keep > 1 and previous_step is not None and self.last.exists():
                 self._set_aside(self.last.with_name(f"step-{previous_step:09d}.pt"))
+        self._publish(self._metrics, self.last)
         earlier = self._earlier()
         for file_to_drop in earlier[: max(len(earlier) - keep + 1, 0)]:
             file_to_drop.unlink()
@@ -129,10 +144,12 @@ class RunFolder:
     def save_best(self, content: Mapping[str, Any]) -> None:
         with self._writing(), replacing(self._prepared(self.best)) as file:
             file.write(_serialised(content))
+        self._publish(self.best)
 
     def write(self, name: str, text: str) -> None:
         with self._writing():
             write_text(self.path / name, text)
+        self._publish(self.path / name)
 
     def log(self, line: Mapping[str, Any]) -> None:
         with self._writing(), open(self._metrics, "a") as file:
@@ -172,6 +189,11 @@ class RunFolder:
             yield
         finally:
             lock.release()
+
+    def _publish(self, *files: Path) -> None:
+        for file in files:
+            if self._mirror:
+                self._mirror.upload(file)
 
     def _earlier(self) -> list[Path]:
         return sorted(self.last.parent.glob("step-*.pt"))

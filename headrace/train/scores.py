@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from headrace.errors import SettingsError, some_of
+from headrace.models import metrics
 from headrace.models.labels import readable_names
-from headrace.train import metrics
 
 CHOSE_EPOCH = (
     "The validation images also chose the best epoch, so their score is a little too high. A test "

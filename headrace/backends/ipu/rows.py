@@ -131,7 +131,9 @@ def fill(
         return []
     indices = stream.indices(epoch, positions)
     out = stream.allocate(len(positions))
-    corruptions = stream.fill(epoch, positions, indices, stream.source.read(indices), out)
+    corruptions = stream.fill(
+        epoch, positions, indices, stream.read(epoch, positions, indices), out
+    )
     chunk.images.numpy()[rows] = out.views[0].transpose(0, 3, 1, 2)
     chunk.labels.numpy()[rows], chunk.valid.numpy()[rows] = out.labels, out.valid
     return corruptions

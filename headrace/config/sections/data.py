@@ -1,15 +1,52 @@
 """Which images and labels make up a dataset, and its splits."""
 
+import re
 from dataclasses import dataclass
-from typing import Optional
+from typing import Any, Optional, Tuple, Union
 
 from headrace.config.sections.pixels import PixelSpec
 from headrace.config.sections.setting import setting
 from headrace.config.sections.storage import StorageSpec
+from headrace.errors import SettingsError
 
 SYNTHETIC_DATA = ("generated", "synthetic", "real")
 IMAGENET_DATA = ("imagenet", "imagenet1k", "imagenet21k")
-STORED_DATA = ("auto", "folder", "webdataset", "tfrecord", *IMAGENET_DATA, "cifar10", "cifar100")
+STORED_DATA = (
+    "auto",
+    "folder",
+    "webdataset",
+    "tfrecord",
+    "table",
+    "parquet",
+    *IMAGENET_DATA,
+    "cifar10",
+    "cifar100",
+)
+
+
+def _parse_names(given: Any) -> Tuple[str, ...]:
+    """A name may hold spaces and commas, so text is never split here."""
+    items = given if isinstance(given, (list, tuple)) else [] if given is None else [given]
+    return tuple(str(item).strip() for item in items if str(item).strip())
+
+
+def _parse_pattern(given: Any) -> str:
+    try:
+        if re.compile(getattr(given, "pattern", str(given))).groups:
+            return getattr(given, "pattern", str(given))
+        problem = "has no group"
+    except re.error as error:
+        problem = f"is not a regular expression ({error})"
+    raise SettingsError(
+        f"label_pattern '{given}' {problem}. Put the class in parentheses, as in '^([a-z]+)'."
+    )
+
+
+def _parse_depth(given: Any) -> Union[int, str]:
+    text = str(given).strip().lower()
+    if text != "leaf" and not (text.isdecimal() and int(text)):
+        raise SettingsError(f"class_depth must be a number from 1, or leaf, not '{given}'.")
+    return text if text == "leaf" else int(text)
 
 
 @dataclass(frozen=True)
@@ -20,10 +57,59 @@ class DataSpec(PixelSpec, StorageSpec):
         choices=(*STORED_DATA, "shapes", *SYNTHETIC_DATA),
         free=True,
     )
-    data_path: Optional[str] = setting(None, "the dataset's folder", free=True)
+    data_path: Optional[str] = setting(
+        None, "the dataset's folder, archive, table or URL", free=True
+    )
+    labels: Optional[str] = setting(None, "a table or list of labels; unset, it is looked for")
+    image_column: Optional[str] = setting(
+        None, "that table's files, by name or by number from 1", verbatim=True
+    )
+    label_column: Tuple[str, ...] = setting(
+        (), "its labels, likewise; several columns are one-hot", parse=_parse_names
+    )
+    label_separator: Optional[str] = setting(
+        None,
+        "what parts several labels in one cell: a mark, space, or never; unset, detected",
+        verbatim=True,
+    )
+    split_column: Optional[str] = setting(
+        None, "the column that names each image's split", verbatim=True
+    )
+    group_column: Optional[str] = setting(
+        None,
+        "images that share a value here, such as a patient's, stay in one split",
+        verbatim=True,
+    )
+    label_pattern: Optional[str] = setting(
+        None,
+        "a regular expression whose first group, in a file's name, is the class",
+        parse=_parse_pattern,
+    )
+    class_depth: Union[int, str] = setting(
+        1, "the folder level that names the class: a number, or leaf", parse=_parse_depth
+    )
+    include: Tuple[str, ...] = setting(
+        (), "globs of the files to keep; one with no slash matches names", parse=_parse_names
+    )
+    exclude_classes: Tuple[str, ...] = setting((), "classes to leave out", parse=_parse_names)
+    drop_duplicates: bool = setting(
+        False, "keep one image of each set of duplicates; of a leak, the training copy goes"
+    )
     iterations: int = setting(
         100, "length of generated, synthetic and real data, in host calls", least=1
     )
     holdout: float = setting(
         0.0, "share of each class kept for validation, if there is no such split", least=0, below=1
+    )
+    holdout_by: str = setting(
+        "name",
+        "by name, an image stays held out when others are added; by position, the share is exact",
+        choices=("name", "position"),
+        released="position",
+    )
+    folds: Optional[int] = setting(
+        None, "cross-validation in place of holdout: so many parts", least=2
+    )
+    fold: int = setting(
+        0, "the part that is held out, from 0; the value of folds is part 0 again", least=0
     )

@@ -1,10 +1,103 @@
 """How stored images become 8-bit RGB."""
 
+import math
+import re
 from dataclasses import dataclass
+from typing import Any, List, Optional, Tuple, Union
 
 from headrace.config.sections.setting import setting
+from headrace.errors import SettingsError
+
+BY_DTYPE = "dtype"
+"""As a `pixel_range`: each file's levels span its own type."""
+IGNORED = "none"
+"""As a `background`: the alpha channel is dropped."""
+
+
+def _words(given: Any) -> List[str]:
+    items = given.tolist() if hasattr(given, "tolist") else given
+    text = " ".join(map(str, items)) if isinstance(items, (list, tuple)) else str(items)
+    return re.sub(r"[][(),;:]|\.\.|(?<=\d)-", " ", "" if given is None else text.lower()).split()
+
+
+def _parse_range(given: Any) -> Union[Tuple[float, ...], str, None]:
+    words = _words(given)
+    if words in ([], ["auto"], [BY_DTYPE]):
+        return BY_DTYPE if words == [BY_DTYPE] else None
+    try:
+        low, high = map(float, words)
+    except ValueError:
+        low = high = math.nan
+    if not (low < high and math.isfinite(high - low)):
+        raise SettingsError(
+            "pixel_range is the level that becomes black and a higher one that becomes white, "
+            f"such as 0 4095; or auto, or dtype. It cannot be {given!r:.60}."
+        )
+    return tuple(int(level) if level.is_integer() else level for level in (low, high))
+
+
+def _parse_bands(given: Any) -> Tuple[int, ...]:
+    words = _words(given)
+    if words in ([], ["none"], ["null"], ["~"]):
+        return ()
+    if len(words) not in (1, 3) or not all(re.fullmatch(r"0*[1-9]\d{0,4}", w) for w in words):
+        raise SettingsError(
+            "bands is one band, or three for red, green and blue, numbered from 1: for instance "
+            f"4 3 2. It cannot be {given!r:.60}."
+        )
+    return tuple(map(int, words))
+
+
+def _parse_background(given: Any) -> str:
+    from PIL import ImageColor
+
+    words = _words(given)
+    if given is None or words in ([IGNORED], ["off"], ["false"], ["null"]):
+        return IGNORED
+    if len(words) in (1, 3) and all(re.fullmatch(r"\d{1,3}", w) and int(w) < 256 for w in words):
+        return "#" + "".join(f"{int(word):02x}" for word in words * (3 // len(words)))
+    name = str(given).strip().lower()
+    try:
+        ImageColor.getrgb(name)
+    except ValueError:
+        raise SettingsError(
+            "background is a colour's name, one or three levels such as 128,128,128, '#808080' "
+            f"(in quotes, in YAML), or none. It cannot be {given!r:.60}."
+        ) from None
+    return name
 
 
 @dataclass(frozen=True)
 class PixelSpec:
     exif_rotation: bool = setting(True, "turn photos upright; off by default for ImageNet")
+    pixel_range: Union[Tuple[float, ...], str, None] = setting(
+        None,
+        "the levels that become 0 and 255, or dtype; unset, detected for images of over 8 bits",
+        parse=_parse_range,
+        released=BY_DTYPE,
+    )
+    bands: Tuple[int, ...] = setting(
+        (), "one band of many, or three for red, green and blue; from 1", parse=_parse_bands
+    )
+    background: str = setting(
+        "white",
+        "the colour under transparency; none drops the alpha channel",
+        parse=_parse_background,
+        released=IGNORED,
+    )
+    heic: bool = setting(True, "count HEIC files among the images of a folder", released=False)
+
+    @property
+    def stated_range(self) -> Optional[Tuple[float, ...]]:
+        return None if isinstance(self.pixel_range, str) else self.pixel_range
+
+    @property
+    def scales_bytes(self) -> bool:
+        """A range that 8-bit levels cannot span is meant for deeper images only."""
+        low, high = self.stated_range or (0, 255)
+        return low >= 0 and high <= 255 and high - low < 255
+
+    @property
+    def keeps_bytes(self) -> bool:
+        """Whether an opaque 8-bit image is used just as it decodes."""
+        return not (self.bands or self.scales_bytes)

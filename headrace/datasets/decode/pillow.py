@@ -2,26 +2,44 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
+import sys
 import zipfile
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, TiffImagePlugin
 
-from headrace.config.sections.pixels import PixelSpec
-from headrace.errors import CorruptImage, first_line
+from headrace.config.sections.pixels import BY_DTYPE, PixelSpec
+from headrace.datasets.decode import tiff
+from headrace.datasets.decode.levels import Levels, UnsupportedImage, chosen_bands, to_rgb
+from headrace.errors import CorruptImage, MissingExtra, first_line
+from headrace.extras import import_extra
 
 DEFAULT_PIXELS = PixelSpec()
 MAX_PIXELS = 300_000_000
 MAX_RECORD_BYTES = 1 << 30
+REDUCING_GAP = 3
+"""A thumbnail is filtered from at least this many times its size, or it would alias."""
 
 # Named one by one because Pillow hands some other formats to external programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "JPEG2000")
-EXTENSIONS = frozenset(
+HEIC_EXTENSIONS = ("heic", "heif", "hif")
+EXTENSIONS = frozenset(HEIC_EXTENSIONS) | frozenset(
     "jpg jpeg jpe jfif mpo png webp bmp tif tiff gif ppm pgm pbm pnm avif jp2".split()  # noqa: SIM905
 )
 
+_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+_LOW_BYTES = {
+    f"{mode};16{order}": f"{mode};16{other}"
+    for mode in ("RGB", "RGBA", "RGBX")
+    for order, other in ("BL", "LB", "NB" if sys.byteorder == "little" else "NL")
+}
+_LOW_BYTES["LA;16B"] = "RGBA"
+
+_ORIENTATION = 0x112
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -31,9 +49,6 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_SIDEWAYS = {_UPRIGHT[orientation] for orientation in (5, 6, 7, 8)}
-REDUCING_GAP = 3
-"""A thumbnail is filtered from at least this many times its size, or it would alias."""
 
 
 def check_pixels(width: int, height: int) -> None:
@@ -54,22 +69,27 @@ def decode_thumbnail(
         raise stored
     if isinstance(stored, np.ndarray):
         image = Image.fromarray(stored)
-        return _squashed(image, side), image.size
-    try:
-        image = open_image(stored)
-        size = image.size
-        draft = image.draft(None, (REDUCING_GAP * side,) * 2) if side else None
-        image.load()
-        size = size if draft else image.size
-        turn = _UPRIGHT.get(_orientation(image)) if spec.exif_rotation else None
-        image = _squashed(to_rgb(image), side, draft[1] if draft else None)
-    except CorruptImage:
-        raise
-    except Exception as error:  # Pillow's parsers raise many types on bad data
-        raise CorruptImage(f"it cannot be decoded ({first_line(error)})") from None
+        return _squashed(image if spec.keeps_bytes else to_rgb(image, spec), side), image.size
+    draft = None
+    with _as_corruption():
+        opened = _open(stored, spec)
+        if isinstance(opened, Levels):
+            image, orientation = to_rgb(opened, spec), tiff.first_tags(stored).get(_ORIENTATION)
+            size = image.size
+        else:
+            size = opened.size
+            # Under its type's range, deep colour is the high bytes that Pillow keeps.
+            is_deep = _is_deep(opened) and (spec.pixel_range != BY_DTYPE or spec.bands)
+            if side and opened.format != "HEIF":
+                draft = opened.draft(None, (REDUCING_GAP * side, REDUCING_GAP * side))
+            opened.load()
+            orientation, size = _orientation(opened), size if draft else opened.size
+            image = to_rgb(_levels(opened, stored, spec) if is_deep else opened, spec)
+    image = _squashed(image, side, draft[1] if draft else None)
+    turn = _UPRIGHT.get(orientation) if spec.exif_rotation else None
     if turn is None:
         return image, size
-    return image.transpose(turn), (size[1], size[0]) if turn in _SIDEWAYS else size
+    return image.transpose(turn), (size[1], size[0]) if orientation > 4 else size
 
 
 def _squashed(image: Image.Image, side: int | None, box: Any = None) -> Image.Image:
@@ -78,32 +98,96 @@ def _squashed(image: Image.Image, side: int | None, box: Any = None) -> Image.Im
     return image.resize((side, side), Image.Resampling.BILINEAR, box, REDUCING_GAP)
 
 
+def deep_levels(stored: Any, spec: PixelSpec) -> Levels | None:
+    """The unscaled bands of an image of over 8 bits. Any other is None, and is seldom decoded."""
+    if isinstance(stored, (CorruptImage, np.ndarray)):
+        return None
+    with _as_corruption():
+        opened = _open(stored, spec)
+        if isinstance(opened, Levels):
+            return None if opened.values.dtype == np.uint8 else opened
+        if _is_deep(opened):
+            return _levels(opened, stored, spec)
+        if spec.bands:
+            to_rgb(opened, spec)  # refuses a band that the image lacks
+        return None
+
+
 def open_image(data: Any) -> Image.Image:
     """As `Image.open`, but under our pixel limit. Pillow's is global, and below 200 megapixels."""
     prefix = bytes(data[:16])
     if not prefix:
         raise CorruptImage("the file is empty")
+    image = _plugin_for(prefix, bytes(data[8:64]))(io.BytesIO(data), "")
+    check_pixels(*image.size)
+    return image
+
+
+def _plugin_for(prefix: bytes, brands: bytes) -> Any:
+    if prefix[4:8] == b"ftyp" and brands[:4] in _HEIF_BRANDS and b"avif" not in brands:
+        return import_extra("pillow_heif", "heic", "Reading HEIC").HeifImageFile
     Image.init()
     for name in FORMATS:
         factory, accepts = Image.OPEN.get(name, (None, None))
         if factory and accepts and accepts(prefix) is True:
-            image = factory(io.BytesIO(data), "")
-            check_pixels(*image.size)
-            return image
+            return factory
     raise CorruptImage(f"it is not an image in a known format (it starts with {prefix!r})")
 
 
-def to_rgb(image: Image.Image) -> Image.Image:
-    """Transparency is dropped, as torchvision drops it. Deep grey is scaled, not clipped."""
-    if image.mode == "RGB":
-        return image
-    if image.mode[0] in "IF":
-        levels = np.nan_to_num(np.asarray(image, np.float32))
-        scale = 1 / 257 if image.mode != "F" else 255 if levels.max() <= 1 else 1
-        image = Image.fromarray((levels * scale).round().clip(0, 255).astype(np.uint8))
-    elif "transparency" in image.info and image.mode == "P":
-        image = image.convert("RGBA")
-    return image.convert("RGB")
+@contextlib.contextmanager
+def _as_corruption() -> Iterator[None]:
+    try:
+        yield
+    except (CorruptImage, MemoryError):
+        raise
+    except MissingExtra as error:
+        reason = str(error)
+        raise UnsupportedImage(reason[0].lower() + reason[1:].rstrip(".")) from error
+    except Exception as error:  # the parsers raise many types on bad data
+        raise CorruptImage(f"it cannot be decoded ({first_line(error)})") from None
+
+
+def _open(data: Any, spec: PixelSpec) -> Image.Image | Levels:
+    tags = tiff.first_tags(data)
+    if tags and tiff.is_beyond_pillow(tags, spec.bands):
+        check_pixels(tags[TiffImagePlugin.IMAGEWIDTH], tags[TiffImagePlugin.IMAGELENGTH])
+        return tiff.read_levels(data, tags, spec.bands)
+    return open_image(data)
+
+
+def _is_deep(unloaded: Any) -> bool:
+    if unloaded.mode[0] in "IF":
+        return True
+    has_tiles = unloaded.format in ("PNG", "TIFF") and unloaded.tile
+    return bool(has_tiles) and _raw_mode(unloaded.tile[0]) in _LOW_BYTES
+
+
+def _raw_mode(tile: Any) -> str:
+    return tile[3] if isinstance(tile[3], str) else tile[3][0]
+
+
+def _levels(image: Image.Image, data: Any, spec: PixelSpec) -> Levels:
+    values, alpha = np.atleast_3d(np.asarray(image)), None
+    if image.mode[0] not in "IF":
+        alpha = values[..., 3] if image.mode == "RGBA" and not spec.bands else None
+        values = values.astype(np.uint16) << 8 | _low_bytes(data)
+        values = values if spec.bands else values[..., :3]
+    if "transparency" in image.info:
+        alpha = (values != image.info["transparency"]).any(axis=2) * np.uint8(255)
+    return Levels(values[..., chosen_bands(values.shape[2], spec.bands)], alpha)
+
+
+def _low_bytes(data: Any) -> np.ndarray:
+    """Pillow keeps the high byte of 16-bit colour. Told the other byte order, it keeps the low."""
+    image: Any = open_image(data)
+    stated = _raw_mode(image.tile[0])
+    for number, tile in enumerate(image.tile):
+        mode = _LOW_BYTES[stated]
+        arguments = mode if isinstance(tile[3], str) else (mode, *tile[3][1:])
+        is_named = hasattr(tile, "_replace")  # since Pillow 11
+        image.tile[number] = tile._replace(args=arguments) if is_named else (*tile[:3], arguments)
+    low = np.asarray(image)
+    return low[..., [1, 1, 1, 3]] if stated == "LA;16B" else low
 
 
 def decode_tensor(data: Any) -> np.ndarray:
@@ -131,6 +215,6 @@ def decode_tensor(data: Any) -> np.ndarray:
 
 def _orientation(image: Image.Image) -> Any:
     try:
-        return int(image.getexif().get(0x112, 1))
+        return int(image.getexif().get(_ORIENTATION, 1))
     except Exception:  # broken metadata is no reason to lose the picture
         return 1

@@ -15,7 +15,7 @@ COPY_RELATIVE_ERROR = 0.1
 
 NOISE = 2.0
 """Detail that is fainter than this many levels counts for little."""
-TEXTURED_SHARE = 0.5
+TEXTURED_SHARE = 0.8
 EDIT_CORRELATION = 0.85
 EDIT_WORST_ERROR = 0.8
 EDIT_CHROMA_ERROR = 16
@@ -41,10 +41,6 @@ def are_edits(scan: Scan, first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
     Only detail all over a picture can prove that: two plain drawings also match once aligned.
     """
-    return edit_measures(scan, first, second)[0]
-
-
-def edit_measures(scan, first, second):
     a, b = scan.luma[first].astype(np.float32), scan.luma[second].astype(np.float32)
     colours = scan.chroma[second]
     outline, other = _outline(a), _outline(b)
@@ -61,17 +57,16 @@ def edit_measures(scan, first, second):
         (scan.chroma[first].astype(np.int16) - colours).reshape(-1, 2, 4, 2, 4, 2).mean(axis=(2, 4))
     )
     tint = _worst(tint) * ~(scan.is_grey(first) | scan.is_grey(second))
-    ok = (
+    return (
         (textured >= TEXTURED_SHARE)
         & (correlation >= EDIT_CORRELATION)
         & (worst <= EDIT_WORST_ERROR)
         & (tint <= EDIT_CHROMA_ERROR)
     )
-    return ok, textured, correlation, worst, tint
 
 
 def _aligned(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`b`, shifted and stretched along each axis to lie on `a` (Lucas-Kanade); and where it does."""
+    """`b`, shifted and stretched along each axis to lie on `a` (Lucas-Kanade), and its mask."""
     target = _outline(a)
     down, across = np.gradient(target, axis=(1, 2))
     slopes = np.stack([down, down * _CENTRED[:, None], across, across * _CENTRED], axis=1)

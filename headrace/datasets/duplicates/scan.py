@@ -117,6 +117,6 @@ def _luma_and_chroma(thumbnails: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     luma = (38 * red + 75 * green + 15 * blue + 64) >> 7
     cell = SIDE // COLOUR_SIDE
     differences = np.stack([red - luma, blue - luma])
-    across = sum(differences[..., i::cell] for i in range(cell))
-    chroma = sum(across[..., i::cell, :] for i in range(cell)) // (2 * cell * cell)  # type: ignore[index]
+    cells = differences.reshape(2, -1, COLOUR_SIDE, cell, COLOUR_SIDE, cell)
+    chroma = np.einsum("cnyixj->cnyx", cells) // (2 * cell * cell)
     return luma, np.moveaxis(chroma, 0, 3)

@@ -16,11 +16,13 @@ from headrace.config.launch import cores_per_process
 from headrace.datasets.decode import native
 from headrace.datasets.loading.batches import Batch, requests, select_rows
 from headrace.datasets.loading.buffers import BufferPool
+from headrace.datasets.loading.iteration import Iteration
 from headrace.datasets.loading.processes import fill_with_processes
 from headrace.datasets.loading.sampler import BatchSampler, Sampler
 from headrace.datasets.loading.stream import CorruptionLog, Stream
 from headrace.datasets.loading.threads import fill_with_threads, sample_bytes
-from headrace.datasets.sources.base import Source
+from headrace.datasets.sources.map_style import as_source
+from headrace.datasets.storage import Prefetch
 from headrace.datasets.transforms.plan import Plan
 from headrace.errors import SettingsError
 
@@ -60,11 +62,12 @@ class BaseLoader:
                 f"images of {stream.source.path}. Use a smaller batch, or keep the short one."
             )
         native.warn_if_missing()
+        stream.plan.say_if_not_native()
         self._stream, self._sampler, self._chunk_size = stream, sampler, chunk_size
         self._workers = cores_per_process() if workers is None else workers
         self._corruptions = CorruptionLog(stream, max_damaged)
         self._pool = BufferPool()
-        self._running: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
+        self._running: weakref.WeakSet[Iteration[Any]] = weakref.WeakSet()
         self._epoch = self._position = 0
         self._resuming = self._repeating = False
 
@@ -80,6 +83,11 @@ class BaseLoader:
 
     def __len__(self) -> int:
         return self._sampler.count(len(self._stream.source))
+
+    @property
+    def sampler(self) -> BaseLoader:
+        """Lightning calls `loader.sampler.set_epoch`, as it does for torch's loaders."""
+        return self
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order and the augmentation. A loaded position in this epoch is kept."""
@@ -120,7 +128,7 @@ class BaseLoader:
         if not self._resuming:
             self._position = 0
         self._resuming = self._repeating = False
-        iterator = self._iterate(self._epoch, self._position)
+        iterator = Iteration(self._iterate(self._epoch, self._position))
         self._running.add(iterator)
         return iterator
 
@@ -136,22 +144,32 @@ class BaseLoader:
         self._repeating = epoch == self._epoch
 
     def _fill(self, epoch: int, spans: Iterable[range]) -> Generator[Batch, None, None]:
-        work = self._stream, epoch, requests(self._stream, epoch, spans), self._workers
-        if self.plan.views:
-            return fill_with_threads(*work, self._chunk_size, self._pool)
-        return fill_with_processes(*work, self._chunk_size)
+        stream, prefetch = self._stream, Prefetch()
+        if stream.source.is_remote:
+            spans = list(spans)
+            prefetch = stream.source.prefetch(
+                each.indices for each in requests(stream, epoch, spans)
+            )
+        work = stream, epoch, requests(stream, epoch, spans), self._workers, self._chunk_size
+        is_native = self.plan.views and stream.source.thread_safe
+        batches = fill_with_threads(*work, self._pool) if is_native else fill_with_processes(*work)
+        with contextlib.closing(batches), contextlib.closing(prefetch):
+            for batch in batches:
+                prefetch.advance(len(batch.labels))
+                yield batch
 
 
 class Loader(BaseLoader):
     """Batches of (images, labels) that depend only on the seed, the epoch and the position.
 
+    `source` is from `open_dataset`, or is any map-style dataset of (image, label) pairs.
     `batch_size` is per rank. `workers=0` loads nothing ahead. A corrupt image raises an error,
     unless `on_damage` is "replace" (by another sample, for up to 5% of the dataset) or "skip".
     """
 
     def __init__(
         self,
-        source: Source,
+        source: Any,
         pipeline: Any,
         batch_size: int = 64,
         shuffle: bool = False,
@@ -164,8 +182,7 @@ class Loader(BaseLoader):
         on_damage: str = "raise",
         reduced_decode: bool = False,
     ) -> None:
-        if not isinstance(source, Source):
-            raise SettingsError("A Loader's source must come from headrace.open_dataset(path).")
+        source = as_source(source)
         numbers = {"batch_size": batch_size, "seed": seed, "rank": rank, "world_size": world_size}
         for name, value in {**numbers, "workers": workers or 0}.items():
             if not isinstance(value, Integral):
@@ -182,7 +199,7 @@ class Loader(BaseLoader):
                 f"on_damage is one of {', '.join(CORRUPT_SHARES)}, not {on_damage!r}."
             )
         plan = Plan(pipeline, source.applied_steps, reduced_decode)
-        order = Sampler(len(source), int(seed)) if shuffle else None
+        order = Sampler.of(source, int(seed)) if shuffle else None
         stream = Stream(source, plan, order, int(seed), replace_corrupt=on_damage == "replace")
         sampler = BatchSampler(batch_size * world_size, 1, rank, world_size, drop_last)
         super().__init__(stream, sampler, workers, CORRUPT_SHARES[on_damage])

@@ -1,4 +1,4 @@
-"""Filling batches in torch's worker processes, for a transform that is the user's own Python."""
+"""Filling batches in torch's worker processes, for a transform or a dataset of the user's own."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from headrace.datasets.loading.batches import Batch, Request, even_slices, select_rows
 from headrace.datasets.loading.stream import Stream
+from headrace.datasets.loading.user_code import no_early_end
 from headrace.datasets.transforms.steps import ToByte
 from headrace.errors import HeadraceError, SettingsError, first_line
 
@@ -31,9 +32,19 @@ class _Chunks(Dataset):
     def __getitem__(self, request: Any) -> bytes:
         """Pickled by value, so no tensor needs shared memory, of which containers have little."""
         try:
-            return pickle.dumps(self._stream.transform(self._epoch, *request), protocol=4)
+            with no_early_end():
+                prepare = self._fill if self._stream.plan.views else self._stream.transform
+                return pickle.dumps(prepare(self._epoch, *request), protocol=4)
         except HeadraceError as error:
             return pickle.dumps(error)
+
+    def _fill(self, epoch: int, positions: np.ndarray, indices: np.ndarray) -> tuple[Any, ...]:
+        """One at a time, since a user's dataset gives whole decoded images."""
+        out, corruptions = self._stream.allocate(len(indices)), []
+        for row in (slice(i, i + 1) for i in range(len(indices))):
+            request = epoch, positions[row], indices[row]
+            corruptions += self._stream.fill(*request, self._stream.read(*request), out.rows(row))
+        return [out.views], out, corruptions
 
 
 def fill_with_processes(
@@ -59,7 +70,12 @@ def fill_with_processes(
             corruptions += result[2]
             if ends.popleft():
                 labels, valid = (torch.from_numpy(np.concatenate(each)) for each in zip(*parts))
-                yield Batch(_collate(stream, samples, valid.tolist()), labels, valid, corruptions)
+                images = (
+                    _joined(stream, samples)
+                    if stream.plan.views
+                    else _collate(stream, samples, valid.tolist())
+                )
+                yield Batch(images, labels, valid, corruptions)
                 samples, parts, corruptions = [], [], []
     finally:
         del results  # torch stops its workers when their iterator is freed
@@ -76,6 +92,11 @@ def _start(chunks: _Chunks, requests: Iterator[Request], workers: int) -> Iterat
         # Without a generator of its own, starting would draw from the global one.
         options["generator"] = torch.Generator()
         return iter(DataLoader(chunks, None, sampler=requests, num_workers=workers, **options))
+
+
+def _joined(stream: Stream, chunks: list[list[np.ndarray]]) -> Any:
+    views = [torch.from_numpy(np.concatenate(parts)).permute(0, 3, 1, 2) for parts in zip(*chunks)]
+    return views if stream.plan.multi_view else views[0]
 
 
 def _collate(stream: Stream, samples: list[Any], valid: list[bool]) -> Any:

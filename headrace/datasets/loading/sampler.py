@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from headrace.datasets import order
+from headrace.datasets.sources.base import Source
 
 BLOCKS_PER_WINDOW = 64
 SMALLEST_BLOCK = 16
@@ -43,6 +44,17 @@ class Sampler:
         self._window = window if window and window < length else None
         self._block_starts = block_starts
         self._latest: tuple[int, np.ndarray | None, _Windows | None] = (-1, None, None)
+
+    @classmethod
+    def of(cls, source: Source, seed: int, balanced: bool = False, repeats: int = 1) -> Sampler:
+        return cls(
+            len(source),
+            seed,
+            balanced_by=source.labels if balanced else None,
+            window=source.shuffle_window,
+            block_starts=source.block_starts,
+            repeats=repeats,
+        )
 
     def indices(self, epoch: int, positions: np.ndarray) -> np.ndarray:
         samples, windows = self._tables(epoch)
@@ -85,7 +97,7 @@ class _Balance:
             weights = np.zeros(len(labels))
             np.add.at(weights, rows, 1 / np.bincount(classes)[classes])
             weights[weights == 0] = 1 / len(labels)  # images of no class are never made commoner
-            classes = weights
+            classes = np.unique(weights, return_inverse=True)[1]
         self._by_class = np.argsort(classes, kind="stable")
         totals = np.cumsum(weights[self._by_class])
         self._edges = totals[:-1] * (len(labels) / totals[-1])

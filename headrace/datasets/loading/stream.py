@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import logging
 import math
-import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ import numpy as np
 
 from headrace.datasets import order
 from headrace.datasets.decode.pillow import decode
+from headrace.datasets.loading import user_code
 from headrace.datasets.loading.sampler import Sampler
 from headrace.datasets.sources.base import Source
 from headrace.datasets.transforms.plan import Plan
@@ -77,7 +77,7 @@ class Stream:
         stored: Sequence[Any],
         out: Arrays,
     ) -> list[Corruption]:
-        """Write the samples at `positions` into `out`, given what `source.read(indices)` gave."""
+        """Write the samples at `positions` into `out`, given what `read` gave."""
         keys = order.keys_for(positions, "sample", self.seed, epoch)
         out.labels[:], out.valid[:] = self.source.labels[indices], True
         corruptions = []
@@ -87,9 +87,8 @@ class Stream:
             one = slice(row, row + 1)
             for other in self._replacements(keys[row]):
                 index = np.array([other])
-                failed = self._render(
-                    index, self.source.read(index), keys[one], out.rows(one).views
-                )
+                again = [self._read_one(other, keys[row])]
+                failed = self._render(index, again, keys[one], out.rows(one).views)
                 if not failed:
                     out.labels[row], out.valid[row] = self.source.labels[other], True
                     break
@@ -104,21 +103,39 @@ class Stream:
         samples: list[Any] = [None] * len(keys)
         out, corruptions = self.allocate(len(keys)), []
         out.labels[:] = SKIPPED
-        with _own_random_state():
+        with user_code.own_random_state():
             for row, key in enumerate(keys):
                 for index in self._candidates(int(indices[row]), key):
                     try:
-                        stored = self.source.read(np.array([index]))[0]
+                        stored = self._read_one(index, key)
                         image: Any = decode(stored, self.source.pixels)
                     except CorruptImage as error:
                         corruptions.append(Corruption(index, str(error)))
                         continue
-                    _seed_everything(int(key))
+                    user_code.seed_everything(int(key), self._generators)
                     sample = (image, self.source.boxes(index)) if self.plan.uses_boxes else image
                     samples[row] = self.plan.transform(sample)
                     out.labels[row], out.valid[row] = self.source.labels[index], True
                     break
         return samples, out, corruptions
+
+    def read(self, epoch: int, positions: np.ndarray, indices: np.ndarray) -> list[Any]:
+        """As `source.read`. A user's own dataset may draw random numbers, and is seeded."""
+        if self.source.thread_safe:
+            return self.source.read(indices)
+        keys = order.keys_for(positions, "sample", self.seed, epoch)
+        return list(map(self._read_one, indices.tolist(), keys))
+
+    def _read_one(self, index: int, key: np.uint64) -> Any:
+        if self.source.thread_safe:
+            return self.source.read(np.array([index]))[0]
+        with user_code.own_random_state(), user_code.no_early_end():
+            user_code.seed_everything(order.derive("dataset", int(key)), self._generators)
+            return self.source.read(np.array([index]))[0]
+
+    @functools.cached_property
+    def _generators(self) -> list[Any]:
+        return user_code.own_generators(self.plan.transform, self.source)
 
     def _render(
         self,
@@ -169,25 +186,3 @@ class CorruptionLog:
                     f"Fix them, or raise that share. {listing}"
                 )
             self.samples.add(sample)
-
-
-def _seed_everything(key: int) -> None:
-    import torch
-
-    random.seed(key)
-    np.random.seed([key >> 32, key & 0xFFFFFFFF])
-    torch.default_generator.manual_seed(key)
-
-
-@contextlib.contextmanager
-def _own_random_state() -> Iterator[None]:
-    """Leave the global generators as they were, for when this is the caller's own process."""
-    import torch
-
-    python, numpy, tensors = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(tensors)

@@ -19,11 +19,13 @@ import torch
 from headrace.datasets.loading.batches import Batch, Request, even_slices
 from headrace.datasets.loading.buffers import BufferPool
 from headrace.datasets.loading.stream import Arrays, Corruption, Stream
+from headrace.datasets.loading.user_code import no_early_end
 
 PREFETCH_BYTES = 256 << 20
 """The most that is decoded beyond the batch being waited for; and the most read beyond that."""
 PREFETCH_CHUNKS = 96
 CHUNK_PIXELS = 25 * 224 * 224
+READ_BYTES = 16 << 20
 READERS = 48
 SLOW_READ_SECONDS = 200e-6
 """Waiting this long per image for storage turns on reading ahead."""
@@ -61,7 +63,7 @@ def fill_with_threads(
     ahead = min(affordable, max(PREFETCH_CHUNKS, 4 * workers)) if workers else 0
     chunks = _cut(stream, requests, chunk_size, pool)
     queue: collections.deque[_Chunk] = collections.deque()
-    worker_pool = _WorkerPool(stream, epoch, workers)
+    worker_pool = _WorkerPool(stream, epoch, workers, chunk_size)
     try:
         while True:
             corruptions: list[Corruption] = []
@@ -100,14 +102,14 @@ def _as_batch(chunk: _Chunk, corruptions: list[Corruption], multi_view: bool) ->
 class _WorkerPool:
     """Decoders read their own files until storage proves slow. Then readers run ahead of them."""
 
-    def __init__(self, stream: Stream, epoch: int, workers: int) -> None:
-        self._stream, self._epoch = stream, epoch
+    def __init__(self, stream: Stream, epoch: int, workers: int, chunk_size: int) -> None:
+        self._stream, self._epoch, self._chunk_size = stream, epoch, chunk_size
         self._decoders = ThreadPoolExecutor(workers, _THREAD_NAME) if workers else None
         self._readers = ThreadPoolExecutor(READERS, _THREAD_NAME)
         self._lock = threading.Lock()
         self._waiting: collections.deque[_Chunk] = collections.deque()
         self._reach = 0  # how many waiting chunks are read ahead
-        self._largest = 1
+        self._file_bytes = 0  # of a typical recent sample
         self._dismissed = False
         self._process = os.getpid()
 
@@ -135,26 +137,39 @@ class _WorkerPool:
         with self._lock:
             self._waiting.remove(chunk)
             self._read_ahead()
-        stored = chunk.reading.result() if chunk.reading else self._read(chunk)
-        chunk.reading = None
+        if chunk.reading:
+            stored, chunk.reading = chunk.reading.result(), None
+            return self._decode(chunk.request, stored, chunk.batch.rows(chunk.rows))
+        out, corruptions, start = chunk.batch.rows(chunk.rows), [], 0
+        while start < len(out.labels):  # large files are read a few at a time
+            rows = slice(start, start + max(READ_BYTES // (self._file_bytes or READ_BYTES), 1))
+            part = Request(chunk.request.positions[rows], chunk.request.indices[rows])
+            corruptions += self._decode(part, self._read(part), out.rows(rows))
+            start = rows.stop
+        return corruptions
+
+    def _decode(self, request: Request, stored: list[Any], out: Arrays) -> list[Corruption]:
         if self._dismissed or not stored:
             return []
-        return self._stream.fill(self._epoch, *chunk.request, stored, chunk.batch.rows(chunk.rows))
+        return self._stream.fill(self._epoch, *request, stored, out)
 
-    def _read(self, chunk: _Chunk) -> list[Any]:
-        if self._dismissed:
+    def _read(self, request: Request) -> list[Any]:
+        if self._dismissed or not len(request.indices):
             return []
         began = time.perf_counter() - time.thread_time()
-        stored = self._stream.source.read(chunk.request.indices)
+        with no_early_end():
+            stored = self._stream.source.read(request.indices)
         waited = time.perf_counter() - time.thread_time() - began
+        size = sum(getattr(each, "nbytes", 0) for each in stored[:: len(stored) // 8 + 1])
+        self._file_bytes = max(
+            size // len(stored[:: len(stored) // 8 + 1]), self._file_bytes * 7 // 8, 1
+        )
         if self._decoders and (self._reach or waited > SLOW_READ_SECONDS * len(stored)):
             with self._lock:
-                size = sum(getattr(each, "nbytes", 0) for each in stored)
-                self._largest = max(self._largest, size)
-                self._reach = max(PREFETCH_BYTES // self._largest, 1)
+                self._reach = PREFETCH_BYTES // (self._file_bytes * self._chunk_size)
                 self._read_ahead()
         return stored
 
     def _read_ahead(self) -> None:
         for chunk in itertools.islice(self._waiting, 0 if self._dismissed else self._reach):
-            chunk.reading = chunk.reading or self._readers.submit(self._read, chunk)
+            chunk.reading = chunk.reading or self._readers.submit(self._read, chunk.request)

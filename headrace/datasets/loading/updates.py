@@ -14,8 +14,7 @@ from headrace.errors import SettingsError
 def make_stream(spec: LoadingSpec, source: Source, plan: Plan, train: bool) -> Stream:
     if not train:
         return Stream(source, plan, seed=spec.seed)
-    balanced_by = source.labels if spec.class_balance == "sampler" else None
-    sampler = Sampler(len(source), spec.seed, balanced_by=balanced_by, repeats=spec.aug_repeats)
+    sampler = Sampler.of(source, spec.seed, spec.class_balance == "sampler", spec.aug_repeats)
     return Stream(source, plan, sampler, spec.seed, replace_corrupt=spec.max_damaged > 0)
 
 

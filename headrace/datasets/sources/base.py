@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Dict
@@ -14,7 +14,7 @@ import numpy as np
 
 from headrace.config.sections.pixels import PixelSpec
 from headrace.datasets.decode.pillow import decode
-from headrace.datasets.order import keys_for
+from headrace.datasets.storage import Prefetch
 from headrace.errors import CorruptImage, DatasetError, SettingsError
 
 NO_BOXES = np.zeros((0, 4), np.float32)
@@ -35,6 +35,10 @@ class Source:
     """A number for each sample, shared by those that must stay on one side of a split."""
     thread_safe = True
     """Whether several threads may call `read` at once."""
+    is_remote = False
+    block_starts: np.ndarray | None = None
+    """The first sample of each run of samples that can only be read whole."""
+    shuffle_window: int | None = None
     applied_steps: tuple[str, ...] = ()
     """Preprocessing that the stored images have already had."""
     notes: tuple[str, ...] = ()
@@ -43,6 +47,8 @@ class Source:
     """The folder in which any new folder would become a class."""
     pixels = PixelSpec()
     """How its stored images become 8-bit RGB."""
+    stated_pixels: Mapping[str, Any] = {}
+    """Pixel settings that the dataset's own metadata gives."""
     transform: Callable[[Any], Any] | None = None
 
     @functools.cached_property
@@ -97,7 +103,7 @@ class Source:
     def label_counts(self) -> np.ndarray:
         """The number of samples in each class."""
         if self.multi_label:
-            return np.sum(self.labels, axis=0, dtype=np.int64)
+            return np.asarray(np.sum(self.labels, axis=0, dtype=np.int64))
         return np.bincount(self.labels, minlength=len(self.classes))
 
     def subset(self, indices: Iterable[int]) -> Source:
@@ -111,6 +117,10 @@ class Source:
     def read(self, indices: np.ndarray) -> list[Any]:
         """For each sample: its file's bytes, its HWC pixels, or a CorruptImage that says why."""
         raise NotImplementedError
+
+    def prefetch(self, upcoming: Iterable[np.ndarray]) -> Prefetch:
+        """Start fetching a remote source's samples, in the order in which they will be read."""
+        return Prefetch()
 
     def fingerprint(self) -> dict[str, Any]:
         """Enough to tell this dataset from another, wherever it is mounted."""
@@ -178,6 +188,10 @@ class Selection(Source):
         self.applied_steps, self.pixels = whole.applied_steps, whole.pixels
         self.notes, self.class_folders = whole.notes, whole.class_folders
         self.transform, self.thread_safe = whole.transform, whole.thread_safe
+        self.is_remote, self.shuffle_window = whole.is_remote, whole.shuffle_window
+        if whole.block_starts is not None:
+            blocks = whole.block_starts.searchsorted(indices, "right")
+            self.block_starts = np.flatnonzero(np.diff(blocks, prepend=0))
         self.labels = np.asarray(whole.labels)[indices]
         self.groups = None if whole.groups is None else np.asarray(whole.groups)[indices]
 
@@ -196,6 +210,9 @@ class Selection(Source):
     def read(self, indices: np.ndarray) -> list[Any]:
         return self._whole.read(self._indices[indices])
 
+    def prefetch(self, upcoming: Iterable[np.ndarray]) -> Prefetch:
+        return self._whole.prefetch(self._indices[indices] for indices in upcoming)
+
 
 def relabelled(source: Source, classes: Sequence[str], new_labels: Sequence[int]) -> Source:
     """The same images, where old label `i` is `new_labels[i]` among `classes`."""
@@ -208,22 +225,3 @@ def relabelled(source: Source, classes: Sequence[str], new_labels: Sequence[int]
     else:
         view.labels = np.asarray(new_labels, np.int32)[source.labels]
     return view
-
-
-def hold_out(source: Source, share: float) -> tuple[Source, Source]:
-    """Training and validation parts, with `share` of each class in the second.
-
-    A class of two or more is in both. The choice does not depend on the run's seed, so that runs
-    can be compared.
-    """
-    by_class = np.lexsort((keys_for(np.arange(len(source)), "holdout"), source.labels))
-    counts = np.bincount(source.labels)
-    quotas = np.minimum(np.maximum(np.rint(share * counts), 1), counts - 1)
-    labels = source.labels[by_class]
-    held = np.arange(len(source)) - (np.cumsum(counts) - counts)[labels] < quotas[labels]
-    if not held.any():
-        raise DatasetError(
-            f"No class of {source.path} has an image to spare for validation. "
-            "Add images, or set holdout to 0."
-        )
-    return Selection(source, np.sort(by_class[~held])), Selection(source, np.sort(by_class[held]))

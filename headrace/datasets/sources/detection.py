@@ -3,36 +3,58 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Callable
-from pathlib import Path
 
+from headrace.config.sections.data import DataSpec
 from headrace.datasets.sources import UNFINISHED_MARKER, tree
 from headrace.datasets.sources.base import Source, Splits
-from headrace.datasets.sources.formats import cifar, folders, tars, tfrecords
-from headrace.datasets.sources.splits import SPLIT_WORDS, visible
+from headrace.datasets.sources.formats import (
+    cifar,
+    folders,
+    labelled_files,
+    parquet,
+    tars,
+    tfrecords,
+)
+from headrace.datasets.sources.splits import SPLIT_WORDS, UNLABELLED, visible
+from headrace.datasets.sources.tables.reading import is_table
+from headrace.datasets.storage import Location, locate, unzipped, without_secrets
 from headrace.errors import DatasetError, first_line
 
-FORMATS: dict[str, Callable[[Path], Splits]] = {
+FORMATS: dict[str, Callable[[Location, DataSpec], Splits]] = {
     "cifar10": cifar.find_cifar10,
     "cifar100": cifar.find_cifar100,
     "webdataset": tars.find,
     "tfrecord": tfrecords.find,
+    "parquet": parquet.find,
+    "table": labelled_files.find,
     "folder": folders.find,
 }
 """Each looks at a path, and gives a way to open each split that it finds there."""
 
 LAYOUTS = (
     "Headrace reads a folder of images per class (inside train/ and val/, if there are both), "
-    "WebDataset .tar shards, TFRecord files and CIFAR archives."
+    "images with a table of labels, WebDataset shards, TFRecord and Parquet files, and CIFAR."
 )
+READERS = {
+    **dict.fromkeys(("image_column", "label_column", "group_column"), ("table", "parquet")),
+    **dict.fromkeys(("labels", "split_column", "label_separator"), ("table",)),
+    **dict.fromkeys(("label_pattern", "class_depth"), ("folder",)),
+}
+"""The formats that read each of these settings. To ignore one would be to mislead."""
 
 
 def open_split(splits: Splits, name: str, path: object) -> Source:
+    if name not in splits and UNLABELLED in splits and (name == "test" or len(splits) == 1):
+        raise DatasetError(
+            f"The {name} images of {path} have no labels. `headrace predict` classifies them; to "
+            "score them or to train on them, give their table as labels."
+        )
     if name not in splits:
         raise DatasetError(
-            f"{path} has no {name} split, only {' and '.join(splits)}. "
-            f"Add one, or ask for the split that it has (--split {next(iter(splits))})."
+            f"{path} has no {name} split, only "
+            f"{' and '.join(s for s in splits if s != UNLABELLED)}. Add one, or ask for the split "
+            f"that it has (--split {next(iter(splits))})."
         )
     try:
         return splits[name]()
@@ -40,41 +62,51 @@ def open_split(splits: Splits, name: str, path: object) -> Source:
         raise _unreadable(path, error) from None
 
 
-def detect(path: str | os.PathLike[str], format: str | None = None) -> Splits:
+def detect(path: str | os.PathLike[str], spec: DataSpec, format: str | None = None) -> Splits:
     """A way to open each split that the dataset itself has."""
-    if re.match(r"(?i)[a-z][a-z0-9+.-]+://|pipe:", os.fspath(path)):
-        raise DatasetError(
-            f"{path} is a URL, and Headrace reads files. Mount it or copy it to a local folder, "
-            "and give that folder's path."
-        )
     if format is not None and format not in FORMATS:
         raise DatasetError(f"format is one of {', '.join(FORMATS)}, not '{format}'.")
-    root = Path(os.path.abspath(os.path.expanduser(path)))
     try:
+        root = locate(path, spec)
         if not root.exists():
             pattern = " Give the shards' folder, not a pattern." if {*"{*"} & {*root.name} else ""
             raise DatasetError(f"{root} does not exist.{pattern or ' Check the path.'}")
-        if (root / UNFINISHED_MARKER).exists():
+        if root.is_dir() and (root / UNFINISHED_MARKER).exists():
             raise DatasetError(f"{root} is from a pack that did not finish. Run that pack again.")
         root = _unwrap(root)
-        for find in [FORMATS[format]] if format else FORMATS.values():
-            splits = find(root)
+        for name in [format] if format else FORMATS:
+            splits = FORMATS[name](root, spec)
             if splits:
+                _require_used(spec, name, root)
                 return splits
     except OSError as error:
-        raise _unreadable(root, error) from None
+        raise _unreadable(without_secrets(os.fspath(path)), error) from None
     raise DatasetError(f"{root} holds no {format or 'image'} dataset. {LAYOUTS}")
 
 
-def _unwrap(root: Path) -> Path:
-    """Step into the only folder, as unzipping leaves one, and TFDS two."""
+def _require_used(spec: DataSpec, format: str, root: Location) -> None:
+    for name, formats in READERS.items():
+        if getattr(spec, name) != getattr(DataSpec, name) and format not in formats:
+            raise DatasetError(
+                f"{name} is for a dataset of the {formats[0]} format, and {root} is read as "
+                f"{format}. Remove that setting."
+            )
+
+
+def _unwrap(root: Location) -> Location:
+    """Step into the only folder, as unzipping leaves one, and TFDS two; or into the only zip."""
     for _ in range(3):
         entries = visible(root) if root.is_dir() else []
-        if len(entries) != 1 or not entries[0].is_dir() or entries[0].name.lower() in SPLIT_WORDS:
+        if len(entries) != 1 or entries[0].name.lower() in SPLIT_WORDS:
             break
-        if any(tree.is_image(entry.name) for entry in visible(Path(entries[0].path))):
+        inner = unzipped(root / entries[0].name)
+        if not inner.is_dir():
             break
-        root = Path(entries[0].path)
+        names = [entry.name for entry in visible(inner)]
+        is_class = any(map(tree.is_image, names)) and not any(map(is_table, names))
+        if is_class and entries[0].is_dir():
+            break
+        root = inner
     return root
 
 

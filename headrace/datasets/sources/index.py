@@ -82,7 +82,7 @@ class Index:
     def label_rows(self, classes: int, shift: int = 0) -> np.ndarray:
         """(samples, classes) of 0 and 1."""
         rows = np.zeros((len(self), classes), np.uint8)
-        counts = np.diff(self._label_ends.astype(np.int64), prepend=0)
+        counts = np.diff(self._label_ends.astype(np.int64), prepend=0).astype(np.int64)
         rows[np.repeat(np.arange(len(self)), counts), self.labels + shift] = 1
         return rows
 
@@ -151,7 +151,10 @@ def _current(home: Path, place: Location, inputs: Any) -> Index | None:
         index = Index(home / record["folder"], record["facts"])
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None  # absent or corrupt, and either way it can be made again
-    is_sound = _folder_name(map(crc32c.crc32c, index.columns.values())) == record["folder"]
+    is_sound = (
+        _folder_name(crc32c.crc32c(each.data) for each in index.columns.values())
+        == record["folder"]
+    )
     return index if is_sound and _unchanged(place, record["stamps"]) else None
 
 

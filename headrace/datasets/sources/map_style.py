@@ -14,7 +14,7 @@ from PIL import Image
 
 from headrace.datasets.parallel import progress
 from headrace.datasets.sources.base import Source
-from headrace.datasets.sources.formats.folders import read_files
+from headrace.datasets.sources.files import read_file
 from headrace.datasets.sources.metadata import MAX_CLASSES
 from headrace.errors import CorruptImage, DatasetError, SettingsError, first_line
 
@@ -178,7 +178,7 @@ def _require_named(labels: np.ndarray, classes: int, owner: str) -> None:
 def _stored(image: Any, name: str) -> Any:
     """What `Source.read` gives for an image."""
     if isinstance(image, (str, os.PathLike)):
-        return read_files([os.fsencode(image)])[0]
+        return read_file(image)
     if isinstance(image, (bytes, bytearray, memoryview)):
         return bytes(image)
     is_pixels = isinstance(image, np.ndarray) and image.dtype == np.uint8 and image.ndim > 1

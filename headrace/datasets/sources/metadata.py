@@ -7,12 +7,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from headrace.config.values import parse_settings
 from headrace.datasets.sources.splits import split_in
 from headrace.datasets.storage import Location
 from headrace.errors import DatasetError, first_line, some_of
 from headrace.files import read_text
 
-PACK_FORMAT_VERSION = 1
+PACK_FORMAT_VERSION = 2
+"""Only multi-label packs have it. Others are written as version 1."""
+STORED_PIXELS = ("pixel_range", "bands", "background")
 MAX_CLASSES = 10_000_000
 
 
@@ -23,6 +26,7 @@ class Metadata:
     classes: list[str] | None = None
     classes_file: Location | None = None
     applied_steps: tuple[str, ...] = ()
+    pixels: dict[str, Any] = field(default_factory=dict)
     lengths: dict[Location, int] = field(default_factory=dict)
     shard_lengths: dict[Location, list[int]] = field(default_factory=dict)
 
@@ -80,6 +84,10 @@ def _read_own(metadata: Metadata, file: Location, content: Any, split: str) -> N
     if content.get(f"{split}_shard_lengths"):
         metadata.shard_lengths[file] = [_count(n) for n in content[f"{split}_shard_lengths"]]
     metadata.applied_steps = tuple(_texts(content.get(f"{split}_transform_pipeline") or []))
+    stored = content.get("pixels") or {}
+    metadata.pixels = parse_settings(
+        {name: stored[name] for name in STORED_PIXELS if name in stored}
+    )
     if content.get("classes"):
         metadata.classes = _texts(content["classes"])
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import re
-from pathlib import Path
+
+from headrace.datasets.storage import Entry, Location
 
 SPLITS = ("train", "validation", "test")
+UNLABELLED = "unlabelled"
 SPLIT_WORDS = {
     "train": "train",
     "training": "train",
@@ -21,13 +22,32 @@ SPLIT_WORDS = {
 CLUTTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found", "thumbs.db"}
 
 
+GENERIC_WORDS = frozenset(
+    {"image", "img", "imgs", "photos", "pictures", "pics", "jpg", "jpeg", "jpegimages", "png"}
+    | {"tif", "data", "dataset", "set", "files", "raw", "all", "original", "resized", "input"}
+    | {"seg", "pred", "mask", "masks", "annotations", "segmentations", "meta", "unlabeled"}
+    | {"unlabelled", "src", "doc", "docs", "assets", "sample", "samples", "examples", "v"}
+)
+
+
 def is_clutter(name: str) -> bool:
     return name.startswith(".") or name.lower() in CLUTTER
 
 
-def visible(folder: Path | str) -> list[os.DirEntry[str]]:
-    with os.scandir(folder) as entries:
-        return sorted((e for e in entries if not is_clutter(e.name)), key=lambda e: e.name)
+def visible(folder: Location) -> list[Entry]:
+    return [entry for entry in folder.scan() if not is_clutter(entry.name)]
+
+
+def is_split_name(name: str) -> bool:
+    """As test1 and train_images are, and steam_train is not."""
+    return bool(split_in(name)) and is_generic(name)
+
+
+def is_generic(name: str) -> bool:
+    """Whether a folder's name says only that it holds images, and not what they show."""
+    words = re.findall("[a-z]+", name.lower())
+    is_part = "images" in words or "part" in words
+    return bool(words) and (is_part or all(w in SPLIT_WORDS or w in GENERIC_WORDS for w in words))
 
 
 def split_in(name: str) -> str | None:

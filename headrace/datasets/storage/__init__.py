@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 
 from headrace.config.sections.storage import StorageSpec
 from headrace.datasets.storage.base import (
@@ -45,12 +46,18 @@ def locate(
     """Where a path or URL leads. A zip archive is a folder, so photos.zip/train is a place too."""
     if isinstance(path, Location):
         return path
-    if is_url(path) or str(path).startswith("pipe:"):
+    if str(path).startswith("pipe:"):
         raise DatasetError(
-            f"{without_secrets(str(path))} is a URL, and Headrace reads files. Mount it or copy "
-            "it to a local folder, and give that folder's path."
+            "Headrace runs no command to read data. Give the URL that the pipe reads."
         )
-    place = Location(LOCAL, os.path.abspath(os.path.expanduser(path)))
+    if is_url(path) and not str(path).startswith("file://"):
+        from headrace.datasets.storage.remote import locate_url
+
+        place = locate_url(str(path), spec.cache_size)
+    else:
+        place = Location(
+            LOCAL, os.path.abspath(os.path.expanduser(re.sub("^file://", "", os.fspath(path))))
+        )
     for each in (place, *place.parents):
         inside = unzipped(each)
         if inside is not each:

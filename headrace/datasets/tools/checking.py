@@ -2,80 +2,81 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
-from headrace.datasets.decode.pillow import decode
-from headrace.datasets.parallel import in_order, progress
-from headrace.datasets.sources import find_splits, open_dataset, warn_of_unread_split
+from headrace.config.sections.data import DataSpec
+from headrace.datasets.duplicates.scan import Scan, scan_images
+from headrace.datasets.factory import Dataset, require_trainable
 from headrace.datasets.sources.base import Source
-from headrace.errors import CorruptImage, DatasetError
+from headrace.datasets.tools.audit import Finding, audit
+from headrace.errors import DatasetError, MissingExtra
 
 
 @dataclass
-class Findings:
+class Checked:
     sources: dict[str, Source] = field(default_factory=dict)
+    """A test split that stands in for validation is here once, as the test split."""
+    test_is_validation: bool = False
+    scan: Scan | None = None
     problems: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
 
     @property
-    def warnings(self) -> list[str]:
-        of_splits = (note for source in self.sources.values() for note in source.notes)
-        return list(dict.fromkeys([*self.notes, *of_splits]))
+    def notes(self) -> list[str]:
+        return list(
+            dict.fromkeys(note for source in self.sources.values() for note in source.notes)
+        )
 
-    def label_counts(self, split: str) -> list[int]:
-        source = self.sources[split]
-        return np.bincount(source.labels, minlength=len(source.classes)).tolist()
+    def label_counts(self) -> dict[str, list[int]]:
+        return {split: source.label_counts().tolist() for split, source in self.sources.items()}
 
     def as_dict(self) -> dict[str, Any]:
-        first = next(iter(self.sources.values()), None)
+        first, counts = next(iter(self.sources.values()), None), self.label_counts()
         splits = {
             split: {
                 "samples": len(source),
-                "label_counts": self.label_counts(split),
+                "label_counts": counts[split],
                 "applied_steps": list(source.applied_steps),
             }
             for split, source in self.sources.items()
         }
+        if self.test_is_validation and "test" in splits:
+            splits["validation"] = splits["test"]
         return {
-            "format": first and first.format,
+            "format": first.format if first else None,
             "classes": first.classes if first else [],
+            "multi_label": bool(first and first.multi_label),
             "splits": splits,
             "problems": self.problems,
-            "warnings": self.warnings,
+            "warnings": [*self.notes, *(finding.message for finding in self.findings)],
+            "findings": [finding.as_dict(self.scan) for finding in self.findings if self.scan],
         }
 
 
-def check_dataset(path: str, workers: int) -> Findings:
+def check_dataset(spec: DataSpec, workers: int | None, with_audit: bool) -> Checked:
     try:
-        splits = sorted(find_splits(path))
-    except DatasetError as error:
-        return Findings(problems=[str(error)])
-    findings = Findings(notes=warn_of_unread_split(path))
-    for split in splits:
+        dataset = Dataset(spec)
+    except (DatasetError, MissingExtra) as error:
+        return Checked(problems=[str(error)])
+    checked = Checked(test_is_validation=dataset.test_is_validation)
+    names = [s for s in dataset.splits if not (s == "validation" and dataset.test_is_validation)]
+    for split in dict.fromkeys(["train", *names]):
         try:
-            findings.sources[split] = open_dataset(path, split)
-            findings.problems.extend(_corrupt_images(findings.sources[split], split, workers))
-        except DatasetError as error:
-            if str(error) not in findings.problems:
-                findings.problems.append(str(error))
-    return findings
-
-
-def _corrupt_images(source: Source, split: str, workers: int) -> Iterator[str]:
-    with ThreadPoolExecutor(workers) as pool:
-        results = in_order(pool, functools.partial(_problem, source), range(len(source)), 256)
-        yield from filter(None, progress(results, len(source), f"Checking {split}", "image"))
-
-
-def _problem(source: Source, index: int) -> str | None:
+            checked.sources[split] = dataset.split(split)
+            if split == "train":
+                require_trainable(checked.sources[split])
+        except (DatasetError, MissingExtra) as error:
+            checked.problems += [str(error)] * (str(error) not in checked.problems)
     try:
-        decode(source.read(np.array([index]))[0])
-    except CorruptImage as error:
-        return f"{source.name(index)} is corrupt: {error}. Remove or replace it."
-    return None
+        scan = checked.scan = scan_images(checked.sources, workers, with_audit)
+    except DatasetError as error:
+        checked.problems.append(str(error))
+        return checked
+    corrupt = sorted(scan.corrupt.items())
+    checked.problems[:0] = [
+        f"{scan.name(row)} is corrupt: {cause}. Remove or replace it." for row, cause in corrupt
+    ]
+    if with_audit and scan.decoded.any():
+        checked.findings = audit(scan)
+    return checked

@@ -3,30 +3,31 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import io
 import json
 import logging
 import os
-import re
-import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from headrace.datasets.decode import native
+from headrace.config.sections.pixels import PixelSpec
+from headrace.datasets.decode import native, tiff
 from headrace.datasets.decode.pillow import decode, open_image
 from headrace.datasets.loading.batches import even_slices
 from headrace.datasets.parallel import in_order, progress
-from headrace.datasets.sources import UNFINISHED_MARKER
 from headrace.datasets.sources.base import Source
-from headrace.datasets.sources.formats.tfrecords import BOX_FEATURES
-from headrace.datasets.sources.metadata import PACK_FORMAT_VERSION
+from headrace.datasets.sources.formats import shipped_index
+from headrace.datasets.sources.formats.shards import ShardFormat
+from headrace.datasets.sources.formats.tars import WEBDATASET
+from headrace.datasets.sources.formats.tfrecords import BOX_FEATURES, TFRECORD
+from headrace.datasets.sources.metadata import PACK_FORMAT_VERSION, STORED_PIXELS
+from headrace.datasets.tools.pack_folder import building
 from headrace.datasets.transforms.pipeline import Pipeline, parse_step
 from headrace.datasets.transforms.steps import CenterCrop
 from headrace.errors import CorruptImage, DatasetError, SettingsError, first_line
@@ -49,6 +50,7 @@ class PackOptions:
     tiles: bool = True
     skip_damaged: bool = False
     workers: int = 1
+    encodes_all: bool = False
 
 
 class Sample(NamedTuple):
@@ -56,17 +58,30 @@ class Sample(NamedTuple):
     name: str
     extension: str
     data: bytes
-    label: int
+    label: int | list[int]
     class_name: str
     boxes: list[list[float]]
 
 
-def pack(sources: Mapping[str, Source], target: Path, options: PackOptions) -> dict[str, Any]:
+def write_pack(sources: Mapping[str, Source], target: Path, options: PackOptions) -> dict[str, Any]:
     """Write each split, and return the metadata. `target` appears only once it is whole."""
     pipelines = {split: _pipeline(options.steps.get(split, ())) for split in sources}
-    metadata: dict[str, Any] = {"format_version": PACK_FORMAT_VERSION, "format": "img"}
+    first = next(iter(sources.values()))
+    metadata: dict[str, Any] = {
+        "format_version": PACK_FORMAT_VERSION if first.multi_label else 1,
+        "format": "img",
+    }
+    pixels = {
+        n: getattr(first.pixels, n)
+        for n in STORED_PIXELS
+        if getattr(first.pixels, n) != getattr(PixelSpec, n)
+    }
+    if pixels and any(pipeline.transforms for pipeline in pipelines.values()):
+        options = replace(options, encodes_all=True)  # so that no split needs these settings again
+    elif pixels:
+        metadata["pixels"] = pixels
     try:
-        with _building(target) as folder:
+        with building(target) as folder:
             for split, source in sources.items():
                 lengths = _pack_split(source, split, pipelines[split], folder, options)
                 applied = [*source.applied_steps, *map(repr, pipelines[split].transforms)]
@@ -74,6 +89,10 @@ def pack(sources: Mapping[str, Source], target: Path, options: PackOptions) -> d
                 metadata[f"{split}_shard_lengths"] = lengths
                 metadata[f"{split}_transform_pipeline"] = applied
                 metadata["classes"] = source.classes
+            shards = (
+                file for file in sorted(folder.iterdir()) if file.name.startswith(tuple(sources))
+            )
+            metadata["files"] = [file.name for file in shards]
             write_text(folder / "metadata.json", json.dumps(metadata, indent=1) + "\n")
     except OSError as error:
         raise DatasetError(
@@ -92,51 +111,18 @@ def _pipeline(texts: Sequence[str]) -> Pipeline:
     return Pipeline([parse_step(text) for text in texts])
 
 
-@contextlib.contextmanager
-def _building(target: Path) -> Iterator[Path]:
-    """A folder that exists is filled, not replaced: it may be a mount point, or a shell's own."""
-    target = target.resolve()
-    exists, unfinished = target.exists(), (target / UNFINISHED_MARKER).exists()
-    partial = (target if exists else target.parent) / f".{target.name}.partial"
-    if exists and not unfinished and (not target.is_dir() or set(target.iterdir()) - {partial}):
-        raise DatasetError(f"{target} already holds something. Give a new or empty folder.")
-    partial.mkdir(parents=True, exist_ok=True)
-    with open(partial / UNFINISHED_MARKER, "w") as marker:
-        try:
-            fcntl.lockf(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError:
-            raise DatasetError(f"Another pack is writing {target}. Wait for it.") from None
-        try:
-            stale = set(partial.iterdir()) - {partial / UNFINISHED_MARKER}
-            for leftover in [*stale, *(_packed_files(target) if exists else ())]:
-                leftover.unlink()
-            yield partial
-            if exists:
-                write_text(target / UNFINISHED_MARKER, "")
-                for file in _packed_files(partial):
-                    os.replace(file, target / file.name)
-                (target / UNFINISHED_MARKER).unlink()
-            else:
-                (partial / UNFINISHED_MARKER).unlink()
-                os.replace(partial, target)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
-
-
-def _packed_files(folder: Path) -> list[Path]:
-    ours = r"metadata\.json|(train|validation)-\d+(\.tar|-of-\d+)"
-    return [file for file in folder.iterdir() if re.fullmatch(ours, file.name)]
-
-
 def _pack_split(
     source: Source, split: str, pipeline: Pipeline, folder: Path, options: PackOptions
 ) -> list[int]:
     parts = even_slices(len(source), options.shard_size)
-    write, pattern = WRITERS[options.format]
-    lengths = []
+    write, pattern, kind = WRITERS[options.format]
+    lengths, shards = [], []
     with ThreadPoolExecutor(options.workers) as pool:
         samples = in_order(
-            pool, lambda i: _prepare(source, i, pipeline, options), range(len(source)), 64
+            pool,
+            lambda i: _prepare(source, i, pipeline, options),
+            range(len(source)),
+            4 * options.workers,
         )
         shown = progress(samples, len(source), f"Packing {split}", "image")
         for number, part in enumerate(parts):
@@ -144,6 +130,8 @@ def _pack_split(
             taken = (next(shown) for _ in range(part.start, part.stop))
             lengths.append(write(path, filter(None, taken)))
             sync(path)
+            shards.append(path)
+    shipped_index.write(folder, split, shards, kind.scan)
     return lengths
 
 
@@ -162,20 +150,26 @@ def _prepare(source: Source, index: int, pipeline: Pipeline, options: PackOption
     for step in pipeline.transforms:
         before, image = image.size, step(image)
         if isinstance(step, CenterCrop):
-            boxes = _boxes_after_crop(boxes, before, step.size)
-    changed = pipeline.transforms or isinstance(stored, np.ndarray)
+            boxes = _boxes_after_crop(boxes, before, step.frame)
+    changed = options.encodes_all or pipeline.transforms or isinstance(stored, np.ndarray)
     data = _encode(image, options.jpeg_quality) if changed else bytes(stored)
     if options.tiles and native.kernel():
         data = native.kernel().tile(data, TILE_WIDTH) or data
-    kind = (open_image(data).format or "").lower()
+    kind = "tiff" if tiff.first_tags(data) else (open_image(data).format or "").lower()
     extension = {"jpeg": "jpg", "mpo": "jpg", "jpeg2000": "jp2"}.get(kind, kind)
-    label, name = int(source.labels[index]), os.path.basename(source.name(index))
-    key = f"{index:09d}"
-    return Sample(key, name, extension, data, label, source.classes[label], boxes.tolist())
+    name, row = os.path.basename(source.name(index)), source.labels[index]
+    label, title = (
+        (np.flatnonzero(row).tolist(), "")
+        if source.multi_label
+        else (int(row), source.classes[row])
+    )
+    return Sample(f"{index:09d}", name, extension, data, label, title, boxes.tolist())
 
 
-def _boxes_after_crop(boxes: np.ndarray, size: tuple[int, int], side: int) -> np.ndarray:
-    corners = ((boxes.reshape(-1, 2, 2) - 0.5) * size / side + 0.5).clip(0, 1)
+def _boxes_after_crop(
+    boxes: np.ndarray, size: tuple[int, int], frame: tuple[int, int]
+) -> np.ndarray:
+    corners = ((boxes.reshape(-1, 2, 2) - 0.5) * size / frame + 0.5).clip(0, 1)
     return corners[(corners[:, 1] > corners[:, 0]).all(axis=1)].reshape(-1, 4)
 
 
@@ -196,7 +190,12 @@ def _write_tar(path: Path, samples: Iterable[Sample]) -> int:
     with open(path, "wb") as file, webdataset.TarWriter(file, mtime=0) as writer:
         for count, s in enumerate(samples, 1):  # noqa: B007
             note = {"filename": s.name, "bbox": s.boxes[0] if s.boxes else None, "boxes": s.boxes}
-            writer.write({"__key__": s.key, s.extension: s.data, "cls": s.label, "json": note})
+            members = (
+                {"json": {**note, "labels": s.label}}
+                if isinstance(s.label, list)
+                else {"cls": s.label, "json": note}
+            )
+            writer.write({"__key__": s.key, s.extension: s.data, **members})
     return count
 
 
@@ -206,12 +205,15 @@ def _write_tfrecord(path: Path, samples: Iterable[Sample]) -> int:
     count = 0
     with contextlib.closing(TFRecordWriter(str(path))) as writer:
         for count, s in enumerate(samples, 1):  # noqa: B007
-            features = {
+            features: dict[str, Any] = {
                 "image/encoded": (s.data, "byte"),
                 "image/filename": (os.fsencode(s.name), "byte"),
-                "image/class/label": (s.label + 1, "int"),
-                "image/class/synset": (os.fsencode(s.class_name), "byte"),
             }
+            if isinstance(s.label, list):
+                features["labels"] = s.label, "int"
+            else:
+                features["image/class/label"] = s.label + 1, "int"
+                features["image/class/synset"] = os.fsencode(s.class_name), "byte"
             corners = {
                 k: ([box[i] for box in s.boxes], "float") for i, k in enumerate(BOX_FEATURES)
             }
@@ -219,7 +221,7 @@ def _write_tfrecord(path: Path, samples: Iterable[Sample]) -> int:
     return count
 
 
-WRITERS: dict[str, tuple[Callable[[Path, Iterable[Sample]], int], str]] = {
-    "webdataset": (_write_tar, "{split}-{number:06d}.tar"),
-    "tfrecord": (_write_tfrecord, "{split}-{number:05d}-of-{total:05d}"),
+WRITERS: dict[str, tuple[Callable[[Path, Iterable[Sample]], int], str, ShardFormat]] = {
+    "webdataset": (_write_tar, "{split}-{number:06d}.tar", WEBDATASET),
+    "tfrecord": (_write_tfrecord, "{split}-{number:05d}-of-{total:05d}", TFRECORD),
 }

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from headrace.datasets.loading.loader import Loader
 from headrace.datasets.sources.base import Source
 from headrace.datasets.transforms.pipeline import get_preprocessing_pipeline
-from headrace.errors import HeadraceError, first_line
+from headrace.errors import HeadraceError, first_line, some_of
 
 SAMPLE_ROWS, SAMPLE_COLUMNS = 4, 6
 MOST_NAMED_CLASSES = 40
@@ -26,6 +26,12 @@ def caption(name: str, width: int = 24) -> str:
     return (text if len(text) <= width else text[: width - 1] + "…").replace("$", r"\$")
 
 
+def label_text(classes: Sequence[str], label: Any) -> str:
+    """Of a class's number, or of a row of 0 and 1."""
+    numbers = np.flatnonzero(label).tolist() if np.ndim(label) else [label]
+    return some_of(classes[number] for number in numbers) or "no class"
+
+
 def save_samples(source: Source, path: Path) -> None:
     pipeline = get_preprocessing_pipeline(True, eightbit=True, use_bbox_info=True)
     count = SAMPLE_ROWS * SAMPLE_COLUMNS
@@ -35,7 +41,7 @@ def save_samples(source: Source, path: Path) -> None:
         for place, (image, label) in enumerate(zip(images, labels.tolist()), 1):
             axes = figure.add_subplot(SAMPLE_ROWS, SAMPLE_COLUMNS, place)
             axes.imshow(image.permute(1, 2, 0).numpy())
-            axes.set_title(caption(source.classes[label]), fontsize=10)
+            axes.set_title(caption(label_text(source.classes, label)), fontsize=10)
             axes.axis("off")
 
 

@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 
 _KINDS = (steps.Geometric, colour.Photometric, steps.Conversion)
 """In the order that the kernel runs them."""
+DECODED_BYTES = 16 << 20
 _BLACK = np.zeros((1, 1, 3), np.uint8)
 
 
@@ -169,8 +170,24 @@ class Plan:
         outputs: Sequence[np.ndarray],
     ) -> dict[int, CorruptImage]:
         """Fill one NHWC array per view, and return the rows whose image is corrupt."""
-        chunk = _Chunk(stored, spec)
-        rng = SampleRng(keys)
+        corrupt: dict[int, CorruptImage] = {}
+        start = 0
+        while start < len(stored):
+            chunk = _Chunk(stored[start:], spec)
+            rows = slice(start, start + len(chunk.images))
+            self._render(chunk, boxes[rows], SampleRng(keys[rows]), [out[rows] for out in outputs])
+            corrupt.update({start + row: error for row, error in chunk.corrupt.items()})
+            start = rows.stop
+            del chunk  # before the next is decoded
+        return corrupt
+
+    def _render(
+        self,
+        chunk: _Chunk,
+        boxes: Sequence[np.ndarray],
+        rng: SampleRng,
+        outputs: Sequence[np.ndarray],
+    ) -> None:
         placements = np.stack([geometry.whole_images(chunk.sizes)] * len(self.views))
         for view, placement in zip(self.views, placements):
             _check_stored_size(view, chunk)
@@ -179,13 +196,14 @@ class Plan:
         levels = [
             out if out.dtype == np.uint8 else np.empty(out.shape, np.uint8) for out in outputs
         ]
-        for row in self._draw(chunk.images, placements, levels, spec.exif_rotation):
+        for row in self._draw(chunk.images, placements, levels, chunk.spec.exif_rotation):
             one = slice(row, row + 1)
             chunk.decode_plainly(row)
             if row not in chunk.corrupt and self._draw(
                 chunk.images[one], placements[:, one], [each[one] for each in levels], False
             ):
                 chunk.corrupt[row] = CorruptImage("it does not decode to the size that it states")
+            chunk.images[row] = _BLACK
         for view, pixels, out in zip(self.views, levels, outputs):
             pixels[list(chunk.corrupt)] = 0
             colour.apply_all(view.photometric, pixels, rng)
@@ -193,7 +211,6 @@ class Plan:
                 native.kernel().look_up(pixels, view.table, out)
             elif view.table is not None:
                 out[...] = view.table[np.arange(3), pixels]
-        return chunk.corrupt
 
     def _draw(
         self, images: list[Any], placements: np.ndarray, levels: list[np.ndarray], exif: bool
@@ -214,25 +231,33 @@ class Plan:
 
 
 class _Chunk:
-    """Images, each either a JPEG that the kernel expects to take or decoded pixels."""
+    """Images, each either a JPEG that the kernel expects to take or decoded pixels.
+
+    It takes only as many of `stored` as fit in DECODED_BYTES, and one more.
+    """
 
     def __init__(self, stored: Sequence[Any], spec: PixelSpec) -> None:
-        self._stored, self._spec = stored, spec
+        self._stored, self.spec = stored, spec
         self.images: list[Any] = [
             None if isinstance(each, CorruptImage) else each for each in stored
         ]
         self.corrupt: dict[int, CorruptImage] = {}
         self.sizes = np.zeros((len(stored), 2), np.int32)
-        if native.kernel():
+        if native.kernel() and spec.keeps_bytes:
             native.kernel().measure(self.images, spec.exif_rotation, self.sizes)
         pixels = self.sizes.prod(axis=1, dtype=np.int64)
+        held = 0
         for row in np.flatnonzero((pixels == 0) | (pixels > MAX_PIXELS)).tolist():
             self.decode_plainly(row)
+            held += self.images[row].nbytes
+            if held > DECODED_BYTES:
+                self.images, self.sizes = self.images[: row + 1], self.sizes[: row + 1]
+                break
 
     def decode_plainly(self, row: int) -> None:
         try:
             check_pixels(*self.sizes[row].tolist())
-            self.images[row] = np.asarray(decode(self._stored[row], self._spec))
+            self.images[row] = np.asarray(decode(self._stored[row], self.spec))
         except CorruptImage as error:
             self.corrupt[row] = error
             self.images[row] = _BLACK

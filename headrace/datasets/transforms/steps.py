@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 from headrace.config.sections.preprocessing import ImageSize, height_width
-from headrace.datasets.decode.pillow import to_rgb
+from headrace.datasets.decode.levels import to_rgb
 from headrace.datasets.order import SampleRng
 from headrace.datasets.transforms import geometry
 from headrace.datasets.transforms.arguments import (

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, List, NamedTuple
 
 from headrace.errors import SettingsError, suggest
+from headrace.extras import install_command
 
 if TYPE_CHECKING:
     import numpy as np
@@ -22,6 +23,8 @@ Runner = Callable[[List[Any]], List[Any]]
 """From contiguous arrays on the host, to arrays on the host that are the caller's to keep."""
 
 ONNX_FILE, PROGRAM_FILE = "model.onnx", "eager.pt2"
+SCRIPT_FILE = "eager.torchscript"
+"""In place of PROGRAM_FILE, for a model that takes only a batch of 1."""
 ONNX_FILES = (ONNX_FILE, f"{ONNX_FILE}.data")
 """ONNX keeps weights of over 2 GB in a second file."""
 BASELINE, PORTABLE = "eager", "onnxruntime"
@@ -56,7 +59,7 @@ class Candidate:
     def missing(self) -> str | None:
         if importlib.util.find_spec(self.package):
             return None
-        return f"{self.package} is not installed: pip install '.[{self.extra}]' in Headrace's clone"
+        return f"{self.package} is not installed: {install_command(self.extra)}"
 
     def runtime(self) -> Any:
         return importlib.import_module(self.module, __name__)
@@ -65,7 +68,7 @@ class Candidate:
 CANDIDATES = {
     candidate.name: candidate
     for candidate in (
-        Candidate(BASELINE, ".eager", (PROGRAM_FILE,)),
+        Candidate(BASELINE, ".eager", (PROGRAM_FILE, SCRIPT_FILE)),
         Candidate(PORTABLE, ".onnxruntime", ONNX_FILES, "onnxruntime"),
         Candidate(
             "onnxruntime-int8", ".onnxruntime_int8", ("int8.onnx",), "onnxruntime", reduced=True

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from headrace.export.runtimes import PROGRAM_FILE, Runner, Workshop
+from headrace.export.runtimes import PROGRAM_FILE, SCRIPT_FILE, Runner, Workshop
 
 
 def build(workshop: Workshop) -> None:
@@ -15,6 +15,10 @@ def build(workshop: Workshop) -> None:
 
 
 def load(folder: Path, threads: int) -> Runner:
+    if (folder / SCRIPT_FILE).exists():
+        import torchvision  # noqa: F401  (it registers the operators of its detectors)
+
+        return on_arrays(torch.jit.load(folder / SCRIPT_FILE))
     return on_arrays(torch.export.load(folder / PROGRAM_FILE).module())
 
 

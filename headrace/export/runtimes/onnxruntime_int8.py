@@ -1,4 +1,5 @@
-"""ONNX Runtime with 8-bit weights and activations, whose ranges come from calibration samples."""
+"""ONNX Runtime with 8-bit weights and activations, whose ranges come from calibration samples or,
+in a transformer, from each input."""
 
 from __future__ import annotations
 
@@ -39,7 +40,14 @@ def build(workshop: Workshop) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         fused = Path(scratch, "fused.onnx")
         quantization.quant_pre_process(workshop.folder / ONNX_FILE, fused, skip_symbolic_shape=True)
-        names = [each.name for each in onnx.load(fused).graph.input]
+        graph = onnx.load(fused).graph
+        names, kinds = [each.name for each in graph.input], [node.op_type for node in graph.node]
+        if kinds.count("MatMul") > kinds.count("Conv"):
+            # A transformer's activations have outliers that no range fixed in advance can hold.
+            quantization.quantize_dynamic(
+                fused, workshop.folder / FILE, ["MatMul"], per_channel=True, reduce_range=saturates
+            )
+            return
         quantization.quantize_static(
             fused,
             workshop.folder / FILE,

@@ -6,7 +6,7 @@ import collections
 from collections.abc import Sequence
 
 from headrace import pages
-from headrace.train import metrics
+from headrace.models import metrics
 from headrace.train import scores as wording
 from headrace.train.report.evidence import Evidence, Split
 

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from headrace.config.sections.data import DataSpec
 from headrace.datasets.decode.pillow import MAX_RECORD_BYTES
 from headrace.datasets.sources import unpacking
 from headrace.datasets.sources.base import Source, Splits
@@ -83,8 +84,7 @@ class CifarSource(Source):
         return list(self._pixels[indices])
 
 
-def _find(name: str, root: Location) -> Splits:
-    root = locate(root)
+def _find(name: str, root: Location, spec: DataSpec | None = None) -> Splits:
     for edition in _editions(name):
         folders = [f for f in (root, root / edition.folder) if (f / edition.names_file).is_file()]
         archives = [a for a in (root, root / edition.archive) if a.name == edition.archive]

@@ -1,234 +1,298 @@
-"""Images in a folder per class, with ImageNet's boxes and Kaggle's flat validation folder."""
+"""Images in a folder per class, or with their class in their name; and ImageNet's boxes."""
 
 from __future__ import annotations
 
-import errno
 import functools
 import logging
-import os
-import unicodedata
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from headrace.datasets.decode import native
-from headrace.datasets.decode.pillow import MAX_RECORD_BYTES
+from headrace.config.sections.data import DataSpec
 from headrace.datasets.parallel import progress
-from headrace.datasets.sources import tables
+from headrace.datasets.sources import tree
 from headrace.datasets.sources.base import Source, Splits
-from headrace.datasets.sources.index import Build, Index, Rows, cached_index
-from headrace.datasets.sources.splits import SPLIT_WORDS, visible
-from headrace.datasets.sources.tree import (
-    is_image,
-    require_live_links,
-    split_folders,
-    subfolders,
-    walk,
-)
-from headrace.errors import CorruptImage, DatasetError, first_line, some_of
+from headrace.datasets.sources.files import UNREAD_NOTE, FileSource
+from headrace.datasets.sources.filters import is_among, matcher, nothing_included
+from headrace.datasets.sources.formats import flat_splits
+from headrace.datasets.sources.index import Build, Rows, cached_index
+from headrace.datasets.sources.naming import class_of, leaf_names, normalised, pattern_for
+from headrace.datasets.sources.splits import SPLIT_WORDS, UNLABELLED, is_generic, visible
+from headrace.datasets.sources.tables.boxes import file_key, read_boxes
+from headrace.datasets.storage import Location
+from headrace.errors import DatasetError, some_of
 
 log = logging.getLogger(__name__)
 
 BOX_FILE = "imagenet_2012_bounding_boxes.csv"
-SOLUTION_FILE = "loc_val_solution.csv"
-KAGGLE_IMAGES = Path("ILSVRC/Data/CLS-LOC")
-UNREAD_NOTE = "Files of other kinds are left out; convert or rename any that are images"
 LISTING_THREADS = 8
 
 
-def read_files(paths: Sequence[bytes]) -> list[Any]:
-    found = native.read_spans([(path, 0, -1) for path in paths])
-    return [_unreadable(each) if isinstance(each, int) else each for each in found]
+def find(root: Location, spec: DataSpec) -> Splits:
+    if not root.is_dir():
+        return {}
+    base = root / tree.KAGGLE_IMAGENET if (root / tree.KAGGLE_IMAGENET).is_dir() else root
+    tree.require_live_links(base)
+    if not tree.subfolders(base) and not spec.label_pattern:
+        example = tree.first_image(base)
+        if example:
+            raise _no_classes(base, example)
+        return {}
+    base = tree.inside_wrappers(base, keep_splits=True) if spec.class_depth == 1 else base
+    folders, others = tree.split_folders(base)
+    if spec.class_depth == 1 and folders == {"train": base} and not tree.has_class_folders(base):
+        holding = tree.image_folders(base)  # such as Dataset/ and Examples/
+        classed = [name for name in holding if tree.has_class_folders(base / name)]
+        if len(classed) == 1 and all(map(is_generic, holding)):
+            folders, others = {"train": base / classed[0]}, sorted({*holding} - {*classed})
+    if spec.class_depth == 1:
+        folders = {split: tree.inside_wrappers(folder) for split, folder in folders.items()}
+    layout = _Layout(root, base, folders, others, spec)
+    splits: Splits = {split: functools.partial(layout.open, split) for split in folders}
+    if "test" in folders and "train" in folders and not layout.has_labels("test"):
+        del splits["test"]
+        others.append(folders["test"].name)
+        splits[UNLABELLED] = layout.open_unlabelled
+    return splits
 
 
-class FolderSource(Source):
-    format = "folder"
+@dataclass
+class _Layout:
+    root: Location
+    base: Location
+    folders: dict[str, Location]
+    others: list[str]
+    """Folders with images that are in no split."""
+    spec: DataSpec
 
-    def __init__(self, root: Path, folder: Path, index: Index) -> None:
-        self.path, self._folder, self._index = str(root), os.fsencode(folder) + b"/", index
-        self.class_folders = folder
-        self.classes, self.notes = index.facts["classes"], tuple(index.facts["notes"])
+    def has_labels(self, split: str) -> bool:
+        folder = self.folders[split]
+        if self.spec.label_pattern:
+            example = class_of(tree.first_image(folder) or "", self.spec)
+            return example in self._index("train").facts["labels"]
+        # Release 0.1 left such a split out, and its runs hold images out as if it were not there.
+        is_sought = self.spec.holdout_by != "position"
+        return not self._is_flat(split) or (is_sought and flat_splits.has_table(self.base, folder))
+
+    def open(self, split: str) -> Source:
+        folder, spec = self.folders[split], self.spec
+        training = self.folders.get("train", folder)
+        for each in {folder, training}:
+            tree.require_live_links(each)
+        known = (
+            None if self._is_plain or training is folder else self._index("train").facts["labels"]
+        )
+        index = self._index(split, known)
+        source = FileSource("folder", self.root, folder, index)
+        source.class_folders = folder.local
+        if not len(source):
+            raise _no_classes(folder, tree.first_image(folder), spec)
+        if self.others and split == ("train" if "train" in self.folders else min(self.folders)):
+            source.notes += (f"These folders of {self.base} are left out: {some_of(self.others)}.",)
+        for note in source.notes:
+            log.warning(note)
+        return source
+
+    def open_unlabelled(self) -> Source:
+        folder = self.folders["test"]
+
+        def scan(build: Build) -> Iterator[Rows]:
+            build.facts.update(classes=[""], notes=[])
+            names = list(filter(matcher(self.spec.include), tree.walk(folder, build).images))
+            yield Rows(names, [0] * len(names))
+
+        index = cached_index(folder, self.spec.include, scan, UNLABELLED)
+        if not len(index):
+            raise DatasetError(f"There are no images in {folder}. Check the path.")
+        return FileSource("folder", folder, folder, index)
 
     @property
-    def labels(self) -> np.ndarray:  # type: ignore[override]
-        return self._index.labels
+    def _is_plain(self) -> bool:
+        return not self.spec.label_pattern and self.spec.class_depth == 1
 
-    def name(self, index: int) -> str:
-        return os.fsdecode(self._folder + self._index.name(index))
+    @functools.cached_property
+    def _class_folders(self) -> list[str]:
+        training = self.folders.get("train", next(iter(self.folders.values())))
+        return sorted(set(map(normalised, tree.subfolders(training))))
 
-    def boxes(self, index: int) -> np.ndarray:
-        return self._index.boxes(index)
+    def _is_flat(self, split: str) -> bool:
+        names = tree.subfolders(self.folders[split])
+        is_wrapped = len(names) == 1 and normalised(names[0]) not in self._class_folders
+        wraps = is_wrapped and (is_generic(names[0]) or split == "test")
+        return split != "train" and not self.spec.label_pattern and (not names or wraps)
 
-    def read(self, indices: np.ndarray) -> list[Any]:
-        return read_files([self._folder + self._index.name(i) for i in indices.tolist()])
+    def _index(self, split: str, known: dict[str, int] | None = None) -> Any:
+        """`known` is the training split's label for each class."""
+        folder, spec = self.folders[split], self.spec
+        if self._is_plain:
+            known = {name: label for label, name in enumerate(self._class_folders)}
+        box_file = flat_splits.find_file(BOX_FILE, [self.root, self.base])
+        tables = flat_splits.tables_near(self.base, folder)
 
-
-class FileList(Source):
-    """Unlabelled images: the files given, and those at any depth in the folders given."""
-
-    format = "files"
-
-    def __init__(self, paths: Sequence[str]) -> None:
-        self._files: list[str] = []
-        unread: list[str] = []
-        for path in paths:
-            if not os.path.exists(path):
-                raise DatasetError(f"{path} does not exist. Check the path.")
-            try:
-                self._files += walk(path, unread, Build(Path())) if os.path.isdir(path) else [path]
-            except OSError as error:
-                raise DatasetError(
-                    f"Cannot open {error.filename}: {first_line(error)}. Check its permissions."
-                ) from None
-        if unread:
-            log.warning(f"{UNREAD_NOTE}: {some_of(unread, 3)}.")
-        if not self._files:
-            raise DatasetError(f"There are no images in {some_of(paths)}. Give files or folders.")
-        self.path, self.classes = some_of(paths), [""]
-        self.labels = np.zeros(len(self._files), np.int32)
-
-    def name(self, index: int) -> str:
-        return self._files[index]
-
-    def id(self, index: int) -> str:
-        return self._files[index]
-
-    def read(self, indices: np.ndarray) -> list[Any]:
-        return read_files([os.fsencode(self._files[i]) for i in indices.tolist()])
-
-
-def find(root: Path) -> Splits:
-    base = root / KAGGLE_IMAGES if (root / KAGGLE_IMAGES).is_dir() else root
-    if not base.is_dir():
-        return {}
-    require_live_links(base)
-    if not subfolders(base):
-        return {}
-    folders, others = split_folders(base)
-    return {
-        split: functools.partial(_open, root, base, folders, others, split) for split in folders
-    }
-
-
-def _open(
-    root: Path, base: Path, folders: dict[str, Path], others: list[str], split: str
-) -> Source:
-    folder = folders[split]
-    training = folders.get("train", folder)
-    for each in {folder, training}:
-        require_live_links(each)
-    classes = sorted(map(_class_name, subfolders(training)))
-    box_file = _find_file(BOX_FILE, [root, base])
-    solution = _find_file(SOLUTION_FILE, [base, *list(base.parents)[:3]])
-
-    def scan(build: Build) -> Iterator[Rows]:
-        build.facts.update(classes=classes, notes=[])
-        for path in filter(None, (folder, box_file, solution)):
-            build.watch(path)
-        boxes = tables.read_boxes(box_file) if box_file else {}
-        flat = split != "train" and not subfolders(folder)
-        boxed = 0
-        for rows in (
-            _scan_flat(folder, classes, solution) if flat else _scan(folder, classes, split, build)
-        ):
-            rows.boxes = [_boxes_of(f"{folder.name}/{name}", boxes) for name in rows.names]
-            boxed += sum(map(bool, rows.boxes))
-            yield rows
-        if box_file and split == "train" and not boxed:
-            build.facts["notes"].append(f"{box_file} names none of the images in {folder}.")
-
-    index = cached_index(str(folder), [split, classes, str(box_file), str(solution)], scan)
-    source = FolderSource(root, folder, index)
-    if not len(source):
-        raise DatasetError(
-            f"{folder} holds no class folders with images in them. Put each class's images in a "
-            f"folder of its own, as in {folder / 'cats' / '1.jpg'}."
-        )
-    if others and split == min(folders):
-        source.notes += (f"These folders of {base} are left out: {some_of(others)}.",)
-    for note in source.notes:
-        log.warning(note)
-    return source
-
-
-def _scan(folder: Path, classes: list[str], split: str, build: Build) -> Iterator[Rows]:
-    labels = {name: label for label, name in enumerate(classes)}
-    names = sorted(subfolders(folder), key=_class_name)
-    left_out = [e.path for e in visible(folder) if not e.is_dir() and is_image(e.name)]
-    unread: list[str] = []
-    empty, divided = [], []
-    with ThreadPoolExecutor(LISTING_THREADS) as pool:
-        listings = pool.map(lambda name: walk(str(folder / name), unread, build), names)
-        for name, files in zip(names, progress(listings, len(names), f"Indexing {split}", "class")):
-            if not files:
-                empty.append(name)
-            elif _class_name(name) not in labels:
-                raise DatasetError(
-                    f"{folder / name} is a class that the training split does not have. "
-                    "Rename it, remove it, or add training images for it."
+        def scan(build: Build) -> Iterator[Rows]:
+            build.facts.update(notes=[])
+            for place in filter(None, (folder, box_file, *tables)):
+                build.watch(place)
+            if self._is_flat(split):
+                build.facts["classes"] = (
+                    self._index("train").facts["classes"]
+                    if not self._is_plain and "train" in self.folders
+                    else self._class_folders
                 )
+                parts = flat_splits.scan(self.base, folder, spec, build)
             else:
-                relative = [file[len(str(folder)) + 1 :] for file in files]
-                if _has_splits(relative):
-                    divided.append(str(folder / name))
-                yield Rows(relative, [labels[_class_name(name)]] * len(files))
-    notes = {
-        "Images outside any class folder are left out": left_out,
-        UNREAD_NOTE: sorted(unread),
-        f"These classes of {folder} have no images": empty if split == "train" else [],
-        "Each of these is read as one class, though it holds splits of its own": divided,
-    }
-    build.facts["notes"] += [
-        f"{note}: {some_of(items, 3)}." for note, items in notes.items() if items
-    ]
+                parts = (self._scan_folders if self._is_plain else self._scan_paths)(
+                    split, known, build
+                )
+            boxes, boxed = read_boxes(box_file) if box_file else {}, 0
+            for rows in parts:
+                rows.boxes = [_boxes_of(f"{folder.name}/{name}", boxes) for name in rows.names]
+                boxed += sum(map(bool, rows.boxes))
+                yield rows
+            if box_file and split == "train" and not boxed:
+                build.facts["notes"].append(f"{box_file} names none of the images in {folder}.")
 
+        reading = [spec.label_pattern, spec.class_depth, spec.include, spec.exclude_classes]
+        inputs = [split, known, str(box_file), list(map(str, tables)), reading]
+        return cached_index(folder, inputs, scan, ascii(reading))
 
-def _has_splits(files: Sequence[str]) -> bool:
-    """Whether one class's files lie in both a train/ and a val/ or test/."""
-    found = {SPLIT_WORDS.get(file.split("/", 2)[1].lower()) for file in files} - {None}
-    return "train" in found and len(found) > 1
-
-
-def _scan_flat(folder: Path, classes: list[str], solution: Path | None) -> Iterator[Rows]:
-    names = [entry.name for entry in visible(folder) if is_image(entry.name)]
-    if names and solution is None:
-        raise DatasetError(
-            f"{folder} holds images but no class folders, so their labels are unknown. Sort them "
-            "into a folder per class, or put LOC_val_solution.csv beside it."
+    def _scan_folders(self, split: str, known: Any, build: Build) -> Iterator[Rows]:
+        folder, keeps = self.folders[split], matcher(self.spec.include)
+        names, route = sorted(tree.subfolders(folder), key=normalised), [folder.real()]
+        found = _Oddities(folder)
+        found.add("loops", tree.loops_in(folder))
+        found.add(
+            "outside", [e.name for e in visible(folder) if not e.is_dir() and tree.is_image(e.name)]
         )
-    answers = tables.read_solution(solution) if solution else {}
-    labels = {name.casefold(): label for label, name in enumerate(classes)}
-    found = {name: answers.get(tables.file_key(name), "") for name in names}
-    for name, answer in found.items():
-        if answer.casefold() not in labels:
-            problem = f"the unknown class {answer}" if answer else "no class"
-            raise DatasetError(f"{solution} gives {problem} for {name}. Fix that row.")
-    yield Rows(names, [labels[answer.casefold()] for answer in found.values()])
+        build.facts["classes"] = list(known)
+        sample: list[str] = []
+        with ThreadPoolExecutor(LISTING_THREADS) as pool:
+            listings = pool.map(lambda name: tree.walk(folder / name, build, route), names)
+            for name, listing in zip(
+                names, progress(listings, len(names), f"Indexing {split}", "class")
+            ):
+                files = [f"{name}/{file}" for file in listing.images]
+                files = (
+                    [file for file in files if keeps(f"{folder.name}/{file}")]
+                    if self.spec.include
+                    else files
+                )
+                found.inspect(name, listing, files, split)
+                label = self._label(normalised(name), known, folder / name) if files else None
+                if label is not None:
+                    sample += files if len(sample) < flat_splits.MOST_COMPARED else []
+                    yield Rows(files, [label] * len(files))
+        build.facts["notes"] += found.notes()
+        if split == "train":
+            build.facts["notes"] += flat_splits.rival_tables(self.base, folder, sample)
+
+    def _scan_paths(self, split: str, known: dict[str, int] | None, build: Build) -> Iterator[Rows]:
+        folder, keeps = self.folders[split], matcher(self.spec.include)
+        listing, found = tree.walk(folder, build), _Oddities(folder)
+        named = {
+            file: class_of(file, self.spec)
+            for file in listing.images
+            if keeps(f"{folder.name}/{file}")
+        }
+        present = {*filter(None, named.values())} if known is None else {*known}
+        is_leaf = self.spec.class_depth == "leaf" and not self.spec.label_pattern
+        titles = leaf_names(present) if is_leaf else {name: name for name in present}
+        labels = {name: label for label, name in enumerate(sorted(present, key=titles.__getitem__))}
+        found.add(
+            "unmatched" if self.spec.label_pattern else "outside",
+            [f for f in named if not named[f]],
+        )
+        found.add("loops", listing.loops)
+        found.add("unread", listing.unread)
+        build.facts.update(
+            classes=[titles[name] for name in labels], labels=labels, notes=found.notes()
+        )
+        own = {
+            file: self._label(name, labels, folder / file) for file, name in named.items() if name
+        }
+        kept = [file for file in own if own[file] is not None]
+        yield Rows(kept, [own[file] for file in kept])
+
+    def _label(self, name: str, known: dict[str, int], place: Location) -> int | None:
+        if name not in known and not is_among(name.rpartition("/")[2], self.spec.exclude_classes):
+            raise DatasetError(
+                f"{place} is a class that the training split does not have. Rename it, remove it, "
+                f"add training images for it, or give '{name}' in exclude_classes."
+            )
+        return known.get(name)
+
+
+class _Oddities:
+    NOTES = (
+        ("outside", "Images outside any class folder are left out"),
+        ("unmatched", "Images whose names label_pattern does not match are left out"),
+        ("unread", UNREAD_NOTE),
+        ("loops", "Links back to a folder above them are not followed"),
+        ("empty", "These classes have no images"),
+        ("divided", "Each of these is read as one class, though it holds splits of its own"),
+        (
+            "nested",
+            "Each of these is read as one class, though its images are in several folders. If "
+            "those are the classes, set class_depth to leaf or to 2",
+        ),
+    )
+
+    def __init__(self, folder: Location) -> None:
+        self._folder = folder
+        self._found: dict[str, list[str]] = {kind: [] for kind, _ in self.NOTES}
+
+    def add(self, kind: str, names: Sequence[str]) -> None:
+        self._found[kind] += [str(self._folder / name) for name in names]
+
+    def inspect(self, name: str, listing: tree.Listing, files: Sequence[str], split: str) -> None:
+        """Of one class's folder."""
+        self.add("unread", [f"{name}/{file}" for file in listing.unread])
+        self.add("loops", [f"{name}/{link}" for link in listing.loops])
+        inner = {file.split("/", 2)[1] for file in files if file.count("/") > 1}
+        splits = {SPLIT_WORDS.get(each.lower()) for each in inner} - {None}
+        if "train" in splits and len(splits) > 1:
+            self.add("divided", [name])
+        elif split == "train" and sum(not is_generic(each) for each in inner) > 1:
+            self.add("nested", [name])
+        elif split == "train" and not files:
+            self.add("empty", [name])
+
+    def notes(self) -> list[str]:
+        return [
+            f"{note}: {some_of(self._found[kind], 3)}."
+            for kind, note in self.NOTES
+            if self._found[kind]
+        ]
+
+
+def _no_classes(
+    folder: Location, example: str | None, spec: DataSpec | None = None
+) -> DatasetError:
+    if spec and spec.include and example:
+        return nothing_included(folder, spec.include)
+    if spec and spec.label_pattern and example:
+        return DatasetError(
+            f"label_pattern matches no name in {folder}, such as {example}. Change it."
+        )
+    if spec and spec.class_depth not in (1, "leaf") and tree.subfolders(folder):
+        return DatasetError(
+            f"No image of {folder} is {spec.class_depth} folders deep. Lower class_depth."
+        )
+    named = (
+        f" If a name such as {example} holds the class, set label_pattern, as in --label-pattern "
+        f"'{pattern_for(example)}'. If a table does, give it as labels."
+        if example
+        else ""
+    )
+    return DatasetError(
+        f"{folder} holds no class folders with images in them. Put each class's images in a "
+        f"folder of its own, as in {folder / 'cats' / '1.jpg'}.{named}"
+    )
 
 
 def _boxes_of(relative_path: str, boxes: dict[str, list[list[float]]]) -> list[list[float]]:
     """The table may name an image by any ending of its path."""
-    parts = tables.file_key(relative_path).split("/") if boxes else []
+    parts = file_key(relative_path).split("/") if boxes else []
     endings = ("/".join(parts[i:]) for i in range(len(parts)))
     return next((boxes[ending] for ending in endings if ending in boxes), [])
-
-
-def _find_file(name: str, folders: Sequence[Path]) -> Path | None:
-    readable = (folder for folder in folders if os.access(folder, os.R_OK))
-    found = (folder / n for folder in readable for n in os.listdir(folder) if n.lower() == name)
-    return next(found, None)
-
-
-def _class_name(folder_name: str) -> str:
-    return unicodedata.normalize("NFC", folder_name)  # macOS may spell accents the other way
-
-
-def _unreadable(code: int) -> CorruptImage:
-    if code == errno.EFBIG:
-        return CorruptImage(f"it is over the limit of {MAX_RECORD_BYTES:,} bytes")
-    if code in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):  # the machine's fault, not the image's
-        raise DatasetError(f"Cannot read images: {os.strerror(code)}. Use fewer workers.")
-    return CorruptImage(f"it cannot be read ({os.strerror(code)})")

@@ -6,8 +6,8 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 
-from headrace.datasets.sources.splits import SPLIT_WORDS, is_clutter, split_in
-from headrace.datasets.storage import Entry, Location
+from headrace.datasets.sources.splits import SPLIT_WORDS, split_in, visible
+from headrace.datasets.storage import Location
 from headrace.errors import DatasetError, some_of
 
 COMPRESSED = r"(?:\.(?:gz|gzip|bz2|xz|zz|zlib|z))?"
@@ -101,7 +101,3 @@ def _left_out(ending: str, folder: Location) -> Iterator[Location]:
         inner = folder / entry.name
         if entry.is_dir() and not known and inner.is_readable():
             yield from (inner / e.name for e in visible(inner) if readable.search(e.name))
-
-
-def visible(folder: Location) -> list[Entry]:
-    return [entry for entry in folder.scan() if not is_clutter(entry.name)]

@@ -18,10 +18,10 @@ from headrace.datasets.decode.pillow import MAX_RECORD_BYTES
 from headrace.datasets.parallel import in_order, in_processes, progress
 from headrace.datasets.sources import unpacking
 from headrace.datasets.sources.base import Source, Splits
-from headrace.datasets.sources.formats import shard_files
+from headrace.datasets.sources.formats import shard_files, shipped_index
 from headrace.datasets.sources.index import REMOTE_THREADS, Build, Index, Rows, cached_index
 from headrace.datasets.sources.metadata import MAX_CLASSES, Metadata, read_metadata
-from headrace.datasets.storage import LOCAL, FileChanged, Location, Prefetch, Span, locate
+from headrace.datasets.storage import LOCAL, FileChanged, Location, Prefetch, Span
 from headrace.errors import DatasetError, first_line, some_of
 
 log = logging.getLogger(__name__)
@@ -60,6 +60,7 @@ class ShardSource(Source):
         self.format, self.path = kind.name, str(root)
         self._extract, self._shards, self._index = kind.extract, shards, index
         self._storage = LOCAL if index.facts["unpacked"] else root.storage
+        self.is_remote = self._storage.is_remote
         self._files = index.facts["files"]
         self._ends = np.cumsum(index.facts["counts"])
         self.label_shift = 0
@@ -107,7 +108,6 @@ class ShardSource(Source):
 
 
 def find_shards(kind: ShardFormat, root: Location) -> Splits:
-    root = locate(root)
     by_split = shard_files.list_shards(kind.pattern, root)
     unnamed = by_split.pop(None, [])
     if unnamed and "train" in by_split:
@@ -133,6 +133,7 @@ def _open(
     indexes = [index, *(_index(kind, root, splits[s], s) for s in others if not metadata.classes)]
     labels = [each.labels for each in indexes if len(each.labels)] or [np.zeros(1, np.int32)]
     source = ShardSource(kind, root, shards, index)
+    source.stated_pixels = metadata.pixels
     if root.is_dir() and not metadata.lengths:
         source.notes = tuple(shard_files.doubts(kind.pattern, shards))
     if min(each.min() for each in labels) < 0:
@@ -175,7 +176,8 @@ def _index(kind: ShardFormat, root: Location, shards: list[Location], split: str
     def scan(build: Build) -> Iterator[Rows]:
         jobs = _plan_scans(kind, shards, build)
         build.facts.update(counts=[], class_names={})
-        scans = _in_parallel(functools.partial(_scan, kind), jobs, root.storage.is_remote)
+        known = shipped_index.read(root, split) if root.storage.is_remote else {}
+        scans = _in_parallel(functools.partial(_scan, kind, known), jobs, root.storage.is_remote)
         for rows, shard in zip(progress(scans, len(shards), f"Indexing {split}", "shard"), shards):
             build.facts["counts"].append(len(rows.labels))
             for label, name in sorted(rows.class_names):
@@ -207,7 +209,7 @@ class _Scan(NamedTuple):
 def _plan_scans(kind: ShardFormat, shards: list[Location], build: Build) -> list[_Scan]:
     def is_compressed(shard: Location) -> bool:
         build.watch(shard)
-        start = shard.read_start(512)
+        start = shard.read_start(shipped_index.START_BYTES)
         return not kind.is_plain(start) and unpacking.unpacker_for(start) is not None
 
     with ThreadPoolExecutor(REMOTE_THREADS if shards[0].storage.is_remote else 1) as pool:
@@ -232,7 +234,10 @@ def _in_parallel(
         yield from in_processes(scan, jobs, cores_per_process() * detect_launch().local_size)
 
 
-def _scan(kind: ShardFormat, job: _Scan) -> Rows:
+def _scan(kind: ShardFormat, known: dict[str, Rows], job: _Scan) -> Rows:
+    rows = known.get(shipped_index.identity(job.shard)) if known and not job.copy else None
+    if rows:
+        return rows
     if job.copy:
         unpacker = unpacking.unpacker_for(job.shard.read_start(8)) if job.is_compressed else None
         unpacking.unpack(job.shard, job.copy, unpacker)

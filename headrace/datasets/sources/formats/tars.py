@@ -7,6 +7,7 @@ import tarfile
 from collections.abc import Iterator
 from typing import IO, Any, Dict
 
+from headrace.config.sections.data import DataSpec
 from headrace.datasets.decode.pillow import EXTENSIONS, decode_tensor
 from headrace.datasets.sources.base import Splits
 from headrace.datasets.sources.formats.shards import (
@@ -17,7 +18,7 @@ from headrace.datasets.sources.formats.shards import (
 )
 from headrace.datasets.sources.index import Rows
 from headrace.datasets.sources.splits import is_clutter
-from headrace.datasets.sources.tables import checked_box
+from headrace.datasets.sources.tables.boxes import checked_box
 from headrace.datasets.storage import Location
 from headrace.errors import CorruptImage, DatasetError, first_line
 
@@ -30,7 +31,7 @@ PICKLES = ("pyd", "pkl", "pickle")
 Members = Dict[str, tarfile.TarInfo]
 
 
-def find(root: Location) -> Splits:
+def find(root: Location, spec: DataSpec) -> Splits:
     return find_shards(WEBDATASET, root)
 
 
@@ -110,8 +111,10 @@ def _add_sample(rows: Rows, file: _SmallReads, members: Members, place: str) -> 
     images = _of_kind(members, EXTENSIONS) or _of_kind(members, ("pth",))
     notes = [_json(file, member, place) for member in _of_kind(members, ("json",))]
     note = notes[0] if notes and isinstance(notes[0], dict) else {}
-    labels = [_text(file, member) for member in _of_kind(members, LABEL_MEMBERS)]
+    labels: list[Any] = [_text(file, member) for member in _of_kind(members, LABEL_MEMBERS)]
     labels += [note[key] for key in LABEL_KEYS if note.get(key) is not None]
+    if not labels and isinstance(note.get("labels"), list):
+        labels = [note["labels"]]
     pickled = _of_kind(members, PICKLES)
     if not (images or labels or pickled):
         return  # such as a README
@@ -122,10 +125,12 @@ def _add_sample(rows: Rows, file: _SmallReads, members: Members, place: str) -> 
             f"{place} has {problem} (its members end in {', '.join(members)}). Each sample needs "
             f'one image, and a .cls member or a "label" in its .json.{never}'
         )
-    label = _label(labels[0], place)
-    check_record(images[0].size, label, place)
+    is_list = labels[0] is note.get("labels")
+    numbers = [_label(each, place) for each in (labels[0] if is_list else labels[:1])]
+    for number in numbers or [0]:
+        check_record(images[0].size, number, place)
     rows.names.append(images[0].name)
-    rows.labels.append(label)
+    rows.labels.append(numbers if is_list else numbers[0])
     rows.offsets.append(images[0].offset_data)
     rows.sizes.append(images[0].size)
     rows.boxes.append(list(_boxes(note.get("boxes") or note.get("bbox"), place)))

@@ -12,6 +12,7 @@ from typing import IO, Any
 
 import crc32c
 
+from headrace.config.sections.data import DataSpec
 from headrace.datasets.sources.base import Splits
 from headrace.datasets.sources.formats.shards import (
     ShardFormat,
@@ -20,7 +21,7 @@ from headrace.datasets.sources.formats.shards import (
     find_shards,
 )
 from headrace.datasets.sources.index import Rows
-from headrace.datasets.sources.tables import checked_box
+from headrace.datasets.sources.tables.boxes import checked_box
 from headrace.datasets.storage import Location
 from headrace.errors import DatasetError, some_of
 
@@ -33,7 +34,7 @@ BOX_FEATURES = [f"image/object/bbox/{corner}" for corner in ("xmin", "ymin", "xm
 HEADER, FOOTER = 12, 4
 
 
-def find(root: Location) -> Splits:
+def find(root: Location, spec: DataSpec) -> Splits:
     splits = find_shards(TFRECORD, root)
     if splits:
         _example_type()  # imported once here, and not in each indexing process
@@ -89,21 +90,22 @@ def _scan(file: IO[bytes], shard: Location) -> Rows:
 def _add_sample(rows: Rows, features: Any, name: str, shard: Location) -> None:
     place, present = f"In {shard}, {name}", sorted(features)
     keys = [key for key in LABEL_FEATURES if key in present and features[key].int64_list.value]
-    if _first(features, IMAGE_FEATURES) is None or not keys:
+    if _first(features, IMAGE_FEATURES) is None or not (keys or "labels" in present):
         raise DatasetError(
             f"{place} lacks an image or a label; it has {some_of(present, 8) or 'nothing'}. Name "
             "them image/encoded and image/class/label, or image and label."
         )
-    stored = features[keys[0]].int64_list.value[0]
-    check_record(0, stored, place)
-    label = stored - LABEL_FEATURES[keys[0]]
+    stored = features[keys[0]].int64_list.value[:1] if keys else features["labels"].int64_list.value
+    for number in stored:
+        check_record(0, number, place)
+    label: Any = stored[0] - LABEL_FEATURES[keys[0]] if keys else list(stored)
     corners = [
         list(features[key].float_list.value) if key in present else [] for key in BOX_FEATURES
     ]
     if len({len(values) for values in corners}) > 1:
         raise DatasetError(f"{place} has box lists of unequal lengths. Write the file again.")
     class_name = _first(features, CLASS_NAME_FEATURES)
-    if class_name:
+    if class_name and keys:
         rows.class_names.add((label, class_name.decode(errors="replace")))
     rows.names.append(
         (_first(features, FILE_NAME_FEATURES) or b"").decode(errors="replace") or name

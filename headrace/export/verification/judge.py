@@ -8,6 +8,7 @@ from typing import List, NamedTuple
 import numpy as np
 
 from headrace.errors import HeadraceError
+from headrace.models.metrics import average_precision
 
 Answers = List[List[np.ndarray]]
 """For each batch, an array for each output."""
@@ -96,7 +97,11 @@ class Judge:
     def _loss(self, found: Answers, index: int) -> tuple[float, str]:
         top1, agreement = self._top1(found, self._scores), self._agreement(found)
         if index == self._scores and top1 is not None and self.top1 is not None:
-            return self.top1 - top1, "top-1 accuracy falls"
+            assert self._labels is not None
+            return (
+                self.top1 - top1,
+                "mAP falls" if self._labels.ndim == 2 else "top-1 accuracy falls",
+            )
         if index == self._scores and agreement is not None:
             return 1 - agreement, "top-1 agreement falls"
         output, original = (
@@ -132,19 +137,26 @@ class Judge:
             )
         return max(wide, key=lambda index: self._top1(self._expected, index) or 0)
 
-    def _guesses(self, answers: Answers, index: int) -> np.ndarray:
+    def _predictions(self, answers: Answers, index: int) -> np.ndarray:
         return np.concatenate([batch[index].argmax(axis=1) for batch in answers[: self._swept]])
 
     def _top1(self, answers: Answers, index: int | None) -> float | None:
         if index is None or self._labels is None:
             return None
-        return float(np.mean(self._guesses(answers, index) == self._labels))
+        if self._labels.ndim == 2:
+            scores = np.concatenate([batch[index] for batch in answers[: self._swept]])
+            return float(
+                np.mean([average_precision(*pair) for pair in zip(self._labels.T > 0, scores.T)])
+            )
+        return float(np.mean(self._predictions(answers, index) == self._labels))
 
     def _agreement(self, found: Answers) -> float | None:
         if self._scores is None:
             return None
-        guesses = [self._guesses(answers, self._scores) for answers in (found, self._expected)]
-        return float(np.mean(guesses[0] == guesses[1]))
+        predictions = [
+            self._predictions(answers, self._scores) for answers in (found, self._expected)
+        ]
+        return float(np.mean(predictions[0] == predictions[1]))
 
 
 def _error(output: np.ndarray, original: np.ndarray) -> np.ndarray:

@@ -12,14 +12,16 @@ import torch
 from torch import nn
 
 from headrace.errors import HeadraceError, first_line
+from headrace.export.inputs.samples import MOST_FOR_CALIBRATION, Data, Samples, divide
 from headrace.export.nesting import flatten
-from headrace.export.original import as_array, describe
-from headrace.export.samples import MOST_FOR_CALIBRATION, Data, Samples, divide
+from headrace.export.verification.original import NeedsBatchOfOne, as_array, describe
 
 FORMS = "Give a DataLoader or a list, of tensors or of (input, label) pairs."
 
 
-def read_input_data(model: nn.Module, input_data: Any, most_verified: int) -> Data:
+def read_input_data(
+    model: nn.Module, input_data: Any, most_verified: int, may_be_fixed: bool = False
+) -> Data:
     is_iterable = isinstance(input_data, (Iterable, torch.utils.data.Dataset))
     if not is_iterable or isinstance(input_data, (torch.Tensor, np.ndarray, str, bytes, Mapping)):
         raise HeadraceError(f"input_data is a {type(input_data).__name__}. {FORMS}")
@@ -27,7 +29,12 @@ def read_input_data(model: nn.Module, input_data: Any, most_verified: int) -> Da
     first = next(items, None)
     if first is None:
         raise HeadraceError(f"input_data is empty. {FORMS}")
-    is_batched = _is_batch(model, *first)
+    try:
+        is_batched = _is_batch(model, *first, (2, 5))
+    except NeedsBatchOfOne:
+        if not may_be_fixed:
+            raise
+        is_batched = _is_batch(model, *first, (1,))
     parts: list[Samples] = []
     count = 0
     for index, (inputs, label) in enumerate(itertools.chain([first], items)):
@@ -49,6 +56,8 @@ def _unpack(item: Any, index: int) -> tuple[list[np.ndarray], Any]:
     inputs, label = item, None
     if isinstance(item, (tuple, list)) and len(item) in (1, 2):
         inputs, label = item[0], item[1] if len(item) == 2 else None
+    targets = label if isinstance(label, (tuple, list)) else [label]
+    label = None if targets and isinstance(targets[0], Mapping) else label  # a detector's
     tensors = inputs if isinstance(inputs, (tuple, list)) and inputs is not item else [inputs]
     for tensor in tensors or [inputs]:
         if not isinstance(tensor, torch.Tensor):
@@ -63,7 +72,9 @@ def _unpack(item: Any, index: int) -> tuple[list[np.ndarray], Any]:
     return [as_array(tensor, f"Item {index} of input_data") for tensor in tensors], label
 
 
-def _is_batch(model: nn.Module, inputs: list[np.ndarray], label: Any) -> bool:
+def _is_batch(
+    model: nn.Module, inputs: list[np.ndarray], label: Any, sizes: tuple[int, ...]
+) -> bool:
     """An item is a batch or one sample, whichever the model takes with a batch of any size."""
     readings = [True, False]
     if label is not None:
@@ -73,23 +84,21 @@ def _is_batch(model: nn.Module, inputs: list[np.ndarray], label: Any) -> bool:
     for is_batch in readings:
         rows = [array[:1] if is_batch else array[None] for array in inputs]
         try:
-            for size in (2, 5):
+            for size in sizes:
                 with torch.no_grad():
                     result = model(*(torch.from_numpy(row.repeat(size, 0)) for row in rows))
                 outputs = flatten(result)[0].values()
-                if not any(output.shape[:1] == (size,) for output in outputs):
-                    raise ValueError(
-                        "no output has a row for each sample, and outputs that vary in length, as "
-                        "a detector's do, are not supported"
-                    )
+                if size > 1 and not any(output.shape[:1] == (size,) for output in outputs):
+                    raise ValueError("no output has a row for each sample")
             return is_batch
         except HeadraceError:
             raise
         except Exception as error:
             reasons.append(f"in a batch of {size}, {first_line(error)}")
-    raise HeadraceError(
+    raise NeedsBatchOfOne(
         f"The model cannot take input_data's {describe(inputs)}: {reasons[0]}. Give batches of "
-        "the shape and type that it expects, to a model that takes any batch size."
+        "the shape and type that it expects, to a model that takes any batch size. For one that "
+        "takes only a batch of 1, or whose outputs vary in number or length, give batch_sizes=[1]."
     )
 
 

@@ -7,12 +7,19 @@ from dataclasses import replace
 
 import numpy as np
 
+from headrace.config.sections.preprocessing import PreprocessingSpec
 from headrace.config.settings import Config
 from headrace.datasets.factory import make_stream
 from headrace.datasets.loading.updates import make_loader
 from headrace.datasets.sources.base import Selection, Source
 from headrace.errors import DatasetError
-from headrace.export.samples import MOST_FOR_CALIBRATION, Data, Samples, divide, shuffled_rows
+from headrace.export.inputs.samples import (
+    MOST_FOR_CALIBRATION,
+    Data,
+    Samples,
+    divide,
+    shuffled_rows,
+)
 
 log = logging.getLogger(__name__)
 
@@ -35,9 +42,8 @@ def read_images(
 
 
 def _read(config: Config, source: Source, rows: np.ndarray) -> Samples:
-    assert config.image_size
-    images = np.empty((len(rows), 3, config.image_size, config.image_size), np.uint8)
-    labels = np.empty(len(rows), np.int64)
+    images = np.empty((len(rows), 3, *config.spec(PreprocessingSpec).size), np.uint8)
+    labels = np.empty((len(rows), *source.labels.shape[1:]), np.int64)
     valid = np.empty(len(rows), bool)
     if len(rows):
         config = replace(config, eight_bit_io=True, replicas=1, gradient_accumulation=1)

@@ -24,9 +24,9 @@ from torch import nn
 
 from headrace.errors import HeadraceError, first_line
 from headrace.export.nesting import flatten
-from headrace.export.original import VARYING_OUTPUTS
-from headrace.export.runtimes import ONNX_FILE, PROGRAM_FILE
+from headrace.export.runtimes import ONNX_FILE, PROGRAM_FILE, SCRIPT_FILE
 from headrace.export.runtimes.onnxruntime import import_quietly
+from headrace.export.verification.original import VARYING_OUTPUTS, NeedsBatchOfOne
 
 TRACED_BATCH = 2
 """Tracing takes a size of 1 for a constant."""
@@ -58,7 +58,50 @@ def trace(
     converted.rename_axes({graph.inputs[0].shape[0].value: "batch"})
     for node in graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths in them
+    _cast_first(graph)
     converted.save(folder / ONNX_FILE)
+
+
+def trace_batch_of_one(
+    model: nn.Module,
+    example: Sequence[np.ndarray],
+    folder: Path,
+    input_names: Sequence[str],
+    output_names: Sequence[str],
+) -> None:
+    """Through TorchScript, because torch.export cannot follow torchvision's detectors."""
+    import_quietly()
+    flat, inputs = _Flat(model).eval(), tuple(map(torch.from_numpy, example))
+    lengths = {name: {0: f"{name}_rows"} for name in output_names}
+    try:
+        with _hushed(), torch.no_grad():
+            torch.jit.save(
+                torch.jit.trace(flat, inputs, check_trace=False, strict=False), folder / SCRIPT_FILE
+            )
+            names: dict[str, Any] = {
+                "input_names": input_names,
+                "output_names": output_names,
+                "dynamic_axes": lengths,
+            }
+            torch.onnx.export(
+                flat, inputs, str(folder / ONNX_FILE), opset_version=OPSET, dynamo=False, **names
+            )
+    except Exception as error:
+        raise HeadraceError(
+            f"The model cannot be traced{_place(traceback.extract_tb(error.__traceback__))}: "
+            f"{first_line(error)}. Rewrite that with operators that ONNX has."
+        ) from error
+
+
+def _cast_first(graph: Any) -> None:
+    """TensorRT takes a uint8 input only into a Cast, so a Shape reads the Cast's result instead."""
+    for value in graph.inputs:
+        users = [use.node for use in value.uses()] if value.dtype.name == "UINT8" else []
+        cast = next((node for node in users if node.op_type == "Cast"), None)
+        for node in users:
+            if cast and node.op_type == "Shape":
+                node.replace_input_with(0, cast.outputs[0])
+    graph.sort()
 
 
 def _export(model: nn.Module, example: tuple[torch.Tensor, ...]) -> Any:
@@ -74,19 +117,19 @@ def _export(model: nn.Module, example: tuple[torch.Tensor, ...]) -> Any:
         program = export()
     except Exception as error:
         if "specialized it to be a constant" in str(error):
-            raise HeadraceError(
+            raise NeedsBatchOfOne(
                 f"The model cannot be traced, because it freezes the batch size"
                 f"{_place(_freezing_frames(export))}. Use x.shape[0] as it is, with no len(), "
-                "int() or loop over the batch."
+                "int() or loop over the batch; or give batch_sizes=[1]."
             ) from error
         frames = [f for e in _causes(error) for f in traceback.extract_tb(e.__traceback__)]
-        raise HeadraceError(
+        raise NeedsBatchOfOne(
             f"The model cannot be traced{_place(frames)}: {first_line(error)}. Rewrite that with "
             "tensor operations alone, such as torch.where in place of an `if` on values."
         ) from error
     outputs = list(program.graph.nodes)[-1].all_input_nodes
     if any(free_unbacked_symbols(node.meta.get("val")) for node in outputs):
-        raise HeadraceError(VARYING_OUTPUTS)
+        raise NeedsBatchOfOne(VARYING_OUTPUTS)
     return program
 
 
@@ -135,7 +178,11 @@ def _causes(error: BaseException) -> list[BaseException]:
 
 def _place(frames: Sequence[traceback.FrameSummary]) -> str:
     """The innermost line that is neither PyTorch's nor ours."""
-    others = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent}/", contextlib.__file__)
+    others = (
+        f"{Path(torch.__file__).parent}/",
+        f"{Path(__file__).parents[2]}/",
+        contextlib.__file__,
+    )
     own = [frame for frame in frames if not frame.filename.startswith(others)]
     if not own:
         return ""

@@ -1,4 +1,4 @@
-"""The CSV files beside image folders, read as people and spreadsheets save them."""
+"""ImageNet's bounding boxes, and the table of its validation labels that Kaggle has."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ import math
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from headrace.datasets.decode.pillow import EXTENSIONS
+from headrace.datasets.storage import Location
 from headrace.errors import DatasetError
 from headrace.files import read_text
 
@@ -49,7 +49,7 @@ def checked_box(values: Any, place: str) -> list[list[float]]:
     return [box] if box[0] < box[2] and box[1] < box[3] else []
 
 
-def read_boxes(path: Path) -> dict[str, list[list[float]]]:
+def read_boxes(path: Location) -> dict[str, list[list[float]]]:
     """Boxes by `file_key`."""
     boxes: dict[str, list[list[float]]] = {}
     columns = None
@@ -76,22 +76,25 @@ def read_boxes(path: Path) -> dict[str, list[list[float]]]:
     return boxes
 
 
-def read_solution(path: Path) -> dict[str, str]:
+def read_solution(path: Location) -> dict[str, str]:
     """Class names by `file_key`, from Kaggle's ImageId,PredictionString table."""
     classes: dict[str, str] = {}
-    columns = [0, 1]
+    columns, has_boxes = [0, 1], False
     for line, cells in _rows(path, lambda cells: len(cells) >= 2):
         named = _columns(cells, [FILE_NAMES, ("predictionstring", "label", "class")])
         if named:
             classes, columns = {}, named  # what stood above the header was a title
+            has_boxes = _word(cells[named[1]]) == "predictionstring"
         elif len(cells) > max(columns) and all(cells[column] for column in columns):
-            key, name = file_key(cells[columns[0]]), cells[columns[1]].split()[0]
+            key, name = file_key(cells[columns[0]]), cells[columns[1]]
+            if has_boxes or re.match(r"\S+( +\d+){4}", name):
+                name = name.split()[0]
             if classes.setdefault(key, name) != name:
                 raise DatasetError(f"{path}, line {line}, gives {key} a second class. Keep one.")
     return classes
 
 
-def _rows(path: Path, is_row: Callable[[list[str]], bool]) -> Iterator[tuple[int, list[str]]]:
+def _rows(path: Location, is_row: Callable[[list[str]], bool]) -> Iterator[tuple[int, list[str]]]:
     """Non-empty rows and their line numbers, under the separator that makes most rows fit."""
     text = read_text(path, DatasetError).replace("\0", "")
 

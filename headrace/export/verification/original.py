@@ -10,13 +10,17 @@ import torch
 from torch import nn
 
 from headrace.errors import HeadraceError, first_line
+from headrace.export.inputs.samples import Samples
 from headrace.export.nesting import flatten
-from headrace.export.samples import Samples
 
 VARYING_OUTPUTS = (
-    "The model's outputs vary in number or length, as a detector's do, and that is not supported. "
-    "Export the part that has fixed shapes, and filter its outputs afterwards."
+    "The model's outputs vary in number or length, as a detector's do. Give batch_sizes=[1], and "
+    "it is traced and verified for one image at a time."
 )
+
+
+class NeedsBatchOfOne(HeadraceError):
+    """The model cannot be exported for every batch size, but may be for a batch of 1."""
 
 
 def as_array(tensor: torch.Tensor, what: str) -> np.ndarray:
@@ -44,14 +48,19 @@ def run_original(
             with torch.no_grad():
                 result = model(*map(torch.from_numpy, inputs))
         except Exception as error:
-            raise HeadraceError(
+            raise NeedsBatchOfOne(
                 f"The model fails on {describe(inputs)}: {first_line(error)}. It must take that "
-                "shape and type, in a batch of any size."
+                "shape and type, in a batch of any size unless batch_sizes is [1]."
             ) from error
         tensors, layout = flatten(result)
         forms.append((list(tensors), layout))
         if forms[-1] != forms[0]:
-            raise HeadraceError(VARYING_OUTPUTS)
+            raise NeedsBatchOfOne(
+                VARYING_OUTPUTS
+                if len(rows) > 1
+                else "The model returns other outputs for other images. "
+                "Make it always return the same tensors, if need be empty."
+            )
         answers.append([as_array(tensor, f"Output {name}") for name, tensor in tensors.items()])
         if any(np.isnan(array).any() for array in answers[-1]):
             raise HeadraceError(

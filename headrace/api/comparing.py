@@ -1,0 +1,59 @@
+"""Runs side by side: their best weights' scores, and the settings in which they differ."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from headrace.config.recipes import from_stored
+from headrace.config.settings import FIELDS
+from headrace.datasets.sources.fingerprints import differences
+from headrace.errors import HeadraceError, first_line
+from headrace.models.checkpoint import locate, read_checkpoint
+from headrace.train.scores import same_samples
+
+SHOWN_THOUGH_FREE = ("data_path", "weights", "teacher", "unlabeled_path", "device")
+
+
+def compare(paths: Sequence[str]) -> dict[str, Any]:
+    runs, settings, datasets = zip(*map(_read, paths))
+    names = [
+        n for n, field in FIELDS.items() if not field.metadata.get("free") or n in SHOWN_THOUGH_FREE
+    ]
+    differing = [
+        name for name in names if any(each[name] != settings[0][name] for each in settings)
+    ]
+    for run, own in zip(runs, settings):
+        run["settings"] = {name: own[name] for name in differing}
+    scored = [(run, dataset) for run, dataset in zip(runs, datasets) if run["validation"]]
+    warnings = [
+        f"{run['run']} was scored on other images than {scored[0][0]['run']}, so their scores do "
+        "not compare."
+        for run, dataset in scored[1:]
+        if differences(scored[0][1], dataset)
+        or not same_samples(scored[0][0]["validation"], run["validation"])
+    ]
+    return {"runs": list(runs), "warnings": warnings}
+
+
+def _read(path: str) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    file = locate(path)
+    content, summary_file = read_checkpoint(file), file.parent.parent / "summary.json"
+    try:
+        summary = json.loads(summary_file.read_bytes()) if summary_file.is_file() else {}
+    except ValueError as error:
+        raise HeadraceError(
+            f"{summary_file} is corrupt ({first_line(error)}). Remove it."
+        ) from None
+    best = summary.get("best") or {}
+    is_summarised = best.get("step") == content["step"]
+    run = {
+        "run": path,
+        "step": content["step"],
+        "finished": bool(summary),
+        "validation": content["validation"],
+        "chose_epoch": is_summarised and best.get("chose_epoch", False),
+        "test": summary.get("test") if is_summarised else None,
+    }
+    return run, from_stored(content["settings"]).as_dict(), content.get("validation_dataset") or {}

@@ -1,0 +1,236 @@
+"""Image files whose labels, or whose splits, are in tables or lists."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import logging
+import os
+import unicodedata
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+from headrace.config.sections.data import DataSpec
+from headrace.datasets.order import derive
+from headrace.datasets.sources import tree
+from headrace.datasets.sources.base import Source, Splits
+from headrace.datasets.sources.files import ID_MARK, FileSource
+from headrace.datasets.sources.filters import matcher, nothing_included
+from headrace.datasets.sources.index import Build, Rows, cached_index
+from headrace.datasets.sources.splits import SPLITS, UNLABELLED, split_in
+from headrace.datasets.sources.tables import joining
+from headrace.datasets.sources.tables.columns import NUMBER
+from headrace.datasets.sources.tables.joining import Tables, counted, stated_columns, tables_among
+from headrace.datasets.sources.tables.lookup import Lookup
+from headrace.datasets.sources.tables.merging import Described, describe
+from headrace.datasets.sources.tables.reading import is_table
+from headrace.datasets.storage import Location, is_url, locate
+from headrace.errors import DatasetError, some_of
+
+log = logging.getLogger(__name__)
+
+SETTINGS = (
+    "image_column",
+    "label_column",
+    "label_separator",
+    "split_column",
+    "group_column",
+    "include",
+)
+
+
+def find(root: Location, spec: DataSpec) -> Splits:
+    table = root if root.is_file() and is_table(root.name) else _stated_table(root, spec)
+    is_asked = bool(table or stated_columns(spec))
+    if not is_asked and (not root.is_dir() or _says_its_classes(root, spec)):
+        return {}
+    # A list may lie in a folder of its own, such as meta/, beside the images' folder.
+    bases = [root.parent, root.parent.parent] if table is root else [root] if root.is_dir() else []
+    for base in bases:
+        if base is bases[0] or not tree.first_image(bases[0]):
+            inputs = [str(table), *(getattr(spec, name) for name in SETTINGS)]
+            index = cached_index(
+                base, inputs, functools.partial(_scan, base, table, spec), f"table {table}"
+            )
+            if index.facts["splits"]:
+                whole = FileSource("table", base, base, index)
+                return {
+                    s: functools.partial(_part, whole, index.facts, s)
+                    for s in index.facts["splits"]
+                }
+    if table:
+        raise DatasetError(
+            f"No column of {table} names an image in {root.parent if table is root else root}. "
+            "Give the images' folder as the path and the table as labels, and check image_column."
+        )
+    return {}
+
+
+def _stated_table(root: Location, spec: DataSpec) -> Location | None:
+    if not spec.labels:
+        return None
+    is_own = is_url(spec.labels) or os.path.isfile(spec.labels)
+    table = locate(spec.labels, spec) if is_own else root / spec.labels
+    if not table.is_file():
+        raise DatasetError(f"labels is {table}, and there is no such file. Check the path.")
+    return table
+
+
+def _says_its_classes(root: Location, spec: DataSpec) -> bool:
+    """Class folders outrank any table, unless a setting asks for one."""
+    if spec.label_pattern or spec.class_depth != 1 or (root / tree.KAGGLE_IMAGENET).is_dir():
+        return True
+    training = [root / name for name in tree.subfolders(root) if split_in(name) == "train"]
+    return any(
+        tree.has_class_folders(each)
+        for each in [*training, *map(tree.inside_wrappers, training), root]
+        if each is not root or not _has_splits(root)
+    )
+
+
+def _has_splits(root: Location) -> bool:
+    names = tree.subfolders(root)
+    return len(names) < 6 and {"train"} < {split_in(name) for name in names} - {None}
+
+
+def _part(whole: Source, facts: dict[str, Any], split: str) -> Source:
+    part = whole.subset(range(*facts["splits"][split]))
+    if split == next(iter(facts["splits"])):
+        log.info(facts["reading"])
+        for note in part.notes:
+            log.warning(note)
+    return part
+
+
+def _scan(root: Location, table: Location | None, spec: DataSpec, build: Build) -> Iterator[Rows]:
+    listing = tree.walk(root, build)
+    files = list(filter(matcher(spec.include), listing.images))
+    if listing.images and not files:
+        raise nothing_included(root, spec.include)
+    nearby, lookup = [root / name for name in tables_among(listing.others)], Lookup(files)
+    for place in filter(None, [table, *nearby]):
+        build.watch(place)
+    reader = Tables(root, lookup, spec, nearby)
+    tables = list(reader.naming_images([table] if table else nearby, bool(table)))
+    labelled = reader.with_labels(tables)
+    if table:  # on its own, val.csv is a whole dataset
+        tables = [_without_split(each) for each in tables]
+    said = describe(tables, labelled, files)
+    build.facts.update(splits={}, classes=[""], notes=said.notes)
+    if not said.labels and not (table and said.ids):
+        return
+    classes = _classes(reader, labelled, said, [each.table.file for each in tables])
+    parts: dict[str, list[int]] = collections.defaultdict(list)
+    for file in sorted(said.labels):
+        parts[said.splits.get(file) or (not table and lookup.split(file)) or "train"].append(file)
+    parts[UNLABELLED] = _unlabelled(said, lookup)
+    said.notes += (
+        _look_alikes(classes)
+        + _without_rows(said, files, parts[UNLABELLED])
+        + _shared_groups(said, parts)
+    )
+    names = some_of(
+        each.name + (f" (column {each.labels.column})" if each.labels else "")
+        for each in labelled or tables
+    )
+    build.facts.update(
+        classes=list(classes.values()) or [""],
+        reading=f"The {'labels' if labelled else 'images'} of {root} are those in {names}.",
+    )
+    numbers, start = {label: number for number, label in enumerate(classes)}, 0
+    for split in (name for name in (*SPLITS, UNLABELLED) if parts[name]):
+        members = parts[split]
+        own = [[numbers[label] for label in said.labels.get(file, ())] for file in members]
+        yield Rows(
+            [
+                files[file] + ID_MARK + (said.ids.get(file) or _id_like(files[file], said))
+                for file in members
+            ],
+            own if said.multi_label else [each[0] if each else 0 for each in own],
+            groups=[derive(ascii(said.groups.get(f, files[f]))) >> 1 for f in members]
+            if spec.group_column
+            else [],
+        )
+        build.facts["splits"][split] = start, start + len(members)
+        start += len(members)
+
+
+def _without_split(rows: joining.Rows) -> joining.Rows:
+    rows.split = None
+    return rows
+
+
+def _classes(
+    reader: Tables, labelled: Sequence[joining.Rows], said: Described, used: Collection[Location]
+) -> dict[str, str]:
+    """Each label's name, in the order of the classes."""
+    present = {label for each in set(said.labels.values()) for label in each}
+    columns = [name for each in labelled if each.labels for name in each.labels.classes]
+    if columns:
+        return {name: name for name in (*columns, *sorted(present))}
+    if not present or not all(map(NUMBER.fullmatch, present)):
+        return {label: label for label in sorted(present)}
+    names = reader.class_names(present, used)
+    return {
+        n: names.get(n, n) for n in sorted(present, key=lambda n: (float(n.replace(",", ".")), n))
+    }
+
+
+def _look_alikes(labels: Collection[str]) -> list[str]:
+    spellings = collections.defaultdict(list)
+    for label in labels:
+        spellings[
+            " ".join(unicodedata.normalize("NFKC", label).casefold().rstrip(".").split())
+        ].append(repr(label))
+    alike = [" and ".join(each) for each in spellings.values() if len(each) > 1]
+    note = (
+        f"These labels are spelt almost alike, and are separate classes: {some_of(alike, 3)}. "
+        "If they are one, spell them the same."
+    )
+    return [note] if alike else []
+
+
+def _unlabelled(said: Described, lookup: Lookup) -> list[int]:
+    """Those that a table lists, in its order; or else those in a folder such as test/."""
+    listed = [
+        f
+        for f in said.ids
+        if f not in said.labels and (said.splits.get(f) == "test" or not said.labels)
+    ]
+    return listed or [
+        f for f in range(len(lookup.files)) if lookup.split(f) == "test" and f not in said.ids
+    ]
+
+
+def _id_like(path: str, said: Described) -> str:
+    """For a file with no row: its name, written as the table writes the others'."""
+    example = next(iter(said.ids.values()))
+    name = path if "/" in example else path.rpartition("/")[2]
+    return name if tree.is_image(example) else name.rpartition(".")[0]
+
+
+def _without_rows(said: Described, files: Sequence[str], unlabelled: Collection[int]) -> list[str]:
+    """Only in folders that the tables draw on: others hold logos, masks or another split."""
+
+    def top(file: int) -> str:
+        return files[file].partition("/")[0] if "/" in files[file] else ""
+
+    used, known = set(map(top, said.ids)), {*said.ids, *unlabelled}
+    rest = [file for file in range(len(files)) if file not in known]
+    inside = [files[file] for file in rest if top(file) in used]
+    outside = sorted({top(file) or "the top folder" for file in rest} - used)
+    notes = counted(
+        inside, "file has no row, and is left out", "files have no row, and are left out"
+    )
+    return notes + [f"No row names the images in {some_of(outside)}, so they are left out."] * bool(
+        outside
+    )
+
+
+def _shared_groups(said: Described, parts: dict[str, list[int]]) -> list[str]:
+    trained = {said.groups.get(file) for file in parts["train"]} if said.groups else set()
+    scored = {said.groups.get(file) for split in SPLITS[1:] for file in parts[split]}
+    shared = sorted(filter(None, trained & scored))
+    return counted(
+        shared, *(f"{n} in both the training split and another" for n in ("group is", "groups are"))
+    )

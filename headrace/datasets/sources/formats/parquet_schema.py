@@ -1,0 +1,113 @@
+"""Which columns of a Parquet file are its images and its labels."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from headrace.config.sections.data import DataSpec
+from headrace.datasets.sources.tables.reading import LABEL_WORDS, word
+from headrace.datasets.storage import Location
+from headrace.errors import DatasetError, first_line, some_of
+from headrace.extras import import_extra
+
+
+class Columns(NamedTuple):
+    image: str
+    label: str | None
+    group: str | None
+    classes: list[str] | None
+
+
+@contextlib.contextmanager
+def open_parquet(file: Location) -> Iterator[Any]:
+    arrow = import_extra("pyarrow", "parquet", "Reading Parquet")
+    try:
+        with file.open() as stream:
+            yield import_extra("pyarrow.parquet", "parquet", "Reading Parquet").ParquetFile(
+                stream, pre_buffer=False
+            )
+    except (arrow.ArrowException, OSError) as error:
+        raise DatasetError(
+            f"{file} is corrupt: {first_line(error)}. Copy or download it again."
+        ) from None
+
+
+def columns_of(schema: Any, spec: DataSpec, file: Location) -> Columns:
+    from pyarrow import types
+
+    def holds_bytes(kind: Any) -> bool:
+        inner = (
+            kind.field("bytes").type
+            if types.is_struct(kind) and kind.get_field_index("bytes") >= 0
+            else kind
+        )
+        return bool(types.is_binary(inner) or types.is_large_binary(inner))
+
+    def pick(setting: str, stated: str | None, *likely: Sequence[str]) -> str | None:
+        found = (
+            [n for n in schema.names if word(n) == word(stated)]
+            if stated
+            else next(filter(None, likely), [])
+        )
+        if len(found) > 1 or (stated and not found):
+            problem = (
+                f"has no column '{stated}'" if stated else f"could have them in {some_of(found)}"
+            )
+            raise DatasetError(
+                f"For {setting}, {file} {problem}. Its columns are {some_of(schema.names, 12)}. "
+                f"Set {setting} to one."
+            )
+        return found[0] if found else None
+
+    if len(spec.label_column) > 1:
+        raise DatasetError("A Parquet dataset takes one label_column. It may hold lists.")
+    named = _class_names(schema)
+    binary = [field.name for field in schema if holds_bytes(field.type)]
+    image = pick(
+        "image_column",
+        spec.image_column,
+        [n for n in binary if word(n) in ("image", "img")],
+        binary,
+    )
+    if image not in binary:
+        raise DatasetError(
+            f"{file} has no column of images' bytes, only {some_of(schema.names, 12)}. Check the "
+            "path."
+        )
+    usual = [
+        [n for n in schema.names if word(n) in words]
+        for words in (("label", "labels"), LABEL_WORDS)
+    ]
+    label = pick(
+        "label_column", next(iter(spec.label_column), None), usual[0], list(named), usual[1]
+    )
+    return Columns(
+        image or "", label, pick("group_column", spec.group_column), named.get(label or "")
+    )
+
+
+def read_labels(table: Any, columns: Columns) -> tuple[list[Any], list[Any]]:
+    """Each row's label, which is None where it has none; and its group."""
+    found = table.read(
+        list(filter(None, {columns.label, columns.group})), use_threads=False
+    ).to_pydict()
+    labels = found.get(columns.label, [None] * table.metadata.num_rows)
+    return [None if label == -1 else label for label in labels], found.get(columns.group, [])
+
+
+def _class_names(schema: Any) -> dict[str, list[str]]:
+    """Of each ClassLabel column, or list of them, that `datasets` has described."""
+    try:
+        features = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"]
+    except (KeyError, ValueError, TypeError):
+        return {}
+    inner = {name: f[0] if isinstance(f, list) and f else f for name, f in features.items()}
+    inner = {name: f.get("feature", f) for name, f in inner.items() if isinstance(f, dict)}
+    return {
+        name: list(map(str, f["names"]))
+        for name, f in inner.items()
+        if isinstance(f, dict) and isinstance(f.get("names"), list)
+    }

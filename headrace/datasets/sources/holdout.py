@@ -1,0 +1,80 @@
+"""Taking a validation split out of a training split.
+
+No choice here depends on a run's seed, so that runs can be compared.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from headrace.datasets.order import derive, keys_for
+from headrace.datasets.sources.base import Selection, Source
+from headrace.errors import DatasetError, SettingsError
+
+
+def hold_out(source: Source, share: float, by: str = "name") -> tuple[Source, Source]:
+    """Training and validation parts. A class of two or more is in both, unless there are groups."""
+    if by == "position" and source.groups is None and not source.multi_label:
+        return _parts(source, _by_position(source.labels, share))
+    lots = _lots(source)
+    if source.groups is not None:  # a few large groups can take the share far from what was asked
+        least, most = np.quantile(lots, [share / 2, min(2 * share, 1)])
+        share = min(max(share, np.nextafter(least, 1)), most)
+    is_stratified = source.groups is None and not source.multi_label
+    strata = source.labels if is_stratified else np.zeros(len(source), np.int64)
+    lowest, highest = np.ones(strata.max() + 1), np.zeros(strata.max() + 1)
+    np.minimum.at(lowest, strata, lots)
+    np.maximum.at(highest, strata, lots)
+    return _parts(source, ((lots < share) | (lots == lowest[strata])) & (lots < highest[strata]))
+
+
+def take_fold(source: Source, folds: int, fold: int) -> tuple[Source, Source]:
+    """Each class is dealt evenly among the folds, or else each group goes whole to the smallest."""
+    if fold > folds:
+        raise SettingsError(f"fold is {fold}, but there are only {folds} folds. Lower it.")
+    lots, dealt = _lots(source), np.empty(len(source), np.int64)
+    _, members, sizes = np.unique(lots, return_inverse=True, return_counts=True)
+    if len(sizes) < folds:
+        what = "images" if source.groups is None else "groups"
+        raise DatasetError(f"{source.path} has {len(sizes)} {what}, too few for {folds} folds.")
+    if source.groups is None:
+        rarity = 1 / np.maximum(source.label_counts(), 1)
+        strata = (source.labels * rarity).argmax(axis=1) if source.multi_label else source.labels
+        dealt[np.lexsort((lots, strata))] = np.arange(len(source)) % folds
+    else:
+        filled, homes = np.zeros(folds, np.int64), np.empty(len(sizes), np.int64)
+        for group in np.argsort(-sizes, kind="stable").tolist():
+            homes[group] = filled.argmin()
+            filled[homes[group]] += sizes[group]
+        dealt = homes[members]
+    return _parts(source, dealt == fold % folds)
+
+
+def _lots(source: Source) -> np.ndarray:
+    """For each sample, a number in [0, 1) that follows from its own name or group alone."""
+    if source.groups is None:
+        names = np.array([derive(ascii(source.key(i))) for i in range(len(source))], np.uint64)
+    else:
+        names = np.asarray(source.groups)
+    return (keys_for(names, "holdout") >> np.uint64(11)) * 2.0**-53
+
+
+def _by_position(labels: np.ndarray, share: float) -> np.ndarray:
+    by_class = np.lexsort((keys_for(np.arange(len(labels)), "holdout"), labels))
+    counts, ordered = np.bincount(labels), labels[by_class]
+    quotas = np.minimum(np.maximum(np.rint(share * counts), 1), counts - 1)
+    held = np.empty(len(labels), bool)
+    held[by_class] = (
+        np.arange(len(labels)) - (np.cumsum(counts) - counts)[ordered] < quotas[ordered]
+    )
+    return held
+
+
+def _parts(source: Source, held: np.ndarray) -> tuple[Source, Source]:
+    if not held.any():
+        what = "an image" if source.groups is None else "a group"
+        raise DatasetError(
+            f"No class of {source.path} has {what} to spare for validation. "
+            "Add images, or set holdout to 0."
+        )
+    return Selection(source, np.flatnonzero(~held)), Selection(source, np.flatnonzero(held))

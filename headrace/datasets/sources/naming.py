@@ -1,0 +1,41 @@
+"""A file's class, from its path: `class_depth` and `label_pattern`."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Collection
+
+from headrace.config.sections.data import DataSpec
+from headrace.datasets.sources.splits import is_generic
+
+
+def normalised(name: str) -> str:
+    return unicodedata.normalize("NFC", name)  # macOS may spell accents the other way
+
+
+def class_of(path: str, spec: DataSpec) -> str | None:
+    """For a path inside a split. Under `leaf` it is the whole folder: see `leaf_names`."""
+    *folders, name = normalised(path).split("/")
+    if spec.label_pattern:
+        found = re.search(spec.label_pattern, name) or (
+            "/" in spec.label_pattern and re.search(spec.label_pattern, path)
+        )
+        return found[1] if found else None
+    if isinstance(spec.class_depth, int):
+        return folders[spec.class_depth - 1] if len(folders) >= spec.class_depth else None
+    while len(folders) > 1 and is_generic(folders[-1]):
+        folders.pop()
+    return "/".join(folders) or None
+
+
+def leaf_names(folders: Collection[str]) -> dict[str, str]:
+    """Each folder's own name, unless two share one, as church/indoor and library/indoor do."""
+    short = {folder: folder.rpartition("/")[2] for folder in folders}
+    return short if len({*short.values()}) == len(short) else {folder: folder for folder in folders}
+
+
+def pattern_for(name: str) -> str:
+    """A label_pattern to suggest, for files named like this one."""
+    patterns = r"^([^.\d]+)\.\d", r"^(.+?)[-_ ]*\d+\.", r"^([^_]+)_"
+    return next((pattern for pattern in patterns if re.match(pattern, name)), patterns[1])

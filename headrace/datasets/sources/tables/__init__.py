@@ -1,0 +1,1 @@
+"""Tables and lists beside images, read as people and spreadsheets save them."""

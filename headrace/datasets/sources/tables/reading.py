@@ -1,0 +1,210 @@
+"""From a file to columns of text: CSV, TSV, space-aligned text and JSON Lines.
+
+The separator and the header are told by the images that the cells name, and not by their look.
+"""
+
+from __future__ import annotations
+
+import collections
+import csv
+import io
+import json
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from headrace.datasets.decode.pillow import EXTENSIONS
+from headrace.datasets.storage import Location
+from headrace.errors import DatasetError, first_line, some_of, suggest
+from headrace.files import decode_text, read_text
+
+MAX_TABLE_BYTES = 2_000_000_000
+SAMPLE_BYTES = 1 << 16
+SAMPLE_ROWS = 300
+MARKS = ("\t", ";", "|", ",")
+SPACINGS = (
+    r" {2,}",
+    r"\s+",
+    rf"(?i)(?:{'|'.join(rf'(?<=[.]{e})' for e in sorted(EXTENSIONS))})\s+",
+)
+"""Aligned columns, plain words, and a file's name followed by the rest."""
+IMAGE_WORDS = frozenset(
+    {"image", "images", "img", "file", "filename", "filepath", "path", "imagepath", "imagename"}
+    | {"id", "imageid", "imgid", "name", "fname", "idcode", "filepaths", "imgpath", "imagefile"}
+)
+LABEL_WORDS = frozenset(
+    {"label", "labels", "class", "classes", "category", "categories", "target", "tags", "classname"}
+    | {"labelname", "classid", "labelid", "categoryid", "breed", "species", "diagnosis", "dx"}
+)
+
+
+def is_table(name: str) -> bool:
+    return name.lower().endswith((".csv", ".tsv", ".txt", ".tab", ".lst", ".jsonl", ".ndjson"))
+
+
+def word(cell: str) -> str:
+    return re.sub(r"[\W_]", "", cell.lower())
+
+
+@dataclass
+class Table:
+    file: Location
+    names: list[str] | None
+    """None where there is no header."""
+    columns: list[Sequence[str]]
+
+    def __len__(self) -> int:
+        return len(self.columns[0]) if self.columns else 0
+
+    def title(self, column: int) -> str:
+        """As a setting would name it."""
+        return self.names[column] if self.names and self.names[column] else str(column + 1)
+
+    def word(self, column: int) -> str:
+        return word(self.names[column]) if self.names else ""
+
+    def find(self, given: str) -> int | None:
+        names = self.names or []
+        for spellings, wanted in ((names, given), (list(map(word, names)), word(given))):
+            if wanted and wanted in spellings:
+                return spellings.index(wanted)
+        return int(given) - 1 if given.isdecimal() and 0 < int(given) <= len(self.columns) else None
+
+    def column(self, given: str, setting: str) -> int:
+        found = self.find(given)
+        if found is None:
+            titles = [self.title(column) for column in range(len(self.columns))]
+            has = (
+                f"It has {some_of(titles, 12)}."
+                if self.names
+                else f"It has no header, so give a number from 1 to {len(titles)}."
+            )
+            hint = suggest(given, titles)
+            raise DatasetError(f"{setting} is '{given}', and {self.file} lacks it.{hint} {has}")
+        return found
+
+
+def read_table(
+    file: Location,
+    names_image: Callable[[str], bool],
+    stated: Collection[str] = (),
+    whole: bool = True,
+) -> Table:
+    """`stated` are column names that the user gave. Unless `whole`, only the start is read."""
+    text = read_text(file, DatasetError, MAX_TABLE_BYTES) if whole else _start_of(file)
+    text = text.replace("\0", "").replace("\ufeff", "")
+    if file.name.lower().endswith((".jsonl", ".ndjson")):
+        return _json_lines(file, text)
+    try:
+        sample = text if len(text) < SAMPLE_BYTES else text[:SAMPLE_BYTES].rpartition("\n")[0]
+        separator = max((*MARKS, *SPACINGS), key=lambda each: _fit(sample, each, names_image))
+        rows = list(_rows(text, separator))
+    except csv.Error as error:
+        raise DatasetError(f"{file} is not a table ({error}). Save it as CSV.") from None
+    width = _usual_width(rows[:SAMPLE_ROWS])
+    header, start = _header(rows[:SAMPLE_ROWS], width, names_image, {*map(word, stated)})
+    rows, width = rows[start:], len(header) if header else width
+    for row in rows:
+        if len(row) > width and separator not in MARKS:  # the last cell has spaces in it
+            row[width - 1 :] = [" ".join(row[width - 1 :])]
+        elif len(row) > width and any(row[width:]) and whole:
+            raise DatasetError(
+                f"A row of {file} has {len(row)} cells, where the others have {width}: "
+                f"{separator.join(row)[:80]}. Put quotes around a cell that holds a '{separator}'."
+            )
+    columns = [[row[i].strip() if i < len(row) else "" for row in rows] for i in range(width)]
+    kept = [i for i in range(width) if any(columns[i]) or (header and header[i].strip())]
+    return Table(file, header and [header[i].strip() for i in kept], [columns[i] for i in kept])
+
+
+def _start_of(file: Location) -> str:
+    data = file.read_start(SAMPLE_BYTES)
+    if len(data) == SAMPLE_BYTES:  # whole lines, and whole characters of UTF-16
+        data = data[: data.rfind(b"\n") // 2 * 2 if b"\0" in data else data.rfind(b"\n") + 1]
+    return decode_text(data)
+
+
+def _rows(text: str, separator: str) -> Iterator[list[str]]:
+    if separator in MARKS:
+        rows = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+        return (row for row in rows if any(row) and (row[0].strip() or "".join(row).strip()))
+    split = re.compile(separator).split
+    return (split(line) for line in map(str.strip, text.split("\n")) if line)
+
+
+def _fit(sample: str, separator: str, names_image: Callable[[str], bool]) -> tuple[float, ...]:
+    """Greater is better: the rows that name an image, then those of one width, then any split."""
+    rows = [row for row, _ in zip(_rows(sample, separator), range(SAMPLE_ROWS))]
+    naming = [row for row in rows if any(names_image(cell.strip()) for cell in row[:8])]
+    width = _usual_width(naming or rows)
+    even = sum(len(row) == width for row in naming or rows) / max(len(naming or rows), 1)
+    is_split = width > 1 and even > 0.5
+    return len(naming), is_split and separator in MARKS, is_split, round(even, 1)
+
+
+def _usual_width(rows: Sequence[list[str]]) -> int:
+    counts = collections.Counter(map(len, rows))
+    return max(counts, key=lambda width: (counts[width], width), default=0)
+
+
+def _header(
+    rows: list[list[str]], width: int, names_image: Callable[[str], bool], stated: set[str]
+) -> tuple[list[str] | None, int]:
+    """The header, if there is one, and the first row of data. Above them may stand titles."""
+    naming = (n for n, row in enumerate(rows) if any(names_image(cell.strip()) for cell in row))
+    first = next(naming, min(len(rows), 10))
+    filled = [sum(bool(cell.strip()) for cell in row) for row in rows[: first + 1]]
+    known = IMAGE_WORDS | LABEL_WORDS | {each for each in stated if not each.isdecimal()}
+    above = [
+        n for n in range(first) if filled[n] >= min(width, 2) and len(rows[n]) >= min(width, 2)
+    ]
+    named = [n for n in above if known & {*map(word, rows[n])} and not _has_file(rows[n])]
+    if named:
+        # A title may hold one of the words too, but it does not line up with the data.
+        best = max(
+            reversed(named),
+            key=lambda n: (len(rows[n]) == width, len(known & {*map(word, rows[n])})),
+        )
+        return [*rows[best], *[""] * (width - len(rows[best]))], best + 1
+    above = [n for n in above if len(rows[n]) == width]
+    for n in above[:1]:
+        data = rows[n + 1 :]
+        repeats = any(
+            cell in (row[i] for row in data if len(row) > i) for i, cell in enumerate(rows[n])
+        )
+        is_numbered = re.search(r"\d", rows[n][0]) or any(map(str.isdecimal, rows[n]))
+        if data and not (repeats or is_numbered or _has_file(rows[n])):
+            return rows[n], n + 1
+    return None, above[0] if above else first if first < len(rows) else 0
+
+
+def _has_file(row: Sequence[str]) -> bool:
+    return any(
+        cell.strip().rpartition(".")[2].lower() in EXTENSIONS and "." in cell for cell in row
+    )
+
+
+def _json_lines(file: Location, text: str) -> Table:
+    decode, records = json.JSONDecoder(parse_int=str, parse_float=str).decode, []
+    for number, line in enumerate(text.split("\n"), 1):
+        try:
+            records += [dict(decode(line))] if line.strip() else []
+        except (ValueError, TypeError, RecursionError) as error:
+            raise DatasetError(
+                f"{file}, line {number}, is not a JSON object ({first_line(error)}). Fix it."
+            ) from None
+    names = list(dict.fromkeys(key for record in records for key in record))
+    return Table(
+        file, names, [[_as_cell(record.get(name)) for record in records] for name in names]
+    )
+
+
+def _as_cell(value: Any) -> str:
+    return (
+        value.strip()
+        if isinstance(value, str)
+        else ""
+        if value is None
+        else json.dumps(value, ensure_ascii=False)
+    )

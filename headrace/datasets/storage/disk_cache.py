@@ -1,0 +1,101 @@
+"""Remote bytes on the local disk, shared by the processes of a machine.
+
+A shuffled epoch reads everything once, so evicting a dataset's own entries would gain nothing.
+What fits is kept, and only other datasets are evicted, the least recently opened first.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from headrace.datasets.decode import native
+from headrace.datasets.order import derive
+from headrace.datasets.storage.base import StorageError
+from headrace.datasets.storage.cache_folder import cache_folder, locked
+from headrace.files import write_text
+
+BLOCK = 4096
+LARGEST_RESERVATION = 32 << 20
+
+
+class DiskCache:
+    def __init__(self, dataset: str, limit: int | None) -> None:
+        self._root, self._limit = cache_folder() / "remote", limit
+        self._dataset = dataset
+        self._home = self._root / f"{derive(ascii(dataset)):016x}"
+        self._prefix = os.fsencode(self._home) + b"/"
+        self._reserved, self._process, self._is_full = 0, os.getpid(), False
+        self._lock = threading.Lock()
+        with contextlib.suppress(OSError):
+            os.utime(self._home)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DiskCache, (self._dataset, self._limit)
+
+    def has(self, name: str) -> bool:
+        return os.access(self._prefix + name.encode(), os.F_OK)
+
+    def read(self, parts: Sequence[tuple[str, int, int]]) -> list[Any]:
+        """For each (name, offset, size), a memoryview; or None if that entry is not here whole."""
+        found = native.read_spans(
+            [(self._prefix + name.encode(), at, size) for name, at, size in parts]
+        )
+        return [
+            None if isinstance(each, int) or len(each) != part[2] else each
+            for each, part in zip(found, parts)
+        ]
+
+    def write(self, name: str, data: Any) -> bool:
+        """Returns whether there was room. A full disk only ends the caching."""
+        partial = self._prefix + f".{name}.{os.getpid()}.{threading.get_ident()}".encode()
+        try:
+            if not self._take(-(-len(data) // BLOCK) * BLOCK):
+                return False
+            with open(partial, "wb", buffering=0) as file:
+                file.write(data)
+            os.replace(partial, self._prefix + name.encode())
+        except (OSError, StorageError):
+            self._is_full, self._reserved = True, 0
+            with contextlib.suppress(OSError):
+                os.unlink(partial)
+            return False
+        return True
+
+    def _take(self, size: int) -> bool:
+        if self._process != os.getpid():  # the parent's reservation is not ours to spend
+            self._reserved, self._process, self._lock = 0, os.getpid(), threading.Lock()
+        with self._lock:
+            if size > self._reserved and not self._is_full:
+                self._reserved += self._reserve(size)
+            if size > self._reserved:
+                self._is_full = True
+                return False
+            self._reserved -= size
+            return True
+
+    def _reserve(self, least: int) -> int:
+        """Each dataset's folder records what has been reserved in it."""
+        with locked(self._root):
+            self._home.mkdir(exist_ok=True)
+            used = {home: _recorded(home) for home in self._root.iterdir() if home.is_dir()}
+            limit = self._limit or (shutil.disk_usage(self._root).free + sum(used.values())) // 2
+            wanted = max(least, min(LARGEST_RESERVATION, limit // 32))
+            for home in sorted({*used} - {self._home}, key=lambda each: each.stat().st_mtime):
+                if sum(used.values()) + wanted > limit:
+                    shutil.rmtree(home, ignore_errors=True)
+                    del used[home]
+            granted = max(min(wanted, limit - sum(used.values())), 0)
+            write_text(self._home / "reserved", str(used[self._home] + granted))
+            return granted
+
+
+def _recorded(home: Path) -> int:
+    with contextlib.suppress(FileNotFoundError):
+        return int((home / "reserved").read_text())
+    return 0

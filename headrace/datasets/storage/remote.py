@@ -1,0 +1,212 @@
+"""Files in an object store or on the web, each held to the version that was first seen."""
+
+from __future__ import annotations
+
+import errno
+import functools
+import io
+import os
+import posixpath
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import IO, Any
+
+from headrace.datasets.order import derive
+from headrace.datasets.storage.base import (
+    WHOLE,
+    Entry,
+    FileChanged,
+    Listed,
+    Location,
+    Prefetch,
+    RangeStream,
+    Span,
+    Stat,
+    Storage,
+    StorageError,
+    os_error,
+)
+from headrace.datasets.storage.disk_cache import DiskCache
+from headrace.datasets.storage.prefetching import CONNECTIONS, Fetcher, merged
+from headrace.datasets.storage.stores import (
+    FOLDER,
+    AccessDenied,
+    Listing,
+    Object,
+    Store,
+    manifest_of,
+    open_store,
+)
+from headrace.datasets.storage.urls import without_secrets
+
+STREAM_BUFFER = 1 << 19
+LARGEST_FILE = 1 << 30
+
+
+def locate_url(url: str, cache_size: int | None) -> Location:
+    store, path = open_store(url)
+    folder, _, name = path.rpartition("/")
+    storage = RemoteStorage(store, DiskCache(without_secrets(url), cache_size), f"/{path}")
+    if "{" in name:  # WebDataset's shard-{000..009}.tar, which needs no listing
+        from braceexpand import braceexpand
+
+        storage.listings[f"/{folder}"] = dict.fromkeys(braceexpand(name))
+        return Location(storage, f"/{folder}")
+    return Location(storage, f"/{path}")
+
+
+class RemoteStorage(Storage):
+    is_remote = True
+
+    def __init__(self, store: Store, cache: DiskCache, root: str) -> None:
+        """`root` is the key that the user gave."""
+        self._store, self.cache, self._root = store, cache, root
+        self.listings: dict[str, Listing] = {}
+        self._objects: dict[str, Object | None] = {}
+        self._pending: dict[Span, Future[dict[Span, Any]]] = {}
+        self._process = os.getpid()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_pending": {}}
+
+    def describe(self, key: str) -> str:
+        return self._store.name + key.rstrip("/")
+
+    def scan(self, key: str) -> list[Entry]:
+        return [Listed(name, found == FOLDER) for name, found in self._listing(key).items()]
+
+    def stat(self, key: str) -> Stat | None:
+        if self._is_below_nothing(key):
+            return None
+        found = self._object(key)
+        if found and found != FOLDER:
+            return Stat(False, found.size, _version(found))
+        known = self.listings.get(posixpath.dirname(key))
+        listing = self._listing(key) if found or known is None or key == "/" else None
+        return Stat(True, 0, derive(ascii(sorted(listing))) >> 1) if listing else None
+
+    def has_ranges(self, key: str) -> bool:
+        return self._store.has_ranges(key[1:])
+
+    def open(self, key: str) -> IO[bytes]:
+        whole = self._sized(Span(key))
+        if whole is None:
+            raise os_error(errno.ENOENT, self.describe(key))
+        if whole.size <= STREAM_BUFFER or not self.has_ranges(key):
+            return io.BytesIO(self._get(key, 0, whole.size))
+        stream = RangeStream(lambda offset, size: self._get(key, offset, size), whole.size)
+        return io.BufferedReader(stream, STREAM_BUFFER)
+
+    def read(self, spans: Sequence[Span]) -> list[Any]:
+        sized = [self._sized(span) for span in spans]
+        wanted = [span for span in sized if span and 0 < span.size <= LARGEST_FILE]
+        pending = self._pending if self._process == os.getpid() else {}
+        found = {
+            span: request.result().get(span)
+            for span, request in zip(wanted, map(pending.get, wanted))
+            if request
+        }
+        rest = [span for span in wanted if found.get(span) is None]
+        found.update(
+            zip(rest, self.cache.read([(self._name(span), 0, span.size) for span in rest]))
+        )
+        runs = merged([span for span in rest if found[span] is None])
+        with ThreadPoolExecutor(CONNECTIONS) as pool:
+            for fetched in (pool.map if len(runs) > 1 else map)(self._fetch, runs):
+                found.update(fetched)
+        return [
+            found[span]
+            if span in found
+            else os_error(errno.EFBIG if span else errno.ENOENT, self.describe(asked.key))
+            if span is None or span.size
+            else memoryview(b"")
+            for span, asked in zip(sized, spans)
+        ]
+
+    def prefetch(self, upcoming: Iterable[Sequence[Span]]) -> Prefetch:
+        def wanted(span: Span) -> Span | None:
+            sized = self._sized(span)
+            is_needed = (
+                sized and 0 < sized.size <= LARGEST_FILE and not self.cache.has(self._name(sized))
+            )
+            return sized if is_needed else None
+
+        if self._process != os.getpid():
+            self._pending, self._process = {}, os.getpid()
+        return Fetcher(upcoming, wanted, self._fetch, self._pending)
+
+    def _is_below_nothing(self, key: str) -> bool:
+        """Whether a listing that is known already rules out one of the folders above it."""
+        above, name = posixpath.split(posixpath.dirname(key))
+        is_absent = bool(name) and name not in (self.listings.get(above) or [name])
+        return is_absent or (bool(name) and self._is_below_nothing(f"{above.rstrip('/')}/{name}"))
+
+    def _listing(self, key: str) -> Listing:
+        if key not in self.listings:
+            listing = manifest_of(self._store, key[1:]) if key == self._root else {}
+            try:
+                self.listings[key] = listing or self._store.list(key[1:])
+            except AccessDenied:
+                if f"{key}/".startswith(self._root.rstrip("/") + "/"):
+                    raise
+                return {}  # a key may be good for one folder only
+        return self.listings[key]
+
+    def _object(self, key: str) -> Object | None:
+        if key not in self._objects:
+            folder, name = posixpath.split(key)
+            listing = self.listings.get(folder)
+            if key in self.listings or not name:
+                return FOLDER if self.listings.get(key) or not name else None
+            is_absent = listing is not None and name not in listing
+            self._objects[key] = None if is_absent else (listing or {}).get(name) or self._head(key)
+        return self._objects[key]
+
+    def _head(self, key: str) -> Object | None:
+        try:
+            return self._store.head(key[1:])
+        except AccessDenied:  # as a key with no right to list gets for a folder
+            if self._listing(key):
+                return FOLDER
+            raise
+
+    def _sized(self, span: Span) -> Span | None:
+        found = self._object(span.key)
+        if found is None or found == FOLDER:
+            return None
+        if span.version and span.version != _version(found):
+            raise FileChanged.at(self.describe(span.key))
+        left = max(found.size - span.offset, 0)
+        return Span(span.key, span.offset, left if span.size == WHOLE else min(span.size, left))
+
+    def _name(self, span: Span) -> str:
+        return f"{derive(ascii(span.key), span.offset, self._objects[span.key]):016x}-{span.size}"
+
+    def _fetch(self, run: list[Span]) -> dict[Span, Any]:
+        start = run[0].offset
+        data = self._get(run[0].key, start, run[-1].offset + run[-1].size - start)
+        parts = {span: data[span.offset - start :][: span.size] for span in run}
+        for span, part in parts.items():
+            self.cache.write(self._name(span), part)
+        return parts
+
+    def _get(self, key: str, offset: int, size: int) -> Any:
+        known = self._objects[key]
+        assert known
+        is_whole = size == known.size or not self.has_ranges(key)
+        try:
+            data, found = self._store.get(key[1:], None if is_whole else (offset, offset + size))
+        except FileNotFoundError:
+            found = None
+        except StorageError:  # such as a range past the end of a file that has shrunk
+            if self._store.head(key[1:]) == known:
+                raise
+            found = None
+        if found != known:
+            raise FileChanged.at(self.describe(key))
+        return memoryview(data)[offset * is_whole :][:size]
+
+
+@functools.lru_cache(maxsize=4096)
+def _version(found: Object) -> int:
+    return derive(*found) >> 1

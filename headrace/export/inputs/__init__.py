@@ -1,0 +1,1 @@
+"""The samples that calibrate and verify an export."""

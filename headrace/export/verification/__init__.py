@@ -1,0 +1,1 @@
+"""Whether a candidate reproduces the original model."""

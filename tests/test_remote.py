@@ -1,0 +1,284 @@
+"""URLs and Parquet give the batches of the same files on disk."""
+
+import functools
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from datasets_for_tests import CLASSES, samples, write, write_folder, write_shards
+from runs_for_tests import (
+    HEADRACE,
+    assert_same_run,
+    finish,
+    has_reached,
+    launch,
+    read,
+    signal_at,
+    tiny,
+    wait_until,
+)
+from servers_for_tests import KEYS, Quiet, free_port, minio, proxy, serving, upload
+from test_user_code import epoch_of
+
+import headrace
+from headrace import HeadraceError, open_dataset
+from headrace.datasets.storage import stores
+
+pytest.importorskip("obstore")
+
+
+def write_parquet(folder, **counts):
+    datasets = pytest.importorskip("datasets")
+    features = datasets.Features(
+        img=datasets.Image(), label=datasets.ClassLabel(names=list(CLASSES))
+    )
+    for split, count in counts.items():
+        rows = [
+            {
+                "img": {"bytes": jpeg, "path": f"{key}.jpg"},
+                "label": -1 if split == "test" else label,
+            }
+            for key, label, jpeg in samples(split, count)
+        ]
+        file = write(Path(folder, "data", f"{split}-00000-of-00001.parquet"), b"")
+        datasets.Dataset.from_list(rows, features).to_parquet(file, batch_size=10)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def formats(photos, tmp_path_factory):
+    root = tmp_path_factory.mktemp("formats")
+    shutil.copytree(photos, root / "folder")
+    for format in ("webdataset", "tfrecord"):
+        headrace.pack(photos, root / f"packed-{format}", format=format, shard_size=20)
+        write_shards(root / format, format, (24, 24))
+    Path(shutil.make_archive(root / "photos", "zip", photos)).rename(
+        write(root / "zip/photos.zip", b"")
+    )
+    rows = [
+        (write(root / f"table/{key}.jpg", jpeg).name, CLASSES[label])
+        for key, label, jpeg in samples("train", 48)
+    ]
+    write(root / "table/labels.csv", "".join(f"{name},{label}\n" for name, label in rows))
+    write_parquet(root / "parquet", train=48, validation=21, test=5)
+    return root
+
+
+FORMATS = [
+    "folder",
+    "packed-webdataset",
+    "packed-tfrecord",
+    "webdataset",
+    "tfrecord",
+    "zip",
+    "table",
+    "parquet",
+]
+
+
+@pytest.fixture(scope="module")
+def endpoint(formats, tmp_path_factory):
+    if not shutil.which("minio"):
+        pytest.skip("needs MinIO, which .ci/run installs")
+    with minio(tmp_path_factory.mktemp("minio")) as address:
+        upload(address, formats, "sets")
+        yield address
+
+
+@pytest.fixture(autouse=True)
+def own_cache_and_keys(monkeypatch, tmp_path):
+    for name, value in {
+        **KEYS,
+        "HEADRACE_CACHE": str(tmp_path / "cache"),
+        "AWS_ENDPOINT_URL": "http://127.0.0.1:1",
+    }.items():
+        monkeypatch.setenv(name, value)
+
+
+@pytest.fixture
+def s3(endpoint, monkeypatch):
+    with proxy(endpoint) as server:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+        yield server
+
+
+def assert_same_batches(found, expected, **options):
+    torch.testing.assert_close(
+        epoch_of(found, workers=2, **options), epoch_of(expected, **options), atol=0, rtol=0
+    )
+
+
+def test_parquet_gives_the_folders_batches_whatever_the_cache_holds(formats, photos):
+    for settings in ({"cache_size": 1}, {}, {}):
+        source = open_dataset(formats / "parquet", **settings)
+        assert_same_batches(source, open_dataset(photos))
+    assert source.classes == list(CLASSES) and list(
+        headrace.check(formats / "parquet")["splits"]
+    ) == ["train", "validation"]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_format_gives_the_same_bits_from_s3_with_requests_failing(
+    formats, endpoint, format, monkeypatch
+):
+    with proxy(endpoint, failing=0.1) as server:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+        assert_same_batches(
+            open_dataset(f"s3://data/sets/{format}"), open_dataset(formats / format)
+        )
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_format_gives_the_same_bits_from_a_plain_web_server(formats, format):
+    with serving(functools.partial(Quiet, directory=formats)) as server:
+        assert_same_batches(open_dataset(f"{server.url}/{format}"), open_dataset(formats / format))
+
+
+def test_a_pack_opens_with_no_listing_and_a_second_epoch_asks_for_nothing(s3):
+    source = open_dataset("s3://data/sets/packed-webdataset")
+    assert [line for line in s3.requests if "list-type" in line] == [] and s3.sent < 60_000
+    epoch_of(source, workers=2)
+    s3.requests.clear()
+    epoch_of(source, workers=2, epoch=1)
+    assert s3.requests == []
+
+
+def test_the_cache_is_bounded_and_worker_processes_can_read(s3, formats):
+    source = open_dataset("s3://data/sets/folder", cache_size="40kB")
+    plain = headrace.get_preprocessing_pipeline(True, 16)
+    assert_same_batches(
+        source, open_dataset(formats / "folder"), pipeline=lambda image: plain(image)
+    )
+    assert 0 < sum(file.stat().st_size for file in Path("cache/remote").rglob("*-*")) <= 40_000
+
+
+def test_an_object_that_changes_is_an_error_and_never_a_corrupt_image(s3, endpoint, tmp_path):
+    url = upload(endpoint, write_folder(tmp_path / "set", train=40), "changing")
+    source = open_dataset(url, cache_size=1)
+    next(Path("set").rglob("*.jpg")).write_bytes(b"other")
+    upload(endpoint, "set", "changing")
+    with pytest.raises(HeadraceError, match="has changed"):
+        epoch_of(source, on_damage="skip")
+
+
+def test_each_fault_has_its_own_message(s3, monkeypatch):
+    monkeypatch.setitem(stores.RETRIES, "max_retries", 1)
+    for url, cause in (
+        ("s3://absent/x", "no bucket"),
+        ("s3://data/x", "does not exist"),
+        ("ftp://host/x", "cannot open"),
+    ):
+        with pytest.raises(HeadraceError, match=cause):
+            open_dataset(url)
+    for name, value, cause in (
+        ("AWS_SECRET_ACCESS_KEY", "wrong", "credentials"),
+        ("AWS_ENDPOINT_URL", f"http://127.0.0.1:{free_port()}", "Cannot reach"),
+    ):
+        monkeypatch.setenv(name, value)
+        with pytest.raises(HeadraceError, match=cause):
+            open_dataset("s3://data/sets/folder")
+
+
+def test_a_signed_urls_query_is_sent_and_never_kept(cli, formats):
+    with serving(functools.partial(Quiet, directory=formats)) as server:
+        outcome = cli("train", *tiny(f"{server.url}/packed-webdataset?signature=hunter2"))
+        missing = cli("check", f"{server.url}/absent?signature=hunter2", status=1)
+    assert all("signature=hunter2" in line for line in server.requests)
+    assert "hunter2" not in outcome.err + outcome.out + missing.err
+    assert not [
+        file for file in Path().rglob("*") if file.is_file() and b"hunter2" in file.read_bytes()
+    ]
+
+
+def test_a_hub_dataset_is_listed_by_its_api_and_held_to_one_commit(formats, monkeypatch):
+    class Hub(Quiet):
+        def do_GET(self):
+            path = self.path.partition("?")[0].replace("%2F", "/")
+            if not path.startswith("/api/"):
+                self.path = path.replace("/datasets/org/set/resolve/abc", "")
+                return super().do_GET()
+            folder = formats / "parquet" / path.partition("/tree/abc")[2].strip("/")
+            entries = [
+                {
+                    "type": "directory" if e.is_dir() else "file",
+                    "path": str(e.relative_to(formats / "parquet")),
+                    "size": e.stat().st_size,
+                    "oid": "1",
+                }
+                for e in (folder.iterdir() if folder.is_dir() else ())
+            ]
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(
+                json.dumps(
+                    entries if "/tree/" in path else {"id": "org/set", "sha": "abc"}
+                ).encode()
+            )
+
+    with serving(functools.partial(Hub, directory=formats / "parquet")) as server:
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.url)
+        assert_same_batches(
+            open_dataset("hf://datasets/org/set"), open_dataset(formats / "parquet")
+        )
+
+
+def test_a_remote_run_dir_resumes_on_a_machine_that_has_nothing(cli, s3, photos, monkeypatch):
+    cli("train", *tiny(photos, "whole"))
+    with monkeypatch.context() as patch:
+        signal_at(patch, 8)
+        assert (
+            "--run-dir s3://data/runs/a --resume"
+            in cli("train", *tiny(photos, "s3://data/runs/a"), status=143).err
+        )
+    shutil.rmtree("cache")
+    assert "already holds a run" in cli("train", *tiny(photos, "s3://data/runs/a"), status=1).err
+    assert_same_run(headrace.fit(run_dir="s3://data/runs/a", resume=True).path, "whole")
+    shutil.rmtree("cache")
+    assert (
+        headrace.load_model("s3://data/runs/a").evaluate()
+        == headrace.load_model("whole").evaluate()
+    )
+    assert (
+        len(
+            cli(
+                "predict", "--checkpoint", "whole", "s3://data/sets/folder/validation", "--json"
+            ).json["predictions"]
+        )
+        == 21
+    )
+
+
+@pytest.mark.slow
+def test_two_processes_from_a_failing_store_killed_and_resumed_end_as_the_local_run(
+    formats, endpoint
+):
+    def ranks(data, run_dir, **variables):
+        place = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        command = [
+            *HEADRACE,
+            "train",
+            *tiny(data, run_dir),
+            "--epochs",
+            12,
+            "--cache-size",
+            "20kB",
+            "--resume",
+        ]
+        return [launch(command, RANK=str(rank), **place, **variables) for rank in range(2)]
+
+    for process in ranks(formats / "packed-webdataset", "whole"):
+        finish(process)
+    with proxy(endpoint, failing=0.05) as server:
+        processes = ranks("s3://data/sets/packed-webdataset", "run", AWS_ENDPOINT_URL=server.url)
+        wait_until(lambda: has_reached("run", 9), processes[0])
+        for process in processes:
+            process.kill()
+            process.communicate()
+        assert read("run")["step"] < 36
+        for process in ranks(
+            "s3://data/sets/packed-webdataset", "run", AWS_ENDPOINT_URL=server.url
+        ):
+            finish(process)
+    assert_same_run("run", "whole")
