@@ -21,6 +21,7 @@ from PIL import Image
 import headrace
 from headrace.datasets.sources.formats import shards, tars
 from headrace.datasets.sources.index import Rows
+from headrace.datasets.storage import locate
 
 SHARDS = 1300
 MANY = 14_000_000
@@ -90,7 +91,10 @@ def megabytes() -> float:
 def memory(work: Path) -> None:
     kind = shards.ShardFormat(**{**vars(tars.WEBDATASET), "scan": repeated_rows})
     os.environ["HEADRACE_CACHE"] = str(work / "large")
-    sources = [headrace.open_dataset(work / "50"), shards.find_shards(kind, work / "5")["train"]()]
+    sources = [
+        headrace.open_dataset(work / "50"),
+        shards.find_shards(kind, locate(work / "5"))["train"](),
+    ]
     size = sum(file.stat().st_size for file in (work / "large").rglob("*") if file.is_file())
     print(f"\n{len(sources[1]):,} samples: the index takes {size / 1e6:.0f} MB in the cache.\n")
     print("| Workers | Memory beyond a small set's, MB |\n|---|--:|")

@@ -3,6 +3,6 @@
 set -euo pipefail
 source "$(dirname "$0")/setup.sh"
 system_packages gcc libjpeg-dev libjpeg-turbo-progs
-HEADRACE_REQUIRE_KERNEL=1 set_up test,export,openvino,tensorboard,wandb
+HEADRACE_REQUIRE_KERNEL=1 set_up test,all
 cd "$ROOT"
-python -m pytest -q "$@"
+OMP_NUM_THREADS=1 python -m pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile "$@"
