@@ -118,16 +118,14 @@ def main() -> None:
         folders, parquet = (
             [epoch(path, n)["seconds"] for n in (0, 1)] for path in (few, work / "train.parquet")
         )
+    speeds = " and ".join(f"{f / p:.0%}" for f, p in zip(folders, parquet))
     figures = {
         "From opening to the first batch": f"{paced['first']:.2f} s",
-        f"Waiting, for a consumer of {CONSUMER_RATE} images/s in the first epoch": "
-        f"f"{paced['waiting']:.1%}",
+        "A consumer of 500 images/s waits, in the first epoch": f"{paced['waiting']:.1%}",
         "CPU time in that epoch, over local files": f"{paced['cpu'] / local['cpu']:.2f}×",
         "A cached epoch's speed, over local files": f"{local['seconds'] / cached['seconds']:.0%}",
         "Bytes fetched per epoch, with a cache of a tenth": f"{sent.value / size:.2f}× the set",
-        "Local Parquet's speed over folders', first and later epochs": " and ".join(
-            f"{f / p:.0%}" for f, p in zip(folders, parquet)
-        ),
+        "Local Parquet's speed over folders', first and later epochs": speeds,
     }
     print(
         "| Measure | Result |\n|---|--:|", *(f"| {k} | {v} |" for k, v in figures.items()), sep="\n"

@@ -12,7 +12,7 @@ from datasets_for_tests import (
     contents,
     write,
 )
-from test_shards import Trap
+from test_shards import Trap, tar_of
 
 import headrace
 from headrace import HeadraceError, open_dataset

@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 from headrace.datasets.storage.base import StorageError
 from headrace.errors import HeadraceError
 
-Method = TypeVar("Method", bound=Callable[..., Any])
+Method = TypeVar("Method", bound="Callable[..., Any]")
 
 _FIRST_PROCESS = os.getpid()
 
