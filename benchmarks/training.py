@@ -66,6 +66,12 @@ def with_headrace(
         if done.returncode or "(native kernel" not in done.stderr:
             sys.exit(done.stderr)
         lines = Path(run, "metrics.jsonl").read_text().splitlines()[1:]
+    waits = [json.loads(line)["data_wait"] for line in lines]
+    print(
+        f"With {data[0]}, the share of time spent waiting for data was "
+        f"{sum(waits) / len(waits):.1%}.",
+        file=sys.stderr,
+    )
     return len(lines) / sum(1 / json.loads(line)["images_per_second"] for line in lines)
 
 

@@ -184,9 +184,14 @@ def test_each_fault_has_its_own_message(s3, monkeypatch):
 def test_a_signed_urls_query_is_sent_and_never_kept(cli, formats):
     with serving(functools.partial(Quiet, directory=formats)) as server:
         outcome = cli("train", *tiny(f"{server.url}/packed-webdataset?signature=hunter2"))
+        again = ["--data-path", f"{server.url}/webdataset?signature=hunter2"]
+        others = [
+            cli("validate", "--checkpoint", "run", *again, "--report"),
+            cli("train", *again, "--dry-run"),
+        ]
         missing = cli("check", f"{server.url}/absent?signature=hunter2", status=1)
     assert all("signature=hunter2" in line for line in server.requests)
-    assert "hunter2" not in outcome.err + outcome.out + missing.err
+    assert not any("hunter2" in each.err + each.out for each in (outcome, missing, *others))
     assert not [
         file for file in Path().rglob("*") if file.is_file() and b"hunter2" in file.read_bytes()
     ]

@@ -11,9 +11,9 @@ from headrace.api.settings import combine_with_weights
 from headrace.config.recipes import layers_of, stated_in
 from headrace.config.settings import FIELDS, Config
 from headrace.config.values import parse_settings
-from headrace.datasets.storage.urls import is_url
 from headrace.errors import SettingsError
 from headrace.train.request import Request
+from headrace.urls import is_url
 
 Recipe = Union[str, "os.PathLike[str]", Config, None]
 

@@ -55,7 +55,7 @@ def dataset_for(trained: Trained, stated: Mapping[str, Any]) -> factory.Dataset:
                 "run. Leave that out."
             )
         raise DatasetError(
-            f"{trained.config.data_path} has changed since the run, so its held-out images cannot "
+            f"{dataset.path} has changed since the run, so its held-out images cannot "
             "be told from those it trained on. Restore it, or give other images as --data-path."
         )
     return dataset
@@ -71,7 +71,7 @@ def default_split(trained: Trained, dataset: factory.Dataset, stated: Mapping[st
     if "validation" in dataset.splits or "data_path" not in stated:
         return "validation"
     seen = ", even images that the run trained on" if trained.dataset else ""
-    log.info(f"{dataset.spec.data_path} has no validation split, so all of it is scored{seen}.")
+    log.info(f"{dataset.path} has no validation split, so all of it is scored{seen}.")
     return "train"
 
 
@@ -152,7 +152,7 @@ def _another_dataset(trained: Trained, stated: Mapping[str, Any]) -> factory.Dat
             dataset = factory.open_data(replace(plain, **inherited))
             dataset.split(dataset.splits[-1])
             listed = ", ".join(f"{name} {value}" for name, value in inherited.items())
-            log.info(f"Reading {plain.data_path} with the run's {listed}.")
+            log.info(f"Reading {dataset.path} with the run's {listed}.")
             return dataset
     return factory.open_data(plain)
 

@@ -64,6 +64,10 @@ def validate(
 
 def _chose_epoch(trained: Trained, dataset: Dataset, split: str) -> bool:
     config = trained.config
-    was_picked = config.validation_mode == "during" and config.epochs > 1 and not trained.is_latest
+    was_picked = (
+        config.validation_mode == "during"
+        and config.epochs + config.linear_probe > 1
+        and not trained.is_latest
+    )
     is_validation = split == "validation" or (split == "test" and dataset.test_is_validation)
     return was_picked and is_validation and splits.has_training_set(trained, dataset)

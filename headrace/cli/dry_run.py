@@ -16,6 +16,7 @@ from headrace.datasets.sources.metadata import read_metadata
 from headrace.datasets.storage import locate
 from headrace.datasets.transforms.presets import make_plan
 from headrace.train.request import Request
+from headrace.urls import is_url
 
 
 def dry_run(request: Request, show: bool) -> dict[str, Any]:
@@ -56,9 +57,8 @@ def dry_run(request: Request, show: bool) -> dict[str, Any]:
 
 def _plan(config: Config, split: str, augment: bool) -> str:
     """If the dataset happens to be there, its metadata shows what would be stripped."""
-    applied = (
-        read_metadata(locate(config.data_path), split).applied_steps if config.data_path else ()
-    )
+    is_local = config.data_path and not is_url(config.data_path)
+    applied = read_metadata(locate(str(config.data_path)), split).applied_steps if is_local else ()
     on_host = config.normalizes_on_host or config.normalization_location == "none"
     device = "" if on_host else f"\ndevice   Normalize({config.mean}, {config.std})"
     return f"{make_plan(config.spec(PreprocessingSpec), augment, applied)}{device}"

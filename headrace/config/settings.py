@@ -17,6 +17,7 @@ from headrace.config.sections.prediction import PredictionSpec
 from headrace.config.sections.preprocessing import PreprocessingSettings
 from headrace.config.sections.run import RunSpec
 from headrace.config.sections.schedule import ScheduleSpec
+from headrace.urls import without_secrets
 
 FORMAT_VERSION = 2
 
@@ -59,8 +60,11 @@ class Config(
         return kind(**{name: value for name, value in values.items() if value is not None})
 
     def as_dict(self) -> dict[str, Any]:
-        """Plain values, fit for YAML, JSON and checkpoints."""
-        return {k: list(v) if isinstance(v, tuple) else v for k, v in vars(self).items()}
+        """Plain values, fit for YAML, JSON and checkpoints. A URL loses its secrets."""
+        texts = {k: without_secrets(v) for k, v in vars(self).items() if isinstance(v, str)}
+        return {
+            k: list(v) if isinstance(v, tuple) else texts.get(k, v) for k, v in vars(self).items()
+        }
 
 
 def names_in(spec: Any) -> list[str]:

@@ -47,7 +47,7 @@ class Dataset:
         """`synthetic_shape` is the number of images in a host call, and their side."""
         if spec.fold and not spec.folds:
             raise SettingsError("fold picks one of the folds, and folds is not set. Set that too.")
-        self.spec, self._path = spec, without_secrets(spec.data_path or spec.data)
+        self.spec, self.path = spec, without_secrets(spec.data_path or spec.data)
         self._given = spec
         self._adopted: dict[str, Any] = {}
         self._stored: dict[str, Source] = {}
@@ -139,7 +139,7 @@ class Dataset:
 
     def _open(self, name: str) -> Source:
         if name not in self._stored:
-            source = open_split(self._openers, name, self._path)
+            source = open_split(self._openers, name, self.path)
             self._adopted = {
                 n: v
                 for n, v in source.stated_pixels.items()

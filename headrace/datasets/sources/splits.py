@@ -46,7 +46,7 @@ def is_split_name(name: str) -> bool:
 def is_generic(name: str) -> bool:
     """Whether a folder's name says only that it holds images, and not what they show."""
     words = re.findall("[a-z]+", name.lower())
-    is_part = "images" in words or "part" in words
+    is_part = "images" in words or bool(re.search(r"(?i)part[-_ ]?\d", name))
     return bool(words) and (is_part or all(w in SPLIT_WORDS or w in GENERIC_WORDS for w in words))
 
 

@@ -17,9 +17,9 @@ from headrace.datasets.storage.base import (
     StorageError,
 )
 from headrace.datasets.storage.local import LOCAL
-from headrace.datasets.storage.urls import is_url, without_secrets
 from headrace.datasets.storage.zips import ZipStorage
 from headrace.errors import DatasetError
+from headrace.urls import is_url, without_secrets
 
 __all__ = [
     "LOCAL",

@@ -8,8 +8,8 @@ from pathlib import Path
 from headrace.datasets.order import derive
 from headrace.datasets.storage.cache_folder import cache_folder
 from headrace.datasets.storage.stores import open_store
-from headrace.datasets.storage.urls import without_secrets
 from headrace.files import replacing
+from headrace.urls import without_secrets
 
 
 class Mirror:

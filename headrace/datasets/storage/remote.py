@@ -37,7 +37,7 @@ from headrace.datasets.storage.stores import (
     manifest_of,
     open_store,
 )
-from headrace.datasets.storage.urls import without_secrets
+from headrace.urls import without_secrets
 
 STREAM_BUFFER = 1 << 19
 LARGEST_FILE = 1 << 30

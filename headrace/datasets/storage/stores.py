@@ -14,9 +14,9 @@ from urllib.parse import quote, unquote, urlsplit
 
 from headrace.datasets.storage.base import StorageError
 from headrace.datasets.storage.relay import fork_safe
-from headrace.datasets.storage.urls import without_secrets
 from headrace.errors import DatasetError
 from headrace.extras import import_extra
+from headrace.urls import without_secrets
 
 RETRIES = {
     "max_retries": 8,

@@ -121,13 +121,15 @@ def _companions(scan: Scan) -> dict[int, int]:
             named[FOLDER.sub("/*", SUFFIX.sub("", stem)), scan.sizes[row].tobytes()].append(
                 (is_marked, row)
             )
-    found: dict[int, int] = {}
+    pairs: dict[int, int] = {}
+    certain = set()
     for members in (each for each in named.values() if len(each) > 1):
         is_marked, photo = min(members, key=lambda m: (m[0], -len(np.unique(scan.luma[m[1]]))))
-        for marked, row in members:
-            if row != photo and not is_marked and (marked or _is_flat(scan.luma[row])):
-                found[row] = photo
-    return found
+        others = [] if is_marked else [member for member in members if member[1] != photo]
+        pairs.update((row, photo) for _, row in others)
+        certain.update(row for marked, row in others if marked or _is_flat(scan.luma[row]))
+    # Where most namesakes are plainly masks, so are the intricate ones.
+    return pairs if 2 * len(certain) > len(pairs) else {row: pairs[row] for row in sorted(certain)}
 
 
 def _is_flat(luma: np.ndarray) -> bool:

@@ -28,7 +28,9 @@ def render(evidence: Evidence) -> str:
         examples.mistakes(evidence),
         examples.heat_maps(evidence),
         examples.suspects(evidence),
-        curves.training(evidence.metrics),
+        curves.training(evidence.metrics)
+        if evidence.metrics and evidence.metrics[-1]["step"]
+        else "",
         pages.details("Settings", pages.preformatted(to_yaml(config))),
     )
 
