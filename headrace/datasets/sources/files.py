@@ -57,10 +57,14 @@ class FileSource(Source):
         return self._index.boxes(index)
 
     def read(self, indices: np.ndarray) -> list[Any]:
-        return as_stored(self._folder.read_files(map(self._file, indices.tolist())))
+        return as_stored(self._folder.read_files(self._files(indices)))
 
     def prefetch(self, upcoming: Iterable[np.ndarray]) -> Prefetch:
-        return self._folder.prefetch_files(map(self._file, each.tolist()) for each in upcoming)
+        return self._folder.prefetch_files(map(self._files, upcoming))
+
+    def _files(self, indices: np.ndarray) -> list[bytes]:
+        names, mark = self._index.names(indices), ID_MARK.encode()
+        return [name.partition(mark)[0] for name in names] if names and mark in names[0] else names
 
     def _file(self, index: int) -> str:
         return os.fsdecode(self._index.name(index)).partition(ID_MARK)[0]

@@ -93,6 +93,12 @@ class Index:
         start = self._name_ends[index - 1] if index else 0
         return self._names[start : self._name_ends[index]].tobytes()
 
+    def names(self, indices: np.ndarray) -> list[bytes]:
+        starts, text = self._name_ends[indices - 1] * (indices > 0), self._names.data
+        return [
+            bytes(text[a:b]) for a, b in zip(starts.tolist(), self._name_ends[indices].tolist())
+        ]
+
     def boxes(self, index: int) -> np.ndarray:
         if not len(self._box_ends):
             return self._boxes.reshape(0, 4)

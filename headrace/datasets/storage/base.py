@@ -109,6 +109,10 @@ class Storage:
         """For each span, a memoryview or an OSError. A file that ends early gives fewer bytes."""
         raise NotImplementedError
 
+    def read_files(self, folder: str, names: Iterable[bytes]) -> list[Any]:
+        """As `read`, for whole files by their encoded paths from `folder`."""
+        return self.read(_whole_files(folder, names))
+
     def open(self, key: str) -> IO[bytes]:
         """A buffered, seekable stream."""
         raise NotImplementedError
@@ -224,16 +228,17 @@ class Location:
             raise found
         return bytes(found)
 
-    def read_files(self, names: Iterable[str]) -> list[Any]:
+    def read_files(self, names: Iterable[bytes]) -> list[Any]:
         """For each path below this folder, a memoryview or an OSError, all in one request."""
-        return self.storage.read(self._spans(names))
+        return self.storage.read_files(self.key, names)
 
-    def prefetch_files(self, upcoming: Iterable[Iterable[str]]) -> Prefetch:
-        return self.storage.prefetch(map(self._spans, upcoming))
+    def prefetch_files(self, upcoming: Iterable[Iterable[bytes]]) -> Prefetch:
+        return self.storage.prefetch(_whole_files(self.key, names) for names in upcoming)
 
-    def _spans(self, names: Iterable[str]) -> list[Span]:
-        prefix = self.key.rstrip("/") + "/"
-        return [Span(name if name.startswith("/") else prefix + name) for name in names]
+
+def _whole_files(folder: str, names: Iterable[bytes]) -> list[Span]:
+    prefix = folder.rstrip("/") + "/"
+    return [Span(prefix + os.fsdecode(name)) for name in names]
 
 
 class RangeStream(io.RawIOBase):

@@ -5,13 +5,13 @@ from __future__ import annotations
 import errno
 import os
 import stat
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 from headrace.datasets.decode import native
-from headrace.datasets.storage.base import Entry, FileChanged, Span, Stat, Storage, os_error
+from headrace.datasets.storage.base import WHOLE, Entry, FileChanged, Span, Stat, Storage, os_error
 
 ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 
@@ -44,6 +44,11 @@ class LocalStorage(Storage):
             if now and now.version != version:
                 raise FileChanged.at(key)
         return [os_error(x, s.key) if isinstance(x, int) else x for s, x in zip(spans, found)]
+
+    def read_files(self, folder: str, names: Iterable[bytes]) -> list[Any]:
+        prefix = os.fsencode(folder) + b"/"
+        found = native.read_spans([(prefix + name, 0, WHOLE) for name in names])
+        return [os_error(each) if type(each) is int else each for each in found]
 
     def open(self, key: str) -> IO[bytes]:
         return open(key, "rb")
