@@ -147,6 +147,13 @@ def test_the_loading_process_leaves_a_stop_to_the_trainer_and_its_death_is_expla
             epoch_of(loader, 2)
 
 
+def test_the_loader_needs_no_fork_server_which_a_sigterm_to_the_group_would_end(poptorch, config):
+    with headrace.get_data(config, options(poptorch)) as loader:
+        next(iter(loader))
+    asked = poptorch._loader.created[0].async_options["sharing_strategy"]
+    assert asked == poptorch.SharingStrategy.SharedMemory
+
+
 def test_too_little_shared_memory_is_found_first(poptorch, config, monkeypatch):
     usage = collections.namedtuple("usage", "free")(1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)

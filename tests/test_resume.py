@@ -27,6 +27,7 @@ from runs_for_tests import (
     wait_until,
 )
 
+from headrace.backends.optimizers import load_optimizer_state
 from headrace.datasets.sources.files import FileSource
 from headrace.datasets.sources.pixel_range import FIRST_PROBES
 
@@ -253,3 +254,13 @@ def test_sigkill_at_random_moments_some_during_a_save(photos):
     assert_same_run("killed", "whole")
     steps = [line["step"] for line in metrics_of("killed")]
     assert steps == sorted(set(steps))
+
+
+def test_a_fused_optimizers_step_counts_follow_its_parameters_to_their_device():
+    """torch 2.0 moves them only if the loaded group says that it is fused, as this one does not."""
+    parameter = torch.nn.Parameter(torch.zeros(2, device="meta"))
+    optimizer = torch.optim.Adam([parameter])
+    optimizer.defaults["fused"] = True
+    state = {"step": torch.tensor(3.0), "exp_avg": torch.ones(2), "exp_avg_sq": torch.ones(2)}
+    load_optimizer_state(optimizer, {"optimizer": {0: state}})
+    assert optimizer.state[parameter]["step"].device == parameter.device

@@ -127,7 +127,12 @@ class IpuLoader(BaseLoader):
         buffers = 3 if rows * size <= PREFETCH_BYTES else 2
         ahead = 2 if self._workers * rebatch * size <= PREFETCH_BYTES else 1
         _require_shared_memory((buffers * rows + self._workers * ahead * rebatch) * size)
-        arguments = {"mode": modes.Async, "async_options": {"buffer_size": buffers}}
+        # The default's fork server stays in our process group, and a SIGTERM to that would end it.
+        spawned = sdk.load().SharingStrategy.SharedMemory
+        arguments = {
+            "mode": modes.Async,
+            "async_options": {"buffer_size": buffers, "sharing_strategy": spawned},
+        }
         if rows > 1:
             arguments.update(mode=modes.AsyncRebatched, rebatched_worker_size=rebatch)
         if self._workers:  # forked from PopTorch's fresh process, and not each importing torch

@@ -16,6 +16,7 @@ from ._options import (
     Options,
     OutputMode,
     ReductionType,
+    SharingStrategy,
     TensorLocationSettings,
 )
 
@@ -30,6 +31,7 @@ __all__ = [
     "OutputMode",
     "PoplarExecutor",
     "ReductionType",
+    "SharingStrategy",
     "TensorLocationSettings",
     "identity_loss",
     "inferenceModel",

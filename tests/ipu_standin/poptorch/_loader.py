@@ -69,7 +69,7 @@ class DataLoader:
             persistent_workers=persistent_workers,
             **kwargs,
         )
-        self.process = None
+        self.process, self.async_options = None, async_options
         created.append(self)
         if mode != DataLoaderMode.Sync:
             self._start(rebatch, drop_last)

@@ -5,6 +5,9 @@ import os
 import torch
 
 DataLoaderMode = enum.IntEnum("DataLoaderMode", "Sync Async AsyncRebatched", start=0)
+SharingStrategy = enum.IntEnum(
+    "SharingStrategy", "SharedMemory FileSystem Fork ForkServer", start=0
+)
 OutputMode = enum.IntEnum("OutputMode", "Final EveryN All Sum Default", start=0)
 ReductionType = enum.IntEnum("ReductionType", "Sum Mean NoReduction", start=0)
 ConnectionType = enum.IntEnum("ConnectionType", "Always OnDemand Never", start=0)
