@@ -1,4 +1,4 @@
-"""Apache TVM, compiled for this processor with its default schedules."""
+"""Apache TVM, compiled for this processor."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace.export.runtimes import ONNX_FILE, Runner, Workshop
+from headrace.export.runtimes.tvm_schedules import scheduled
 
 FILE = "tvm.so"
 
@@ -17,7 +18,7 @@ def build(workshop: Workshop) -> None:
     import tvm
     from tvm.relax.frontend.onnx import from_onnx
 
-    module = from_onnx(onnx.load(workshop.folder / ONNX_FILE))
+    module = scheduled(from_onnx(onnx.load(workshop.folder / ONNX_FILE)))
     target = tvm.target.Target({"kind": "llvm", "mcpu": tvm.target.codegen.llvm_get_system_cpu()})
     tvm.compile(module, target=target).export_library(str(workshop.folder / FILE))
 
