@@ -2,6 +2,7 @@ import contextlib
 import io
 import json
 import os
+import signal
 from dataclasses import dataclass
 
 import hypothesis
@@ -17,6 +18,12 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["HEADRACE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def hearing_hang_ups():
+    """A run rightly ignores SIGHUP under nohup, which is how the tests may have been started."""
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 @pytest.fixture(autouse=True)

@@ -25,8 +25,8 @@ from datasets_for_tests import (
     write_webdataset,
 )
 from PIL import Image
+from test_cifar import cifar_files
 from test_settings import MANY
-from test_shards import cifar_files
 from tfrecord import TFRecordWriter
 
 import headrace

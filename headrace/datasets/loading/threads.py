@@ -60,7 +60,9 @@ def fill_with_threads(
     pixels = sum(view.height * view.width for view in stream.plan.views)
     chunk_size = chunk_size or min(max(CHUNK_PIXELS // pixels, 16), 128)
     affordable = max(PREFETCH_BYTES // (chunk_size * sample_bytes(stream)), 1)
-    ahead = min(affordable, max(PREFETCH_CHUNKS, 4 * workers)) if workers else 0
+    # A remote source fetches ahead by itself, and what is read beyond that is fetched twice.
+    wanted = 4 * workers if stream.source.is_remote else max(PREFETCH_CHUNKS, 4 * workers)
+    ahead = min(affordable, wanted) if workers else 0
     chunks = _cut(stream, requests, chunk_size, pool)
     queue: collections.deque[_Chunk] = collections.deque()
     worker_pool = _WorkerPool(stream, epoch, workers, chunk_size)
@@ -164,7 +166,8 @@ class _WorkerPool:
         self._file_bytes = max(
             size // len(stored[:: len(stored) // 8 + 1]), self._file_bytes * 7 // 8, 1
         )
-        if self._decoders and (self._reach or waited > SLOW_READ_SECONDS * len(stored)):
+        is_slow = self._reach or waited > SLOW_READ_SECONDS * len(stored)
+        if self._decoders and is_slow and not self._stream.source.is_remote:
             with self._lock:
                 self._reach = PREFETCH_BYTES // (self._file_bytes * self._chunk_size)
                 self._read_ahead()

@@ -100,7 +100,7 @@ class Fetcher(Prefetch):
             for run in (
                 ()
                 if self._is_closed
-                else merged([s for s in group if s and s not in self._pending])
+                else merged([s for s in group[self._owed :] if s and s not in self._pending])
             ):
                 self._pending.update(
                     dict.fromkeys(run, self._pool.submit(self._fetch_unless_closed, run))
