@@ -14,6 +14,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
 from headrace.datasets.loading.batches import Batch, Request, even_slices
@@ -114,6 +115,9 @@ class _WorkerPool:
         self._file_bytes = 0  # of a typical recent sample
         self._dismissed = False
         self._process = os.getpid()
+        # glibc keeps freed memory up to twice the largest block that it has seen freed. Without
+        # this one, it would return each chunk's files to the system, and fault them in again.
+        np.empty(READ_BYTES, np.uint8)
 
     def start(self, chunk: _Chunk) -> _Chunk:
         with self._lock:
