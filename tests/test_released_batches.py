@@ -86,13 +86,14 @@ def test_each_policy_and_crop_gives_the_released_batches(name):
     assert settings_digest(name) == released(f"settings: {name}")
 
 
-def test_a_released_run_with_a_holdout_resumes_to_the_released_weights(cli):
+@pytest.mark.parametrize("recipe", ["", "--config finetune --data-path photos"])
+def test_a_released_run_with_a_holdout_resumes_to_the_released_weights(cli, recipe):
     shutil.copytree(PHOTOS, "photos")
     shutil.copytree(SAVED / "unusual_v1", "photos", dirs_exist_ok=True)
     shutil.copytree(SAVED / "holdout_run_v1", "run")
     assert read("run")["step"] == 6  # of four updates an epoch
 
-    cli("train", "--run-dir", "run", "--resume")
+    cli("train", *recipe.split(), "--run-dir", "run", "--resume")
 
     expected = torch.load(SAVED / "holdout_run_v1_finished.pt", weights_only=True)
     # Processors round differently. Another batch or another average moves a weight by over 1e-3.
