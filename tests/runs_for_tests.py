@@ -113,7 +113,7 @@ def program_for(model, config, classes):
 def flat(value, name=""):
     """Nested scores as one dictionary, which pytest.approx can compare."""
     if not isinstance(value, (dict, list)):
-        return {name: value}
+        return {name: value} if isinstance(value, (int, float)) else {f"{name}: {value}": 0}
     items = value.items() if isinstance(value, dict) else enumerate(value)
     return {k: v for key, inner in items for k, v in flat(inner, f"{name}/{key}").items()}
 

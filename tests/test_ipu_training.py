@@ -225,7 +225,9 @@ def test_a_scaled_down_recipe_trains_validates_saves_and_resumes(cli, photos, re
     settings.update(smaller, epochs=2, lr=0.01, workers=0, data="auto", data_path=photos)
     settings.update(use_bbox_info=False, device="ipu")
     command = "train", "--config", recipe, *flags(**settings), "--json"
-    whole = cli(*command, "--run-dir", "whole").json
+    outcome = cli(*command, "--run-dir", "whole")
+    whole = outcome.json
+    assert Path("whole/report.html").exists(), outcome.err
     assert (whole["steps"], whole["validation"]["samples"]) == (2, 21)
     shutil.copytree("whole", "resumed")
     rewind("resumed", 1)

@@ -97,7 +97,8 @@ class IpuDevice(Device):
         return self.cluster.size == 1 and not self._is_running
 
     def collect(self) -> None:
-        self._phase.collect()
+        if self._training:  # after the last phase, the model has the weights already
+            self._training.collect()
 
     def weights(self) -> dict[str, torch.Tensor]:
         self.collect()
