@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -50,6 +51,8 @@ class Training:
         # The fresh state's other half holds this program's rate and loss scale. The saved run's
         # would silently replace them.
         fresh, saved = self._optimizer.state_dict(), state["ipu_optimizer"]
+        names = {_stored_name(name): name for name in fresh["ipu_state"]}
+        saved = {names.get(name, name): tensor for name, tensor in saved.items()}
         if _forms(fresh["ipu_state"]) != _forms(saved):  # PopTorch copies the bytes unchecked
             log.warning(
                 "The optimizer state is for another IPU program, so the optimizer restarts."
@@ -60,7 +63,9 @@ class Training:
 
     def state(self) -> dict[str, Any]:
         tensors = self._optimizer.state_dict()["ipu_state"]
-        return {"ipu_optimizer": {name: tensor.clone() for name, tensor in tensors.items()}}
+        return {
+            "ipu_optimizer": {_stored_name(name): each.clone() for name, each in tensors.items()}
+        }
 
     def inputs(self, epoch: int, start: int) -> Iterator[tuple[torch.Tensor, ...]]:
         c = self._config
@@ -117,6 +122,11 @@ class Training:
         size = self._config.micro_batch_size
         starts = [start for span in self.loader.layout.spans(position) for start in span[::size]]
         return torch.cat([self._mixing.sample(epoch, start, size, images) for start in starts])
+
+
+def _stored_name(name: str) -> str:
+    """PopTorch names state by its parameter's path in our wrappers. Checkpoints keep one path."""
+    return re.sub(r"program\.(objective|classifier)\.model\.", "objective.classifier.model.", name)
 
 
 def _forms(tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
