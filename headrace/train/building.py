@@ -121,4 +121,5 @@ def restore_objective(objective: Objective, saved: Mapping[str, Any]) -> None:
             f"Cannot resume with another objective: its state differs in {some_of(differing, 3)}. "
             "Give `fit` the objective that the run began with."
         )
-    objective.load_state_dict(saved, strict=False)
+    # Whole, because torch 2.0's batch norm zeroes a counter that is left out.
+    objective.load_state_dict({**objective.state_dict(), **saved})
