@@ -122,7 +122,7 @@ def _companions(scan: Scan) -> dict[int, int]:
                 (is_marked, row)
             )
     pairs: dict[int, int] = {}
-    certain = set()
+    certain: set[int] = set()
     for members in (each for each in named.values() if len(each) > 1):
         is_marked, photo = min(members, key=lambda m: (m[0], -len(np.unique(scan.luma[m[1]]))))
         others = [] if is_marked else [member for member in members if member[1] != photo]
