@@ -14,6 +14,8 @@ from headrace.errors import HeadraceError, first_line
 if TYPE_CHECKING:
     from headrace.datasets.storage import Location
 
+MAX_TEXT_BYTES = 2_000_000_000
+
 
 def user_path(path: str | os.PathLike[str]) -> Path:
     """With ~ expanded as a shell does it. `Path.expanduser` raises for `~x` if x is no user."""
@@ -21,21 +23,25 @@ def user_path(path: str | os.PathLike[str]) -> Path:
 
 
 def read_text(
-    path: Path | Location, error: type[HeadraceError], most_bytes: int | None = None
+    path: Path | Location, error: type[HeadraceError], most_bytes: int = MAX_TEXT_BYTES
 ) -> str:
+    data = bytearray()
     try:
         with path.open("rb") if isinstance(path, Path) else path.open() as file:
-            data = file.read(-1 if most_bytes is None else most_bytes + 1)
+            size = path.stat().st_size if isinstance(path, Path) else path.size()
+            # In pieces: a pipe has no size, and read(n) takes n bytes however few there are.
+            while max(size, len(data)) <= most_bytes and (piece := file.read(1 << 20)):
+                data += piece
     except OSError as problem:
         raise error(f"Cannot read {path}: {first_line(problem)}. Check the path.") from None
-    if most_bytes is not None and len(data) > most_bytes:
+    if max(size, len(data)) > most_bytes:
         raise error(
-            f"{path} is over {most_bytes / 1e6:g} MB, the limit for such a file. Check the path."
+            f"{path} is over {most_bytes / 1e6:,g} MB, the limit for such a file. Check the path."
         )
     return decode_text(data)
 
 
-def decode_text(data: bytes) -> str:
+def decode_text(data: bytes | bytearray) -> str:
     """UTF-8 or UTF-16 with or without a byte-order mark, or else Windows-1252."""
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         encoding = "utf-16"

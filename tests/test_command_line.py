@@ -102,6 +102,18 @@ def test_a_huge_recipe_is_refused_unread(tmp_path):
     assert done.returncode == 1 and "huge.yaml is over 1 MB" in done.stderr
 
 
+def test_a_table_takes_the_memory_of_its_size_and_a_huge_one_is_refused_unread(photos):
+    rows = (f"{file.relative_to(photos)},{file.parent.name}" for file in photos.glob("train/*/*"))
+    write(Path("set/labels.csv"), "\n".join(("file,label", *rows)))
+    Path("set/train").symlink_to(photos / "train")
+    check = "ulimit -d 1500000; headrace check set/labels.csv"
+    done = shell(check)
+    assert done.returncode == 0, done.stderr
+    os.truncate("set/labels.csv", 3 << 30)
+    done = shell(check)
+    assert done.returncode == 1 and "labels.csv is over 2,000 MB" in done.stdout + done.stderr
+
+
 def test_a_no_break_space_is_kept_in_a_path_and_shown_in_an_error(cli, tmp_path):
     file = write(tmp_path / "mine.yaml", "data_path:\xa0my\xa0photos\xa0# mine\nlr:\xa00.5")
     assert (load_config(file).data_path, load_config(file).lr) == ("my\xa0photos", 0.5)

@@ -19,7 +19,6 @@ from headrace.datasets.storage import Location
 from headrace.errors import DatasetError, first_line, some_of, suggest
 from headrace.files import decode_text, read_text
 
-MAX_TABLE_BYTES = 2_000_000_000
 SAMPLE_BYTES = 1 << 16
 SAMPLE_ROWS = 300
 MARKS = ("\t", ";", "|", ",")
@@ -92,7 +91,7 @@ def read_table(
     whole: bool = True,
 ) -> Table:
     """`stated` are column names that the user gave. Unless `whole`, only the start is read."""
-    text = read_text(file, DatasetError, MAX_TABLE_BYTES) if whole else _start_of(file)
+    text = read_text(file, DatasetError) if whole else _start_of(file)
     text = text.replace("\0", "").replace("\ufeff", "")
     if file.name.lower().endswith((".jsonl", ".ndjson")):
         return _json_lines(file, text)
