@@ -275,3 +275,14 @@ def test_multi_label_from_the_table_to_the_report(cli):
         headrace.pack("set", format, format=format)
         assert np.array_equal(open_dataset(format, "validation").labels, source.labels)
         assert headrace.check(format)["multi_label"]
+
+
+@pytest.mark.parametrize(
+    ("folder", "words"),
+    [("images/", "No row names the images in the top folder"), ("", "1 file has no row")],
+)
+def test_a_stray_image_in_the_top_folder_is_mentioned_once(folder, words):
+    images("logo.jpg", *(f"{folder}{name}.jpg" for name in LABELS))
+    write(Path("set/labels.csv"), table(ROWS))
+    (note,) = open_dataset("set").notes
+    assert note.startswith(words)

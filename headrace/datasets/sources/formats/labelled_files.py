@@ -213,12 +213,13 @@ def _without_rows(said: Described, files: Sequence[str], unlabelled: Collection[
     """Only in folders that the tables draw on: others hold logos, masks or another split."""
 
     def top(file: int) -> str:
-        return files[file].partition("/")[0] if "/" in files[file] else ""
+        return files[file].partition("/")[0] if "/" in files[file] else "."
 
     used, known = set(map(top, said.ids)), {*said.ids, *unlabelled}
     rest = [file for file in range(len(files)) if file not in known]
     inside = [files[file] for file in rest if top(file) in used]
-    outside = sorted({top(file) or "the top folder" for file in rest} - used)
+    others = sorted(set(map(top, rest)) - used)
+    outside = ["the top folder" if folder == "." else folder for folder in others]
     notes = counted(
         inside, "file has no row, and is left out", "files have no row, and are left out"
     )
