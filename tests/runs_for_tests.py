@@ -19,6 +19,7 @@ from headrace.train.callbacks.progress import Progress
 
 MODELS = Path(__file__).with_name("small_models.py")
 HEADRACE = [sys.executable, "-m", "headrace"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 
 
 def tiny(data, run_dir="run", model="plain"):

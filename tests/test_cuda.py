@@ -1,10 +1,9 @@
 """What only a GPU can show. run_scripts/gpu_check.sh runs these."""
 
-import sys
-
 import pytest
 import torch
 from runs_for_tests import (
+    TORCHRUN,
     assert_same_run,
     eventful,
     finish,
@@ -111,14 +110,7 @@ def test_resuming(cli, photos, monkeypatch, second_device):
 def test_two_gpus_take_one_gpus_updates(cli, photos):
     flags = [*GPU, "--norm-type", "group", "--norm-num-groups", 2]
     cli("train", *eventful(photos, "alone"), *flags)
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--nproc-per-node",
-        2,
-    ]
+    torchrun = [*TORCHRUN, "--standalone", "--nproc-per-node", 2]
     assert (
         "nccl"
         in finish(launch([*torchrun, "-m", "headrace", "train", *eventful(photos), *flags]))[1]

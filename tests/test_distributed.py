@@ -12,6 +12,7 @@ import pytest
 import torch
 from runs_for_tests import (
     HEADRACE,
+    TORCHRUN,
     assert_same_run,
     eventful,
     finish,
@@ -29,7 +30,6 @@ from headrace.config.launch import Launch
 
 GROUP_NORM = ["--norm-type", "group", "--norm-num-groups", "2"]
 LONG = ["--epochs", "40", "--checkpoint-every", "2"]
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 
 needs_horovod = pytest.mark.skipif(
     not importlib.util.find_spec("horovod"), reason="needs Horovod; .ci/horovod_leg has it"

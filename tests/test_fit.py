@@ -12,7 +12,7 @@ import small_models
 import torch
 from datasets_for_tests import SHARED, needs_shared
 from PIL import Image
-from runs_for_tests import assert_same_run, finish, launch, quick, read, tiny
+from runs_for_tests import TORCHRUN, assert_same_run, finish, launch, quick, read, tiny
 from torchvision import datasets, transforms
 
 import headrace
@@ -240,14 +240,7 @@ def test_fit_under_torchrun_takes_one_processs_updates(photos):
     Path("script.py").write_text(
         f"import headrace; print(headrace.fit(**{settings!r}).summary['steps'])"
     )
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--nproc-per-node",
-        2,
-    ]
+    torchrun = [*TORCHRUN, "--standalone", "--nproc-per-node", 2]
     assert finish(launch([*torchrun, "script.py"]))[0].count("6") == 2
     headrace.fit(**{**settings, "run_dir": "alone"})
     torch.testing.assert_close(read("run")["model"], read("alone")["model"], atol=1e-4, rtol=1e-4)

@@ -6,7 +6,7 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from headrace.api.outputs import output_file, require_room
+from headrace.api.outputs import require_room, write_page
 from headrace.api.settings import load_config
 from headrace.config.phases import with_preprocessing
 from headrace.config.sections.preprocessing import PreprocessingSpec
@@ -53,8 +53,7 @@ def checked(
         page = render(
             found, without_secrets(os.fspath(path)), make_pipeline(preprocessing, augment=True)
         )
-        with output_file(report) as file:
-            file.write(page.encode("utf-8", "backslashreplace"))
+        write_page(report, page)
     if strict:
         found.problems += [finding.message for finding in found.findings]
     return found

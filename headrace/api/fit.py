@@ -5,17 +5,17 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-import random
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from headrace.api.request import Recipe, request_for
-from headrace.config.launch import cores_per_process, detect_launch
+from headrace.backends.cpu import share_cores
+from headrace.config.launch import detect_launch
+from headrace.datasets.loading.user_code import own_random_state
 from headrace.errors import SettingsError
 from headrace.messages import logging_to_stderr
 from headrace.models.architecture import module_name
@@ -79,8 +79,7 @@ def fit(
 def launch(request: Request, parts: Parts) -> tuple[Run, int]:
     """Also returns the signal that stopped the run, or 0."""
     with _leaving_the_process_as_it_was():
-        if "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(min(torch.get_num_threads(), cores_per_process()))
+        share_cores()
         with torch.enable_grad():
             return train(request, parts)
 
@@ -122,17 +121,14 @@ def _showing_messages() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _leaving_the_process_as_it_was() -> Iterator[None]:
-    threads, states = torch.get_num_threads(), (random.getstate(), np.random.get_state())
-    tuned = torch.backends.cudnn.benchmark
+    threads, tuned = torch.get_num_threads(), torch.backends.cudnn.benchmark
     repeatable = torch.are_deterministic_algorithms_enabled()
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     try:
-        with torch.random.fork_rng(devices=[g for g in gpus if g == torch.cuda.current_device()]):
+        with own_random_state(), torch.random.fork_rng(devices=gpus):
             yield
     finally:
         torch.set_num_threads(threads)
-        random.setstate(states[0])
-        np.random.set_state(states[1])
         torch.backends.cudnn.benchmark = tuned
         if torch.are_deterministic_algorithms_enabled() != repeatable:
             torch.use_deterministic_algorithms(repeatable)

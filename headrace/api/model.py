@@ -16,6 +16,7 @@ from headrace.api.trained import open_trained, with_stated
 from headrace.api.validation import validate
 from headrace.config.sections.preprocessing import PreprocessingSpec
 from headrace.config.values import parse_settings
+from headrace.datasets.decode.pillow import ORIENTATION
 from headrace.datasets.sources.base import Source
 from headrace.datasets.sources.map_style import MapSource
 from headrace.datasets.transforms.pipeline import Pipeline
@@ -25,8 +26,6 @@ from headrace.models.checkpoint import Trained
 from headrace.models.classifier import Classifier
 from headrace.models.heat_maps import HeatMap, explain
 from headrace.train import inference
-
-ORIENTATION = 0x112
 
 
 class Model:

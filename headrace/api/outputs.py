@@ -34,6 +34,11 @@ def output_file(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
             yield stream
 
 
+def write_page(path: str | os.PathLike[str], page: str) -> None:
+    with output_file(path) as file:
+        file.write(page.encode("utf-8", "backslashreplace"))
+
+
 @contextlib.contextmanager
 def _explained(file: object) -> Iterator[None]:
     try:

@@ -13,7 +13,7 @@ from headrace.config.sections.pixels import PixelSpec
 from headrace.config.sections.storage import StorageSpec
 from headrace.config.settings import FIELDS, names_in
 from headrace.datasets import factory
-from headrace.datasets.sources.base import Source
+from headrace.datasets.sources.base import Source, with_pixels
 from headrace.datasets.sources.files import FileList
 from headrace.datasets.sources.fingerprints import run_fingerprint, same_images
 from headrace.datasets.sources.tables.reading import is_table
@@ -105,8 +105,8 @@ def images_for(
 
 def as_trained(source: Source, trained: Trained) -> Source:
     """A view of the source that is decoded as the model's training images were."""
-    view = source.subset(range(len(source)))
-    view.pixels, view.transform = trained.config.spec(PixelSpec), None
+    view = with_pixels(source, trained.config.spec(PixelSpec))
+    view.transform = None
     return view
 
 

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from headrace.api import splits
-from headrace.api.outputs import output_file, require_room
+from headrace.api.outputs import require_room, write_page
 from headrace.datasets.factory import Dataset
 from headrace.datasets.sources.splits import SPLIT_WORDS
 from headrace.models.checkpoint import Trained
+from headrace.models.labels import are_synsets
 from headrace.train.evaluation import evaluate, under_classes
 from headrace.train.inference import device_for
 
@@ -35,8 +35,7 @@ def validate(
     dataset = splits.dataset_for(trained, stated)
     split = split or splits.default_split(trained, dataset, stated)
     source = splits.as_trained(dataset.split(split), trained)
-    is_imagenet = all(re.fullmatch(r"n\d{8}", name) for name in source.classes)
-    if is_imagenet and not trained.config.run_dir and "exif_rotation" not in stated:
+    if are_synsets(source.classes) and not trained.config.run_dir and "exif_rotation" not in stated:
         source.exif_rotation = False  # as in every published ImageNet figure
     source = under_classes(source, trained.classes, trained.multi_label)
     with device_for(trained, alone) as device:
@@ -57,8 +56,7 @@ def validate(
             training_set=source if splits.is_training_set(trained, source) else None,
         )
         page = render(evidence)
-        with output_file(report) as file:
-            file.write(page.encode("utf-8", "backslashreplace"))
+        write_page(report, page)
     return Validation(scores.summary(), chose_epoch)
 
 

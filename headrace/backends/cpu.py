@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import re
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import torch
 
 from headrace.backends.distributed.cluster import Cluster
 from headrace.backends.torch_device import TorchDevice
-from headrace.config.launch import Launch
+from headrace.config.launch import Launch, cores_per_process
 from headrace.config.settings import Config
 
 log = logging.getLogger(__name__)
@@ -21,6 +22,12 @@ CPU_INFO = Path("/proc/cpuinfo")
 def has_bfloat16() -> bool:
     """torch's own test also passes where bfloat16 is emulated, and slower than float32."""
     return CPU_INFO.exists() and bool(re.search(r"\b(avx512|amx)_bf16\b", CPU_INFO.read_text()))
+
+
+def share_cores() -> None:
+    """Keep torch to this process's share of the machine, unless the user has set its threads."""
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(min(torch.get_num_threads(), cores_per_process()))
 
 
 class CpuDevice(TorchDevice):

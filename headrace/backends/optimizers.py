@@ -12,8 +12,7 @@ from torch import nn, optim
 
 from headrace.config.sections.optimizer import OptimizerSpec
 from headrace.errors import SettingsError
-from headrace.models.factory import head_of
-from headrace.models.layers import parameter_depths
+from headrace.models.layers import head_parameters, parameter_depths
 from headrace.objectives.base import Objective
 
 
@@ -75,8 +74,7 @@ def _lr_factors(model: nn.Module, spec: OptimizerSpec) -> dict[int, float]:
         deepest = max(depths.values())
         for name, parameter in model.named_parameters():
             factors[id(parameter)] = spec.layer_decay ** (deepest - depths[name])
-    head = [parameter for layer in head_of(model) for parameter in layer.parameters()]
-    return {**factors, **dict.fromkeys(map(id, head), spec.head_lr_factor)}
+    return {**factors, **dict.fromkeys(head_parameters(model), spec.head_lr_factor)}
 
 
 def create_optimizer(objective: Objective, spec: OptimizerSpec, fused: bool) -> optim.Optimizer:

@@ -11,16 +11,13 @@ import sys
 import threading
 from collections.abc import Iterator
 
-from headrace.config.launch import cores_per_process
-
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
 
 def tune_process() -> None:
-    import torch
+    from headrace.backends.cpu import share_cores
 
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(min(torch.get_num_threads(), cores_per_process()))
+    share_cores()
     tune_allocator()
 
 

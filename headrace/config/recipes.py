@@ -19,6 +19,7 @@ from headrace.config.sections.data import IMAGENET_DATA
 from headrace.config.settings import FORMAT_VERSION, RELEASED_VALUES, Config
 from headrace.config.values import parse_settings
 from headrace.errors import SettingsError, suggest
+from headrace.files import user_path
 
 _PACKAGED = Path(__file__).with_name("shipped")
 SHIPPED = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "configs"
@@ -40,7 +41,7 @@ def layers_of(
     if config_file is None:
         layers = _recipe_layers(name)
     else:
-        file = RecipeFile(Path(os.path.expanduser(config_file)))
+        file = RecipeFile(user_path(config_file))
         layers = (
             _file_layers(file, name) if file.names else _recipe_layers(name) + _file_layers(file)
         )

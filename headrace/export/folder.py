@@ -16,7 +16,7 @@ import headrace
 from headrace.errors import HeadraceError, first_line
 from headrace.export.machine import processor_features
 from headrace.export.runtimes import CANDIDATES, ONNX_FILES
-from headrace.files import sync
+from headrace.files import sync, user_path
 
 EXPORT_VERSION = 2
 """Only exports that are multi-label or take a batch of 1 have it. Others are written as 1."""
@@ -25,7 +25,7 @@ STAGING_PREFIX, PREVIOUS = ".headrace-partial-", ".headrace-previous"
 
 
 def is_export(path: str | Path) -> bool:
-    return os.path.isfile(intact_copy(Path(os.path.expanduser(path))) / MANIFEST)
+    return os.path.isfile(intact_copy(user_path(path)) / MANIFEST)
 
 
 def intact_copy(folder: Path) -> Path:

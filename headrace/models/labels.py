@@ -6,8 +6,13 @@ import re
 from collections.abc import Sequence
 
 
+def are_synsets(classes: Sequence[str]) -> bool:
+    """Whether these are WordNet's ids, as ImageNet's classes are."""
+    return all(re.fullmatch(r"n\d{8}", name) for name in classes)
+
+
 def readable_names(classes: Sequence[str]) -> list[str]:
-    if not all(re.fullmatch(r"n\d{8}", name) for name in classes):
+    if not are_synsets(classes):
         return list(classes)
     from timm.data import ImageNetInfo
 

@@ -14,7 +14,7 @@ def parameter_depths(model: nn.Module) -> dict[str, int]:
 
     What lies between two blocks, such as a downsampling, belongs to the second.
     """
-    head, blocks = _head_parameters(model), _body_blocks(model)
+    head, blocks = head_parameters(model), _body_blocks(model)
     depths, passed = {}, 0
     for name, parameter in model.named_parameters():
         inside = next((i for i, block in enumerate(blocks, 1) if name.startswith(f"{block}.")), 0)
@@ -31,7 +31,7 @@ def freeze(model: nn.Module, extent: str | int) -> list[nn.Module]:
     """
     if extent in ("none", 0):
         return []
-    head, depths, count = _head_parameters(model), parameter_depths(model), len(_body_blocks(model))
+    head, depths, count = head_parameters(model), parameter_depths(model), len(_body_blocks(model))
     if extent != "backbone" and int(extent) > count:
         raise SettingsError(
             f"freeze is {extent}, but the model has {count} blocks. Lower it, or give backbone."
@@ -46,13 +46,13 @@ def freeze(model: nn.Module, extent: str | int) -> list[nn.Module]:
     ]
 
 
-def _head_parameters(model: nn.Module) -> set[int]:
+def head_parameters(model: nn.Module) -> set[int]:
     return {id(parameter) for layer in head_of(model) for parameter in layer.parameters()}
 
 
 def _body_blocks(model: nn.Module) -> list[str]:
     """A model with no repeated units counts each of its layers as one."""
-    head = _head_parameters(model)
+    head = head_parameters(model)
 
     def in_body(path: str) -> bool:
         return bool({id(each) for each in model.get_submodule(path).parameters()} - head)

@@ -28,6 +28,7 @@ from headrace.models.factory import (
     patch_size,
     published_settings,
 )
+from headrace.models.layers import head_parameters
 from headrace.models.transformers_format import TransformersClassifier
 
 log = logging.getLogger(__name__)
@@ -194,7 +195,7 @@ def _load(model: nn.Module, name: str, classes: Sequence[str], weights: WeightsF
     given, own = _state_dict_in(content, weights.path), model.state_dict()
     if isinstance(model, TransformersClassifier) and checkpoint.is_ours(content):
         given = transformers_format.with_current_names(model, given)
-    head = {id(parameter) for layer in head_of(model) for parameter in layer.parameters()}
+    head = head_parameters(model)
     head_keys = {key for key, parameter in model.named_parameters() if id(parameter) in head}
     keep_head = all(key in given and given[key].shape == own[key].shape for key in head_keys)
     if checkpoint.is_ours(content):

@@ -11,7 +11,7 @@ from headrace.config.sections.data import SYNTHETIC_DATA, DataSpec
 from headrace.config.sections.pixels import PixelSpec
 from headrace.config.settings import Config, names_in
 from headrace.datasets import factory
-from headrace.datasets.sources.base import Source
+from headrace.datasets.sources.base import Source, with_pixels
 from headrace.datasets.sources.holdout import hold_out, take_fold
 from headrace.datasets.sources.map_style import as_source
 from headrace.datasets.sources.pixel_range import settle_pixels
@@ -47,7 +47,7 @@ def open_run_data(config: Config, parts: Parts) -> RunData:
         factory.require_trainable(data.train)
     _require_apart(data.train, Path(config.run_dir or ""))
     if parts.validation_set is not None:
-        data.validation = _decoded_as(as_source(parts.validation_set), data.train.pixels)
+        data.validation = with_pixels(as_source(parts.validation_set), data.train.pixels)
     if not wants_scores:
         data.validation = None
     elif data.validation is None:
@@ -84,7 +84,7 @@ def _scorable(dataset: factory.Dataset, training_set: Source) -> Source | None:
 def _from_caller(source: Source, spec: DataSpec, validation_set: object) -> RunData:
     is_opened = isinstance(source.pixels, DataSpec)  # and so has pixel settings of its own
     pixels = source.pixels if is_opened else settle_pixels(source, spec)
-    source = _decoded_as(source, pixels)
+    source = with_pixels(source, pixels)
     data = RunData(source, held_out=bool(spec.holdout or spec.folds) and validation_set is None)
     data.settled = {name: getattr(pixels, name) for name in names_in(PixelSpec)}
     if data.held_out and spec.folds:
@@ -92,12 +92,6 @@ def _from_caller(source: Source, spec: DataSpec, validation_set: object) -> RunD
     elif data.held_out:
         data.train, data.validation = hold_out(source, spec.holdout, spec.holdout_by)
     return data
-
-
-def _decoded_as(source: Source, pixels: PixelSpec) -> Source:
-    view = source.subset(range(len(source)))
-    view.pixels = pixels
-    return view
 
 
 def _require_apart(source: Source, run_dir: Path) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import re
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
 
@@ -17,8 +16,9 @@ from headrace.backends.device import Device, Logits
 from headrace.backends.distributed.cluster import Cluster
 from headrace.config.settings import Config
 from headrace.datasets.factory import make_stream
-from headrace.datasets.sources.base import Source, relabelled
+from headrace.datasets.sources.base import Source, nothing_readable, relabelled
 from headrace.errors import DatasetError, some_of
+from headrace.models.labels import are_synsets
 from headrace.models.weights import is_unnamed, same_classes
 from headrace.train.scores import ROW, Scores
 from headrace.train.scores import describe_score as describe_score
@@ -50,7 +50,7 @@ def evaluate(
         polled = _until_stopped(batches, device.cluster, should_stop) if should_stop else batches
         valid, rows, *probabilities = collect(polled, score, device.cluster, len(source))
     if not valid.any():
-        raise DatasetError(f"No image could be read. `headrace check {source.path}` says why.")
+        raise nothing_readable(source)
     kept = slice(None) if valid.all() else valid  # a slice copies nothing
     return Scores(
         source.classes,
@@ -161,8 +161,9 @@ def _by_name(source: Source, classes: Sequence[str]) -> Source:
     unknown = [name for name in used if name not in labels]
     if not unknown:
         return relabelled(source, classes, [labels.get(name, 0) for name in source.classes])
-    is_imagenet = all(re.fullmatch(r"n\d{8}", name) for name in classes)
-    if is_imagenet and all(n.isdecimal() and int(n) < len(classes) for n in source.classes):
+    if are_synsets(classes) and all(
+        n.isdecimal() and int(n) < len(classes) for n in source.classes
+    ):
         log.info("The classes are named by number, and are taken for ImageNet's, counted from 0.")
         return relabelled(source, classes, [int(name) for name in source.classes])
     unnamed = source.format not in ("folder", "table") and is_unnamed(source.classes)

@@ -6,16 +6,14 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image
 
 from headrace.config.settings import Config
-from headrace.datasets.decode.pillow import decode
-from headrace.datasets.sources.base import Source
+from headrace.datasets.sources.base import Source, image_at, nothing_readable
 from headrace.datasets.transforms import steps
 from headrace.datasets.transforms.pipeline import Pipeline
-from headrace.errors import CorruptImage, DatasetError, SettingsError
+from headrace.errors import CorruptImage, SettingsError
 
 TRIALS = 9
 
@@ -48,10 +46,10 @@ def adopt_pipeline(
 def _first_image(source: Source) -> Image.Image:
     for index in range(len(source)):
         try:
-            return decode(source.read(np.array([index]))[0], source.pixels)
+            return image_at(source, index)
         except CorruptImage:
             continue
-    raise DatasetError(f"No image could be read. `headrace check {source.path}` says why.")
+    raise nothing_readable(source)
 
 
 def _first_view(output: Any) -> Any:

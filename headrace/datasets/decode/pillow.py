@@ -39,7 +39,7 @@ _LOW_BYTES = {
 }
 _LOW_BYTES["LA;16B"] = "RGBA"
 
-_ORIENTATION = 0x112
+ORIENTATION = 0x112
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -74,7 +74,7 @@ def decode_thumbnail(
     with _as_corruption():
         opened = _open(stored, spec)
         if isinstance(opened, Levels):
-            image, orientation = to_rgb(opened, spec), tiff.first_tags(stored).get(_ORIENTATION)
+            image, orientation = to_rgb(opened, spec), tiff.first_tags(stored).get(ORIENTATION)
             size = image.size
         else:
             size = opened.size
@@ -215,6 +215,6 @@ def decode_tensor(data: Any) -> np.ndarray:
 
 def _orientation(image: Image.Image) -> Any:
     try:
-        return int(image.getexif().get(_ORIENTATION, 1))
+        return int(image.getexif().get(ORIENTATION, 1))
     except Exception:  # broken metadata is no reason to lose the picture
         return 1

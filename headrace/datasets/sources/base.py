@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Dict
 
 import numpy as np
+from PIL import Image
 
 from headrace.config.sections.pixels import PixelSpec
 from headrace.datasets.decode.pillow import decode
@@ -74,7 +75,7 @@ class Source:
     def __getitem__(self, index: int) -> tuple[Any, Any]:
         index = range(len(self))[operator.index(index)]
         try:
-            image = decode(self.read(np.array([index]))[0], self.pixels)
+            image = image_at(self, index)
         except CorruptImage as error:
             raise CorruptImage(
                 f"Cannot use {self.name(index)}: {error}. Remove or replace it."
@@ -212,6 +213,22 @@ class Selection(Source):
 
     def prefetch(self, upcoming: Iterable[np.ndarray]) -> Prefetch:
         return self._whole.prefetch(self._indices[indices] for indices in upcoming)
+
+
+def image_at(source: Source, index: int) -> Image.Image:
+    """Decoded, and not transformed."""
+    return decode(source.read(np.array([index]))[0], source.pixels)
+
+
+def nothing_readable(source: Source) -> DatasetError:
+    return DatasetError(f"No image could be read. `headrace check {source.path}` says why.")
+
+
+def with_pixels(source: Source, pixels: PixelSpec) -> Source:
+    """The same images, decoded under other settings."""
+    view = source.subset(range(len(source)))
+    view.pixels = pixels
+    return view
 
 
 def relabelled(source: Source, classes: Sequence[str], new_labels: Sequence[int]) -> Source:

@@ -29,7 +29,6 @@ COLUMNS = {
     "groups": "<i8",
     "offsets": "<i8",
     "sizes": "<u4",
-    "records": "<i8",
     "name_ends": "<i8",
     "names": "u1",
     "box_ends": "<u4",
@@ -55,8 +54,6 @@ class Rows:
     class_names: set[tuple[int, str]] = field(default_factory=set)
     """Each (label, name) that the samples state."""
     groups: list[int] = field(default_factory=list)
-    records: list[Sequence[int]] = field(default_factory=list)
-    """The offset, size and CRC-32C of all that a shard holds of each sample."""
 
 
 class Index:
@@ -64,9 +61,8 @@ class Index:
         self._folder, self.facts = folder, facts
         self.columns = {column: _map(folder / column, dtype) for column, dtype in COLUMNS.items()}
         self.labels, self._label_ends, self.groups, *rest = self.columns.values()
-        self.offsets, self.sizes, records, self._name_ends, self._names, *rest = rest
+        self.offsets, self.sizes, self._name_ends, self._names, *rest = rest
         self._box_ends, self._boxes = rest
-        self.records = records.reshape(-1, 3)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Index, (self._folder, self.facts)

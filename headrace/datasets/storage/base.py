@@ -75,8 +75,6 @@ class Span(NamedTuple):
 class Prefetch:
     """Fetches samples before they are read. This one, for storage that is near, does nothing."""
 
-    active = False
-
     def advance(self, count: int) -> None:
         """Say that `count` more samples have been read. Any thread may call this."""
 

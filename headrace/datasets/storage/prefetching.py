@@ -45,8 +45,6 @@ def merged(spans: Sequence[Span]) -> list[list[Span]]:
 class Fetcher(Prefetch):
     """`pending` holds each span's request until the consumer has passed it."""
 
-    active = True
-
     def __init__(
         self,
         upcoming: Iterable[Sequence[Span]],

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import IO, Any
 
+from headrace.datasets.decode.pillow import MAX_RECORD_BYTES
 from headrace.datasets.order import derive
 from headrace.datasets.storage.base import (
     WHOLE,
@@ -40,7 +41,6 @@ from headrace.datasets.storage.stores import (
 from headrace.urls import without_secrets
 
 STREAM_BUFFER = 1 << 19
-LARGEST_FILE = 1 << 30
 
 
 def locate_url(url: str, cache_size: int | None) -> Location:
@@ -99,7 +99,7 @@ class RemoteStorage(Storage):
 
     def read(self, spans: Sequence[Span]) -> list[Any]:
         sized = [self._sized(span) for span in spans]
-        wanted = [span for span in sized if span and 0 < span.size <= LARGEST_FILE]
+        wanted = [span for span in sized if span and 0 < span.size <= MAX_RECORD_BYTES]
         pending = self._pending if self._process == os.getpid() else {}
         found = {
             span: request.result().get(span)
@@ -127,7 +127,9 @@ class RemoteStorage(Storage):
         def wanted(span: Span) -> Span | None:
             sized = self._sized(span)
             is_needed = (
-                sized and 0 < sized.size <= LARGEST_FILE and not self.cache.has(self._name(sized))
+                sized
+                and 0 < sized.size <= MAX_RECORD_BYTES
+                and not self.cache.has(self._name(sized))
             )
             return sized if is_needed else None
 

@@ -9,10 +9,9 @@ import numpy as np
 from PIL import Image
 
 from headrace import pages
-from headrace.datasets.decode.pillow import decode
 from headrace.datasets.duplicates.scan import Scan
 from headrace.datasets.loading.loader import Loader
-from headrace.datasets.sources.base import Source
+from headrace.datasets.sources.base import Source, image_at
 from headrace.datasets.tools.audit import Finding
 from headrace.datasets.tools.checking import Checked
 from headrace.datasets.tools.plots import label_text
@@ -64,7 +63,7 @@ def _finding(finding: Finding, scan: Scan) -> str:
 
 def _picture(scan: Scan, row: int) -> Any:
     source, index = scan.sample(row)
-    image = decode(source.read(np.array([index]))[0], source.pixels)
+    image = image_at(source, index)
     label = pages.bold(label_text(source.classes, source.labels[index]))
     return pages.picture(image, label, f", {scan.split_of(row)}", file=source.name(index))
 

@@ -11,8 +11,7 @@ from headrace.config.sections.preprocessing import PreprocessingSpec
 from headrace.config.settings import Config
 from headrace.datasets.factory import make_stream
 from headrace.datasets.loading.updates import make_loader
-from headrace.datasets.sources.base import Selection, Source
-from headrace.errors import DatasetError
+from headrace.datasets.sources.base import Selection, Source, nothing_readable
 from headrace.export.inputs.samples import (
     MOST_FOR_CALIBRATION,
     Data,
@@ -37,7 +36,7 @@ def read_images(
         )
     calibration, verification = _read(config, train, rows[0]), _read(config, validation, rows[1])
     if not verification.size:
-        raise DatasetError(f"No image could be read. `headrace check {validation.path}` says why.")
+        raise nothing_readable(validation)
     return Data(calibration, verification if labelled else verification._replace(labels=None))
 
 

@@ -6,14 +6,10 @@ import os
 
 from headrace import pages
 from headrace.config.recipes import to_yaml
-from headrace.config.settings import Config
-from headrace.datasets.sources.base import Source
-from headrace.models.checkpoint import Trained
 from headrace.train.report import curves, examples, results, side_by_side
 from headrace.train.report.evidence import Evidence
-from headrace.train.scores import Scores
 
-__all__ = ["Config", "Evidence", "Scores", "Source", "Trained", "render"]
+__all__ = ["Evidence", "render"]
 
 
 def render(evidence: Evidence) -> str:
@@ -28,15 +24,13 @@ def render(evidence: Evidence) -> str:
         examples.mistakes(evidence),
         examples.heat_maps(evidence),
         examples.suspects(evidence),
-        curves.training(evidence.metrics)
-        if evidence.metrics and evidence.metrics[-1]["step"]
-        else "",
+        curves.training(evidence.metrics),
         pages.details("Settings", pages.preformatted(to_yaml(config))),
     )
 
 
 def _subtitle(evidence: Evidence) -> str:
-    config, splits = evidence.trained.config, evidence.splits()
+    config, splits = evidence.trained.config, evidence.splits
     data = splits[0].source.path if splits else config.data_path or config.data
     weights = "the weights that predict uses"
     if evidence.step and evidence.metrics:

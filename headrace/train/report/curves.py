@@ -12,7 +12,7 @@ from headrace.train.scores import is_multi_label, shows_top5
 
 
 def training(metrics: Sequence[Mapping[str, Any]]) -> str:
-    if not metrics:
+    if not metrics or not metrics[-1]["step"]:
         return ""
     from headrace.pages.charts import line_chart
 

@@ -42,12 +42,9 @@ class Evidence:
     def names(self) -> list[str]:
         return readable_names(self.trained.classes)
 
+    @functools.cached_property
     def splits(self) -> list[Split]:
         """Those that were scored. The first is the one whose mistakes are studied."""
-        return self._splits
-
-    @functools.cached_property
-    def _splits(self) -> list[Split]:
         found: list[Split] = []
         for name, scored in (("validation", self.validation), ("test", self.test)):
             if scored and not (found and scored[0] is found[0].source):

@@ -6,11 +6,9 @@ import contextlib
 from collections.abc import Iterable
 
 import numpy as np
-from PIL import Image
 
 from headrace import pages
-from headrace.datasets.decode.pillow import decode
-from headrace.datasets.sources.base import Source
+from headrace.datasets.sources.base import image_at
 from headrace.errors import CorruptImage, some_of
 from headrace.models.classifier import Classifier
 from headrace.models.heat_maps import NoHeatMap, explain
@@ -20,9 +18,9 @@ MISTAKES, SUSPECTS, HEAT_MAPS = 18, 30, 6
 
 
 def mistakes(evidence: Evidence) -> str:
-    if not evidence.splits():
+    if not evidence.splits:
         return ""
-    split = evidence.splits()[0]
+    split = evidence.splits[0]
     scores = split.scores
     wrong = np.flatnonzero(scores.wrong())
     worst = wrong[np.argsort(-scores.rows["loss"][wrong], kind="stable")[:MISTAKES]]
@@ -31,7 +29,7 @@ def mistakes(evidence: Evidence) -> str:
         index = int(scores.rows["index"][row])
         caption = _verdict(evidence, split, row)
         with contextlib.suppress(CorruptImage):  # it has changed since it was scored
-            image = _image(split.source, index)
+            image = image_at(split.source, index)
             pictures.append(pages.picture(image, *caption, file=split.source.name(index)))
     return pages.section("Worst mistakes", pages.gallery(pictures))
 
@@ -42,7 +40,7 @@ def suspects(evidence: Evidence) -> str:
         assert source is not None
         doubt = f", looks like {each['prediction']} ({each['probability']:.0%})"
         with contextlib.suppress(CorruptImage):
-            image, file = _image(source, each["index"]), source.name(each["index"])
+            image, file = image_at(source, each["index"]), source.name(each["index"])
             pictures.append(
                 pages.picture(image, f"{rank}. ", pages.bold(each["label"]), doubt, file=file)
             )
@@ -58,9 +56,9 @@ def suspects(evidence: Evidence) -> str:
 def heat_maps(evidence: Evidence) -> str:
     """Of the worst mistakes, and of the surest right answer in some of the classes."""
     trained = evidence.trained
-    if not evidence.splits() or not isinstance(trained.classifier, Classifier):
+    if not evidence.splits or not isinstance(trained.classifier, Classifier):
         return ""
-    split = evidence.splits()[0]
+    split = evidence.splits[0]
     rows, wrong = split.scores.rows, split.scores.wrong()
     by_loss = np.argsort(rows["loss"], kind="stable")
     right = by_loss[~wrong[by_loss]]
@@ -73,7 +71,7 @@ def heat_maps(evidence: Evidence) -> str:
             _verdict(evidence, split, row) if wrong[row] else [pages.bold(evidence.names[said])]
         )
         with contextlib.suppress(CorruptImage, NoHeatMap):
-            image = explain(trained, _image(split.source, index), said).overlay()
+            image = explain(trained, image_at(split.source, index), said).overlay()
             pictures.append(pages.picture(image, *caption, file=split.source.name(index)))
     if not pictures:
         return ""
@@ -96,7 +94,3 @@ def _verdict(evidence: Evidence, split: Split, row: int) -> list[str]:
 
 def _listed(evidence: Evidence, labels: Iterable[int]) -> str:
     return some_of(evidence.names[label] for label in labels) or "no class"
-
-
-def _image(source: Source, index: int) -> Image.Image:
-    return decode(source.read(np.array([index]))[0], source.pixels)

@@ -16,14 +16,14 @@ CLASSES_AT_A_GLANCE = 20
 
 
 def headlines(evidence: Evidence) -> str:
-    if not evidence.splits():
+    if not evidence.splits:
         return pages.notice("This run was not validated, so how good the model is is not known.")
-    return pages.join(*(_headline(evidence, split) for split in evidence.splits()))
+    return pages.join(*(_headline(evidence, split) for split in evidence.splits))
 
 
 def by_class(evidence: Evidence) -> str:
     """A second split's classes are folded away."""
-    splits = evidence.splits()
+    splits = evidence.splits
     return pages.join(
         *(_classes(split, evidence.names) for split in splits[:1]),
         *(

@@ -9,7 +9,7 @@ import torch
 from headrace import pages
 from headrace.config.sections.pixels import PixelSpec
 from headrace.config.sections.preprocessing import PreprocessingSpec
-from headrace.datasets.sources.base import Source
+from headrace.datasets.sources.base import Source, with_pixels
 from headrace.export.latency import measure
 from headrace.export.optimized import OptimizedModel
 from headrace.models.checkpoint import Trained
@@ -24,7 +24,7 @@ TIMING_SECONDS = 1.0
 def models(evidence: Evidence) -> str:
     if not evidence.models:
         return ""
-    splits = evidence.splits()
+    splits = evidence.splits
     metric = "mAP" if evidence.trained.multi_label else "top-1"
     rows: list[Sequence[str]] = [
         ("Model", *(each.config.model for each in evidence.models.values()))
@@ -61,8 +61,7 @@ def models(evidence: Evidence) -> str:
 
 
 def _score(trained: Trained, source: Source) -> dict[str, object]:
-    view = source.subset(range(len(source)))
-    view.pixels = trained.config.spec(PixelSpec)
+    view = with_pixels(source, trained.config.spec(PixelSpec))
     view = under_classes(view, trained.classes, trained.multi_label)
     with device_for(trained, alone=True, ipu=False) as device:
         return evaluate(device, trained.classifier, trained.config, view).summary()

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from headrace.datasets.decode.pillow import EXTENSIONS
+from headrace.datasets.sources.tables.reading import word
 from headrace.datasets.storage import Location
 from headrace.errors import DatasetError
 from headrace.files import read_text
@@ -69,7 +70,7 @@ def read_boxes(path: Location) -> dict[str, list[list[float]]]:
                 f"{path}, line {line}, is not a name and four numbers: {', '.join(cells)[:80]}."
                 " Write each row as name,x1,y1,x2,y2."
             )
-        elif {"w", "width", "h", "height"} & {_word(cell) for cell in cells}:
+        elif {"w", "width", "h", "height"} & {word(cell) for cell in cells}:
             raise DatasetError(f"{path} gives widths and heights. Give the corners x1,y1,x2,y2.")
     if not boxes:
         raise DatasetError(f"{path} has no rows of name,x1,y1,x2,y2. Fix it, or remove it.")
@@ -84,7 +85,7 @@ def read_solution(path: Location) -> dict[str, str]:
         named = _columns(cells, [FILE_NAMES, ("predictionstring", "label", "class")])
         if named:
             classes, columns = {}, named  # what stood above the header was a title
-            has_boxes = _word(cells[named[1]]) == "predictionstring"
+            has_boxes = word(cells[named[1]]) == "predictionstring"
         elif len(cells) > max(columns) and all(cells[column] for column in columns):
             key, name = file_key(cells[columns[0]]), cells[columns[1]]
             if has_boxes or re.match(r"\S+( +\d+){4}", name):
@@ -120,16 +121,12 @@ def _columns(
     cells: list[str], names: Sequence[Sequence[str]], optional: int = 0
 ) -> list[int] | None:
     """Where each column is, if this row is a header. An unnamed optional one is the first left."""
-    words = [_word(cell) for cell in cells]
+    words = [word(cell) for cell in cells]
     found = [next((words.index(n) for n in each if n in words), None) for each in names]
     if None in found[optional:]:
         return None
     unused = next((i for i in range(len(cells)) if i not in found), 0)
     return [unused if column is None else column for column in found]
-
-
-def _word(cell: str) -> str:
-    return re.sub(r"[\W_]", "", cell.lower())
 
 
 def _number(cell: str) -> float | None:
