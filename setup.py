@@ -12,6 +12,13 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
+from setuptools.errors import CCompilerError
+
+# Without one, Pillow decodes that format: PNG for the first, and WebP for the second.
+OPTIONAL_LIBRARIES = [
+    ("deflate", "libdeflate.h", "libdeflate_zlib_decompress"),
+    ("webp", "webp/decode.h", "WebPDecode"),
+]
 
 
 def find_libjpeg_turbo() -> "tuple[list[Path], Path] | None":
@@ -55,7 +62,23 @@ class BuildKernel(build_ext):
             self.compiler.link_shared_object(objects, stand_in, extra_postargs=naming)
             extension.libraries = ["m"]
             extension.extra_link_args = ["-Wl,--no-as-needed", stand_in]
+        for name, header, symbol in OPTIONAL_LIBRARIES:
+            if self.has_library(name, header, symbol):
+                extension.libraries.append(name)
+                extension.define_macros.append((f"HAVE_LIB{name.upper()}", None))
         super().build_extension(extension)
+
+    def has_library(self, name: str, header: str, symbol: str) -> bool:
+        source = Path(self.build_temp, f"has_{name}.c")
+        source.parent.mkdir(parents=True, exist_ok=True)
+        source.write_text(f"#include <{header}>\nvoid *used = (void *){symbol};\n")
+        try:
+            objects = self.compiler.compile([str(source)], self.build_temp)
+            target = str(source.with_suffix(".so"))
+            self.compiler.link_shared_object(objects, target, libraries=[name])
+        except CCompilerError:
+            return False
+        return True
 
     def shared_libjpeg(self, extension: Extension) -> "Path | None":
         """The library's path under its major version, which outlasts updates."""

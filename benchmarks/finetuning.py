@@ -2,6 +2,8 @@
 
     python benchmarks/finetuning.py DATASET [--set label_column=2] [--contenders script probe ...]
 
+A contender is `script`, `fastai`, a recipe, a recipe with a model (`finetune:microsoft/resnet-50`),
+or `release`: the default `finetune` of the checkout in --release. Other flags go to the recipes.
 A dataset with no validation split is cut, by a seeded shuffle, to 600 training and 500 validation
 images. Every contender reads the same class folders, in a process of its own.
 """
@@ -11,10 +13,12 @@ from __future__ import annotations
 import argparse
 import json
 import random
+import re
 import resource
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -72,6 +76,13 @@ def script(data: Path) -> dict[str, float]:
 def fastai(data: Path) -> dict[str, float]:
     from fastai.vision import all as vision
 
+    class SkipValidation(vision.Callback):
+        """Only the last weights are scored."""
+
+        def before_validate(self) -> None:
+            raise vision.CancelValidException
+
+    vision.set_seed(0)
     valid = "val" if (data / "val").is_dir() else "validation"
     loaders = vision.ImageDataLoaders.from_folder(
         data,
@@ -83,7 +94,7 @@ def fastai(data: Path) -> dict[str, float]:
     )
     learner = vision.vision_learner(loaders, "resnet50.a1_in1k")
     with learner.no_bar(), learner.no_logging():
-        learner.fine_tune(4)
+        learner.fine_tune(4, cbs=SkipValidation())
         probabilities, labels = learner.get_preds()
     return scores(labels.numpy(), probabilities.argmax(1).numpy())
 
@@ -95,24 +106,26 @@ def scores(labels: np.ndarray, predictions: np.ndarray) -> dict[str, float]:
     return {"top1": float((labels == predictions).mean()), "balanced_accuracy": balanced}
 
 
-def measure(name: str, data: Path, runs: Path, flags: list[str]) -> dict[str, float]:
-    """`finetune` is scored on its last weights, so that no contender chooses by these images."""
-    command = [sys.executable, __file__, str(data), "--alone", name]
-    if name not in PEERS:
-        command = [sys.executable, "-m", "headrace", "train", "--config", name, "--json", *flags]
-        command += [
-            "--data-path",
-            str(data),
-            "--run-dir",
-            str(runs / name),
-            "--validation-mode",
-            "after",
-        ]
-    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-    output = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
+def command_for(name: str, data: Path, runs: Path, flags: list[str]) -> list[str]:
+    """Recipes are scored on their last weights, so that no contender chooses by these images."""
+    if name in PEERS:
+        return [sys.executable, __file__, str(data), "--alone", name]
+    recipe, _, model = name.partition(":")
+    command = [sys.executable, "-m", "headrace", "train", "--json", "--validation-mode", "after"]
+    command += ["--config", "finetune" if name == "release" else recipe, "--data-path", str(data)]
+    command += ["--run-dir", str(runs / re.sub("[:/]", "-", name))]
+    return [*command, *(["--model", model] if model else []), *flags]
+
+
+def measure(command: list[str], checkout: Path | None) -> dict[str, float]:
+    began, used = time.perf_counter(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    output = subprocess.run(command, stdout=subprocess.PIPE, check=True, cwd=checkout).stdout
     result = json.loads(output.splitlines()[-1])
-    seconds = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
-    return {**result.get("validation", result), "seconds": seconds}
+    return {
+        **result.get("validation", result),
+        "seconds": time.perf_counter() - began,
+        "cpu_seconds": sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - used,
+    }
 
 
 PEERS = {"script": script, "fastai": fastai}
@@ -124,23 +137,29 @@ def main() -> None:
     parser.add_argument("--set", action="append", default=[], help="a data setting, as name=value")
     parser.add_argument("--contenders", nargs="+", default=["script", "probe", "finetune"])
     parser.add_argument("--keep", type=Path, help="a folder for the cut and the runs")
+    parser.add_argument("--release", type=Path, help="a built checkout of a release")
     parser.add_argument("--alone", choices=PEERS, help=argparse.SUPPRESS)
     arguments, flags = parser.parse_known_args()
     if arguments.alone:
         print(json.dumps(PEERS[arguments.alone](Path(arguments.dataset))))
         return
+    if "release" in arguments.contenders and not arguments.release:
+        parser.error("the contender `release` needs --release")
     with tempfile.TemporaryDirectory() as scratch:
-        folder = arguments.keep or Path(scratch)
-        data = cut(
-            arguments.dataset, dict(pair.split("=", 1) for pair in arguments.set), folder / "cut"
-        )
-        print("| Contender | Top-1 | Balanced accuracy | CPU seconds |\n|---|--:|--:|--:|")
+        folder = (arguments.keep or Path(scratch)).resolve()
+        settings = dict(pair.split("=", 1) for pair in arguments.set)
+        data = cut(arguments.dataset, settings, folder / "cut").resolve()
+        print("| Contender | Top-1 | Balanced accuracy | Seconds | CPU seconds |")
+        print("|---|--:|--:|--:|--:|")
         for name in arguments.contenders:
-            found = measure(name, data, folder, flags)
-            figures = (
-                f"{found['top1']:.1%} | {found['balanced_accuracy']:.1%} | {found['seconds']:,.0f}"
+            checkout = arguments.release if name == "release" else None
+            found = measure(command_for(name, data, folder, flags), checkout)
+            balanced = f"{found['balanced_accuracy']:.1%}" if "balanced_accuracy" in found else ""
+            print(
+                f"| {name} | {found['top1']:.1%} | {balanced} | {found['seconds']:,.0f} "
+                f"| {found['cpu_seconds']:,.0f} |",
+                flush=True,
             )
-            print(f"| {name} | {figures} |", flush=True)
 
 
 if __name__ == "__main__":

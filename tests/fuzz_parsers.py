@@ -1,7 +1,7 @@
 """Mutates small files of each kind that we parse. Any error but a HeadraceError is a fault.
 
 python tests/fuzz_parsers.py SECONDS [SEED]
-python tests/fuzz_parsers.py --jpeg-corpus FOLDER
+python tests/fuzz_parsers.py --image-corpus FOLDER
 """
 
 import gzip
@@ -163,6 +163,16 @@ def jpegs():
     return made
 
 
+def other_kernel_inputs():
+    """PNG, WebP, and JPEGs that are large enough to have seek points."""
+    for i, mode in enumerate(["L", "LA", "P", "RGB", "RGBA"]):
+        image = picture(i)
+        image.putalpha(picture(9).convert("L"))
+        yield encode(image.convert(mode), "PNG", icc_profile=b"profile" * (i % 2))
+        yield encode(image.convert("RGBA" if i > 1 else "RGB"), "WEBP", lossless=i % 2)
+        yield encode(picture(i, (200, 60)), quality=100, subsampling=i % 3)
+
+
 def fuzz(root, seed, trials):
     """Returns how many inputs were accepted, and how many refused."""
     rng, outcomes = random.Random(seed), [0, 0]
@@ -179,12 +189,9 @@ def fuzz(root, seed, trials):
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "--jpeg-corpus":
-        for i, jpeg in enumerate(jpegs()):
-            write(
-                Path(sys.argv[2], f"{i}.jpg"),
-                jpeg + bytes(random.Random(i).choices(range(256), k=16)),
-            )
+    if sys.argv[1] == "--image-corpus":
+        for i, file in enumerate([*jpegs(), *other_kernel_inputs()]):
+            write(Path(sys.argv[2], str(i)), file + bytes(random.Random(i).choices(range(256), k=16)))
         sys.exit()
     logging.disable()
     warnings.simplefilter("ignore")

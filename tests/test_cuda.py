@@ -14,6 +14,7 @@ from runs_for_tests import (
     tiny,
 )
 
+import headrace
 from headrace.backends.cuda import CudaDevice
 from headrace.backends.transfer import PinnedTransfer
 
@@ -41,6 +42,23 @@ def test_reused_pinned_buffers_deliver_every_batch_while_the_gpu_is_busy():
         means.append(sent.float().mean())
     assert torch.stack(means).tolist() == pytest.approx(list(range(50)))
     assert sent.is_contiguous(memory_format=torch.channels_last)
+
+
+def test_batches_decoded_into_pinned_memory_arrive_whole_while_the_gpu_is_busy(photos):
+    config = headrace.load_config(
+        "quickstart", data="folder", data_path=photos, image_size=224, micro_batch_size=4
+    )
+    plain, pinned = headrace.get_data(config), headrace.get_data(config)
+    pinned.pin_memory()
+    transfer, busy = PinnedTransfer(torch.device("cuda")), torch.randn(4096, 4096, device="cuda")
+    sent = []
+    for epoch in range(20):
+        for batch in pinned.micro_batches(epoch):
+            assert batch.images.is_pinned()
+            sent += transfer(batch.images)
+            busy = (busy @ busy).tanh()
+    expected = [batch.images for epoch in range(20) for batch in plain.micro_batches(epoch)]
+    assert torch.equal(torch.cat(sent).cpu(), torch.cat(expected))
 
 
 @pytest.mark.parametrize(

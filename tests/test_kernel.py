@@ -67,12 +67,17 @@ def jobs(draw):
         optimize=draw(st.booleans()),
         restart_marker_blocks=draw(st.sampled_from([0, 0, 1, 3, 50])),
     )
-    width, height = stored[::-1] if orientation >= 5 else stored
+    return (jpeg, *draw(crops_of(*(stored[::-1] if orientation >= 5 else stored))))
+
+
+@st.composite
+def crops_of(draw, width, height):
+    """A placement, the output's size, and a filter."""
     x, y = draw(st.integers(0, width - 1)), draw(st.integers(0, height - 1))
     crop = x, y, draw(st.integers(1, width - x)), draw(st.integers(1, height - y))
     resized, size = (draw(st.tuples(st.integers(1, 70), st.integers(1, 70))) for _ in range(2))
     corner = [draw(st.integers(-3, side)) for side in resized]
-    return jpeg, [*crop, *resized, *corner, draw(st.integers(0, 1))], size, draw(st.integers(0, 1))
+    return [*crop, *resized, *corner, draw(st.integers(0, 1))], size, draw(st.integers(0, 1))
 
 
 def test_the_kernel_is_built():
@@ -121,6 +126,32 @@ def test_a_tiled_file_is_not_decoded_outside_the_crop():
         render(emptied, corner, (40, 40)), by_pillow(tiled, corner, (40, 40))
     )
     assert render(emptied, [0, 0, 64, 64, 40, 40, 0, 0, 0], (40, 40)) is None
+
+
+@pytest.mark.parametrize("subsampling", [0, 1, 2, "grey"])
+def test_later_crops_start_from_seek_points_and_have_pillows_bytes(subsampling):
+    photo = Image.open(io.BytesIO(photo_like_jpeg(0, (403, 301))))
+    options = {"quality": 98, "subsampling": 0 if subsampling == "grey" else subsampling}
+    jpeg = encode(photo.convert("L") if subsampling == "grey" else photo, **options)
+    native.kernel().forget()
+    random, pixels = np.random.default_rng(0), np.asarray(upright(jpeg))
+    for y in [0, 40, 20, 200, *random.integers(301, size=60).tolist()]:
+        x = int(random.integers(403))
+        w, h = random.integers(1, (404 - x, min(302 - y, 60))).tolist()
+        found = render(jpeg, [x, y, w, h, w, h, 0, 0, 0], (w, h), simd=x % 2)
+        np.testing.assert_array_equal(found, pixels[y : y + h, x : x + w])
+    assert 0 < native.kernel().forget() < len(jpeg) / 25
+
+
+def test_a_file_that_changed_in_place_gets_none_of_its_old_seek_points():
+    photo = Image.open(io.BytesIO(photo_like_jpeg(0, (403, 301))))
+    files = [encode(each, quality=95) for each in (photo, ImageOps.flip(photo))]
+    stored, corner = bytearray(max(map(len, files))), [200, 200, 90, 90, 90, 90, 0, 0, 0]
+    for file in files * 2:
+        stored[:] = file.ljust(len(stored), b"\0")
+        np.testing.assert_array_equal(
+            render(stored, corner, (90, 90)), by_pillow(file, corner, (90, 90))
+        )
 
 
 @pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_blocks": 2}])

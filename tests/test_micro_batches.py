@@ -74,3 +74,26 @@ def test_a_recipe_balances_and_repeats_its_training_images_only(tmp_path):
     assert len(images.unique(dim=0)) == 21
     ((_, labels),) = headrace.get_data(config, train=False, return_remaining=True)
     assert labels.tolist() == [0, 0, 0, 0, 1, 1, 1, 2, 2]
+
+
+def test_pinned_batches_are_decoded_in_place_and_never_over_one_that_is_held(photos, monkeypatch):
+    """Pinning needs a GPU, so ordinary tensors stand in for the pinned ones."""
+    empty, blocks = torch.empty, []
+
+    def pretend(*shape, pin_memory, **options):
+        blocks.append(empty(*shape, **options))
+        return blocks[-1]
+
+    spec = LoadingSpec(micro_batch_size=4, workers=0)
+    plan = Plan(headrace.get_preprocessing_pipeline(False, 224, eightbit=True))
+    source = headrace.open_dataset(photos)
+    expected = [batch.images for batch in micro_batches(source, plan.transform, train=False)]
+    loader = make_loader(spec, make_stream(spec, source, plan, False), 0, 1, drop_last=False)
+    loader.pin_memory()
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "empty", pretend)
+        held = [batch.images for batch in loader.micro_batches(0)]
+        assert [each.data_ptr() for each in held] == [each.data_ptr() for each in blocks]
+        assert torch.equal(torch.cat(held), torch.cat(expected))
+        del held
+        assert sum(1 for _ in loader.micro_batches(0)) == 12 == len(blocks)

@@ -12,6 +12,8 @@ from headrace.backends.torch_device import TorchDevice
 from headrace.backends.transfer import PinnedTransfer
 from headrace.config.launch import Launch
 from headrace.config.settings import Config
+from headrace.datasets.loading.loader import UpdateLoader
+from headrace.datasets.loading.stream import Stream
 from headrace.errors import SettingsError
 
 log = logging.getLogger(__name__)
@@ -51,6 +53,11 @@ class CudaDevice(TorchDevice):
                 "Launch one process per GPU."
             )
         torch.cuda.set_device(launch.local_rank % count)
+
+    def _make_loader(self, config: Config, stream: Stream, drop_last: bool) -> UpdateLoader:
+        loader = super()._make_loader(config, stream, drop_last)
+        loader.pin_memory()
+        return loader
 
     def _send(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         return self._transfer(*tensors)

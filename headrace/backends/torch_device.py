@@ -167,11 +167,11 @@ class TorchDevice(Device):
         with contextlib.closing(self._loader.micro_batches(epoch, start)) as batches:
             began = time.perf_counter()
             for position, images, labels, _ in batches:
-                self.data_wait += time.perf_counter() - began
                 key = derive("dropout", self._config.seed, epoch, position)
                 views = list(images) if isinstance(images, (list, tuple)) else [images]
                 mix = self._program.mixing.sample(epoch, position, len(labels), views[0])
                 *views, labels, mix = self._send(*views, labels, mix)
+                self.data_wait += time.perf_counter() - began
                 inputs = views if isinstance(images, (list, tuple)) else views[0], labels, mix
                 if self._config.data == "synthetic":
                     batches.close()

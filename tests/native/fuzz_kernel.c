@@ -1,16 +1,30 @@
 /* A libFuzzer target for the kernel. The input's last 16 bytes choose the crop, and the rest is
- * the JPEG. Besides memory errors, it fails if the vector and portable forms disagree. */
+ * the file. Besides memory errors, it fails if the portable form, with no seek points, disagrees
+ * with the vector form, which has those that the first has left. */
+#include <libdeflate.h>
+
 #include "kernel.h"
 
 enum { KNOBS = 16, MOST_PIXELS = 1 << 20 };
+
+/* Without this, nearly every change to a PNG's header or palette would end at its checksum. */
+static void fix_checksums(uint8_t *file, size_t size) {
+    for (size_t at = 8, length; at + 12 <= size && file[0] == 0x89; at += length + 12) {
+        length = file[at + 2] << 8 | file[at + 3];
+        if (length > size - at - 12) return;
+        uint32_t sum = libdeflate_crc32(0, file + at + 4, length + 4);
+        for (int i = 0; i < 4; i++) file[at + 8 + length + i] = sum >> (24 - 8 * i);
+    }
+}
 
 int LLVMFuzzerTestOneInput(const uint8_t *input, size_t length) {
     if (length <= KNOBS) return 0;
     size_t size = length - KNOBS;
     const uint8_t *knob = input + size;
-    uint8_t *jpeg = memcpy(malloc(size), input, size); /* so that an overread leaves the block */
+    uint8_t *file = memcpy(malloc(size), input, size); /* so that an overread leaves the block */
+    fix_checksums(file, size);
     Header header;
-    if (read_header(jpeg, size, &header) && (size_t)header.width * header.height <= MOST_PIXELS) {
+    if (read_header(file, size, &header) && (size_t)header.width * header.height <= MOST_PIXELS) {
         bool turned = header.orientation >= 5;
         int width = turned ? header.height : header.width;
         int height = turned ? header.width : header.height;
@@ -28,7 +42,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *input, size_t length) {
             bool simd = form && simd_name();
             Workspace *workspace = workspace_create();
             View view = {placement, across, down, knob[11] & 1, pixels[form] = malloc(3 * across * down)};
-            drawn[form] = render_jpeg(workspace, jpeg, size, &view, 1, (Options){true, knob[11] & 2, simd});
+            drawn[form] = render_file(workspace, file, size, &view, 1, (Options){true, knob[11] & 2, simd, knob[14] - 1});
             if (drawn[form]) adjust_colours(workspace, view.pixels, across, down, change, 1, simd);
             if (drawn[form]) apply_policy(workspace, view.pixels, across, down, operation, 1, simd);
             workspace_destroy(workspace);
@@ -38,8 +52,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *input, size_t length) {
         free(pixels[0]);
         free(pixels[1]);
         size_t tiled;
-        if (knob[14] % 8 == 0) free(tile_jpeg(jpeg, size, 32, &tiled));
+        if (knob[14] % 8 == 0) free(tile_jpeg(file, size, 32, &tiled));
     }
-    free(jpeg);
+    forget_points();
+    free(file);
     return 0;
 }

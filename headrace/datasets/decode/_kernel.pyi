@@ -18,9 +18,16 @@ def render(
     exif_rotation: bool,
     reduce: bool,
     simd: bool,
+    background: int = -1,
     /,
 ) -> bytes:
-    """Draw JPEGs or RGB arrays into one NHWC output per view. Each byte says if that worked."""
+    """Draw files or RGB arrays into one NHWC output per view. Each byte says if that worked.
+
+    `background` is 0xRRGGBB, or -1 to drop an alpha channel.
+    """
+
+def forget() -> int:
+    """Drop the seek points that `render` has kept, and return how many bytes they took."""
 
 def adjust(images: np.ndarray, operations: np.ndarray, count: int, simd: bool, /) -> None:
     """Apply `count` float32 (operation, amount) pairs to each NHWC image, in place."""
@@ -36,3 +43,6 @@ def tile(jpeg: Any, tile_width: int, /) -> bytes | None:
 
 def simd() -> str | None:
     """The vector instructions in use."""
+
+def formats() -> str:
+    """Those that this build decodes, such as "JPEG, PNG, WebP"."""

@@ -76,6 +76,14 @@ def _as_image(values: np.ndarray) -> Image.Image:
     return Image.fromarray(np.ascontiguousarray(values[..., 0])).convert("RGB")
 
 
+@functools.lru_cache(maxsize=None)
+def packed_background(background: str) -> int:
+    """As the kernel takes it: 0xRRGGBB, or -1 for none."""
+    if background == IGNORED:
+        return -1
+    return int.from_bytes(bytes(min(x, 255) for x in ImageColor.getrgb(background)[:3]), "big")
+
+
 def _flattened(colour: Image.Image, alpha: Image.Image, spec: PixelSpec) -> Image.Image:
     if spec.background == IGNORED or alpha.getextrema()[0] == 255:
         return colour

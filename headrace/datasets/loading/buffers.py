@@ -6,18 +6,30 @@ import collections
 import math
 import mmap
 import weakref
+from collections.abc import Callable
 
 import numpy as np
+import torch
 
 SMALLEST = 1 << 18  # the allocator already reuses less than this
 SPARE_BYTES = 1 << 28
 
 
+def pageable_block(size: int) -> memoryview:
+    return memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
+
+
+def pinned_block(size: int) -> memoryview:
+    """Memory from which a GPU copies by itself. It needs CUDA."""
+    return torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy().data
+
+
 class BufferPool:
     """Fresh pages cost the system more to map and clear than an image costs to resize."""
 
-    def __init__(self) -> None:
-        self._spare: collections.deque[mmap.mmap] = collections.deque()
+    def __init__(self, new_block: Callable[[int], memoryview] = pageable_block) -> None:
+        self._new_block = new_block
+        self._spare: collections.deque[memoryview] = collections.deque()
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         size = math.prod(shape) * dtype.itemsize
@@ -32,16 +44,16 @@ class BufferPool:
     def clear(self) -> None:
         self._spare = collections.deque()
 
-    def _take(self, size: int) -> mmap.mmap:
+    def _take(self, size: int) -> memoryview:
         for _ in range(len(self._spare)):
             block = self._spare.popleft()
             if len(block) == size:
                 return block
             self._spare.append(block)
-        return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        return self._new_block(size)
 
 
-def _give_back(pool: weakref.ref[collections.deque[mmap.mmap]], block: mmap.mmap) -> None:
+def _give_back(pool: weakref.ref[collections.deque[memoryview]], block: memoryview) -> None:
     spare = pool()
     if spare is not None and sum(map(len, spare.copy())) + len(block) <= SPARE_BYTES:
         spare.append(block)

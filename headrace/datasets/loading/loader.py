@@ -15,7 +15,7 @@ import torch
 from headrace.config.launch import cores_per_process
 from headrace.datasets.decode import native
 from headrace.datasets.loading.batches import Batch, requests, select_rows
-from headrace.datasets.loading.buffers import BufferPool
+from headrace.datasets.loading.buffers import BufferPool, pinned_block
 from headrace.datasets.loading.iteration import Iteration
 from headrace.datasets.loading.processes import fill_with_processes
 from headrace.datasets.loading.sampler import BatchSampler, Sampler
@@ -207,6 +207,10 @@ class Loader(BaseLoader):
 
 class UpdateLoader(BaseLoader):
     """A loader whose steps are a recipe's updates, sharded among the ranks in micro-batches."""
+
+    def pin_memory(self) -> None:
+        """Decode later batches straight into pinned memory."""
+        self._pool = BufferPool(pinned_block)
 
     def micro_batches(self, epoch: int, start: int = 0) -> Generator[MicroBatch, None, None]:
         """This rank's share of the epoch from position `start`, without ever holding a whole

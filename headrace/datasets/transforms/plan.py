@@ -14,6 +14,7 @@ from PIL import Image
 
 from headrace.config.sections.pixels import PixelSpec
 from headrace.datasets.decode import native
+from headrace.datasets.decode.levels import packed_background
 from headrace.datasets.decode.pillow import MAX_PIXELS, check_pixels, decode
 from headrace.datasets.order import SampleRng
 from headrace.datasets.transforms import colour, geometry, steps
@@ -196,11 +197,11 @@ class Plan:
         levels = [
             out if out.dtype == np.uint8 else np.empty(out.shape, np.uint8) for out in outputs
         ]
-        for row in self._draw(chunk.images, placements, levels, chunk.spec.exif_rotation):
+        for row in self._draw(chunk.images, placements, levels, chunk.spec):
             one = slice(row, row + 1)
             chunk.decode_plainly(row)
             if row not in chunk.corrupt and self._draw(
-                chunk.images[one], placements[:, one], [each[one] for each in levels], False
+                chunk.images[one], placements[:, one], [each[one] for each in levels], chunk.spec
             ):
                 chunk.corrupt[row] = CorruptImage("it does not decode to the size that it states")
             chunk.images[row] = _BLACK
@@ -213,12 +214,13 @@ class Plan:
                 out[...] = view.table[np.arange(3), pixels]
 
     def _draw(
-        self, images: list[Any], placements: np.ndarray, levels: list[np.ndarray], exif: bool
+        self, images: list[Any], placements: np.ndarray, levels: list[np.ndarray], spec: PixelSpec
     ) -> list[int]:
         """Crop, resize and flip. Returns the rows that the kernel declined."""
         if native.kernel():
             filters = bytes(view.interpolation == "bicubic" for view in self.views)
-            options = exif, self.reduced_decode, native.use_simd()
+            background = packed_background(spec.background)
+            options = spec.exif_rotation, self.reduced_decode, native.use_simd(), background
             placements = np.ascontiguousarray(placements)
             done = native.kernel().render(images, placements, levels, filters, *options)
             return [row for row, drawn in enumerate(done) if not drawn]
@@ -231,7 +233,7 @@ class Plan:
 
 
 class _Chunk:
-    """Images, each either a JPEG that the kernel expects to take or decoded pixels.
+    """Images, each either a file that the kernel expects to take or decoded pixels.
 
     It takes only as many of `stored` as fit in DECODED_BYTES, and one more.
     """

@@ -3,8 +3,8 @@
  * Entropy decoding is most of a JPEG's cost, and libjpeg spends it on every block before and
  * beside a crop. This decoder takes the place of libjpeg's. It reads two symbols per table
  * look-up, steps over unwanted blocks without forming their coefficients, and jumps straight to
- * a restart marker where there is one. libjpeg still does the inverse DCT, upsampling and colour
- * conversion, so the pixels are exactly its own.
+ * a restart marker, or to a seek point that an earlier decode has left. libjpeg still does the
+ * inverse DCT, upsampling and colour conversion, so the pixels are exactly its own.
  */
 #include "kernel.h"
 
@@ -18,6 +18,7 @@ typedef struct {
 enum { AC_WINDOW = 11, DC_WINDOW = 8, END_OF_BLOCK = 64 };
 /* Overruns are noticed between MCUs. One MCU is at most 10 blocks of 64 symbols of 31 bits. */
 enum { OVERRUN = 4096 };
+enum { LEAST_SOUGHT = 4096, MOST_SOUGHT = 1 << 28, BYTES_PER_POINT = 512 };
 
 /* What the next bits mean: one symbol, or a leading symbol and then another. */
 typedef struct {
@@ -43,6 +44,15 @@ typedef struct {
     uint64_t count;
 } Reader;
 
+/* Each row of MCUs has `per_row` seek points, `spacing` MCUs apart, from its left end on. */
+typedef struct {
+    Scratch memory;
+    SeekPoint *points;
+    FileHash file;
+    int per_row, spacing, capacity, recalled, known;
+    int frontier; /* the MCU of the first unknown point, or -1 */
+} Seeking;
+
 struct Entropy {
     Table dc_tables[NUM_HUFF_TBLS], ac_tables[NUM_HUFF_TBLS];
     const Table *dc[D_MAX_BLOCKS_IN_MCU], *ac[D_MAX_BLOCKS_IN_MCU];
@@ -53,6 +63,8 @@ struct Entropy {
     size_t *segments;      /* where each restart segment starts in it, and the last ends */
     const uint8_t *segment_end;
     int interval;
+
+    Seeking seeking;
 
     Reader reader;
     unsigned predictions[MAX_COMPS_IN_SCAN];
@@ -75,6 +87,7 @@ void entropy_destroy(Entropy *entropy) {
     if (!entropy) return;
     free(entropy->stream_memory.data);
     free(entropy->segment_memory.data);
+    free(entropy->seeking.memory.data);
     free(entropy);
 }
 
@@ -221,10 +234,39 @@ ALWAYS_INLINE void enter_segment(Entropy *entropy, Reader *reader, int segment) 
     memset(entropy->predictions, 0, sizeof entropy->predictions);
 }
 
+static int mcu_of_point(const Entropy *entropy, int point) {
+    const Seeking *s = &entropy->seeking;
+    if (point >= s->capacity) return -1;
+    return point / s->per_row * entropy->window.across + point % s->per_row * s->spacing;
+}
+
+static void add_point(Entropy *entropy, uint32_t bit) {
+    Seeking *s = &entropy->seeking;
+    const unsigned *dc = entropy->predictions;
+    s->points[s->known++] = (SeekPoint){bit, {dc[0], dc[1], dc[2]}};
+    s->frontier = mcu_of_point(entropy, s->known);
+}
+
+/* Go to the last known point that is not past the wanted MCU, if that is a step forward. */
+ALWAYS_INLINE void seek(Entropy *entropy, Reader *reader) {
+    const Seeking *s = &entropy->seeking;
+    int in_row = LESSER(entropy->window.left / s->spacing, s->per_row - 1);
+    int index = LESSER(entropy->wanted / entropy->window.across * s->per_row + in_row, s->known - 1);
+    int mcu = mcu_of_point(entropy, index);
+    if (mcu <= entropy->position) return;
+    SeekPoint point = s->points[index];
+    *reader = (Reader){entropy->stream + point.bit / 8, 0, 0};
+    refill(reader);
+    consume(reader, point.bit % 8);
+    for (int c = 0; c < 3; c++) entropy->predictions[c] = point.predictions[c];
+    entropy->position = mcu;
+}
+
 ALWAYS_INLINE void finish_mcu(j_decompress_ptr info, Entropy *entropy, const Reader *reader) {
     if (UNLIKELY(reader->next - (reader->count >> 3) > entropy->segment_end || entropy->invalid))
         info->err->error_exit((j_common_ptr)info);
-    entropy->position++;
+    if (UNLIKELY(++entropy->position == entropy->seeking.frontier))
+        add_point(entropy, 8 * (reader->next - entropy->stream) - reader->count);
 }
 
 ALWAYS_INLINE boolean supply_mcu(j_decompress_ptr info, JBLOCKROW *blocks) {
@@ -232,6 +274,7 @@ ALWAYS_INLINE boolean supply_mcu(j_decompress_ptr info, JBLOCKROW *blocks) {
     Reader reader = entropy->reader;
     if (entropy->wanted >= entropy->boundary)
         enter_segment(entropy, &reader, entropy->wanted / entropy->interval);
+    if (!entropy->column && entropy->seeking.capacity) seek(entropy, &reader);
     while (entropy->position < entropy->wanted) {
         read_mcu(entropy, &reader, NULL, false);
         finish_mcu(info, entropy, &reader);
@@ -290,8 +333,33 @@ static bool split_scan(Entropy *entropy, const uint8_t *at, const uint8_t *end, 
     }
 }
 
-bool entropy_attach(Entropy *entropy, j_decompress_ptr info, const uint8_t *scan,
-                    const uint8_t *end, McuWindow window, bool simd) {
+/* A crop seldom starts in the last third of a row, so the points are spread over the rest. */
+static void recall(Entropy *entropy, const uint8_t *file, const uint8_t *end) {
+    Seeking *s = &entropy->seeking;
+    size_t size = entropy->segments[1];
+    int across = entropy->window.across, down = entropy->window.down, reach = across - across / 3;
+    if (size < LEAST_SOUGHT || size > MOST_SOUGHT) return;
+    s->per_row = LESSER(GREATER((int)size / down / BYTES_PER_POINT, 1), reach);
+    s->spacing = reach / s->per_row;
+    if (!(s->points = reserve(&s->memory, s->per_row * down * sizeof(SeekPoint)))) return;
+    s->capacity = s->per_row * down;
+    s->file = hash_file(file, end - file);
+    s->known = s->recalled = recall_points(s->file, s->points, s->capacity);
+    /* Points rise, so even two files with one hash could not lead us out of the stream. */
+    if (!s->known || s->points[s->known - 1].bit > 8 * size) {
+        s->points[0] = (SeekPoint){0};
+        s->known = 1;
+    }
+    s->frontier = mcu_of_point(entropy, s->known);
+}
+
+void entropy_finish(Entropy *entropy) {
+    const Seeking *s = &entropy->seeking;
+    if (s->known > s->recalled) remember_points(s->file, s->points, s->known, s->capacity);
+}
+
+bool entropy_attach(Entropy *entropy, j_decompress_ptr info, const uint8_t *file,
+                    const uint8_t *scan, const uint8_t *end, McuWindow window, bool simd) {
     int total = window.across * window.down;
     entropy->interval = info->restart_interval ? (int)info->restart_interval : total;
     if (!split_scan(entropy, scan, end, (total + entropy->interval - 1) / entropy->interval))
@@ -310,6 +378,8 @@ bool entropy_attach(Entropy *entropy, j_decompress_ptr info, const uint8_t *scan
     entropy->wanted = window.top * window.across + window.left;
     entropy->column = entropy->position = entropy->boundary = 0;
     entropy->invalid = false;
+    entropy->seeking = (Seeking){.memory = entropy->seeking.memory, .frontier = -1};
+    if (entropy->interval >= total) recall(entropy, file, end);
     info->client_data = entropy;
     ((EntropyMethods *)info->entropy)->decode_mcu = simd ? supply_fast : supply_portable;
     return true;

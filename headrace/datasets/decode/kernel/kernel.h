@@ -1,4 +1,4 @@
-/* The native input path: from JPEG bytes to resized crops in a batch.
+/* The native input path: from JPEG, PNG or WebP bytes to resized crops in a batch.
  *
  * Only module.c and files.c know of Python, so the rest also builds alone, for fuzzing and for other
  * processors. Nothing here reports a reason for failing: the caller hands any image that the
@@ -49,18 +49,59 @@ static inline void *reserve(Scratch *scratch, size_t size) {
     return scratch->data;
 }
 
-/* ---- header.c ---- */
+/* ---- formats.c, and a file or two for each format ---- */
+
+typedef struct Workspace Workspace;
+typedef struct Header Header;
+
+enum { NO_BACKGROUND = -1 };
+/* PNG and WebP are held whole, in memory that a thread keeps. Larger ones are left to Pillow. */
+enum { MOST_WHOLE_PIXELS = 1 << 24 };
 
 typedef struct {
-    int width, height;         /* as stored */
-    int orientation;           /* EXIF's 1 to 8 */
+    bool exif_rotation, reduce, simd;
+    int background; /* 0xRRGGBB, or NO_BACKGROUND to drop the alpha channel */
+} Options;
+
+typedef struct {
+    int left, top, right, bottom;
+} Region;
+
+/* Receives up to BAND_ROWS RGBX rows; `pixels` is the region's left edge in row `top`. */
+typedef void (*RowSink)(void *context, const uint8_t *pixels, size_t stride, int top, int rows);
+
+/* What is asked of a decoder: `region` of the image at 1 / `reduction` scale, which only JPEG
+ * has, with `slack` readable bytes after each band. */
+typedef struct {
+    Region region;
+    int reduction;
+    size_t slack;
+    Options options;
+    RowSink sink;
+    void *context;
+} Order;
+
+typedef bool Decoder(Workspace *workspace, const uint8_t *data, size_t size, const Header *header,
+                     const Order *order);
+
+struct Header {
+    int width, height; /* as stored */
+    int orientation;   /* EXIF's 1 to 8, or 0 if it is stated in a way that only Pillow can judge */
+    Decoder *decode;
+    /* The rest is JPEG's. */
     int mcu_width, mcu_height; /* in pixels */
     size_t size_offset;        /* where the frame header gives the height and width */
     bool single_scan;          /* sequential, with every component interleaved */
     bool multi_picture;        /* MPO: holds offsets that rewriting the file would break */
-} Header;
+};
 
 bool read_header(const uint8_t *data, size_t size, Header *header);
+bool read_jpeg_header(const uint8_t *data, size_t size, Header *header);
+bool read_png_header(const uint8_t *data, size_t size, Header *header);
+bool read_webp_header(const uint8_t *data, size_t size, Header *header);
+Decoder decode_jpeg;
+/* Lay `count` RGBA pixels over the background, in place. */
+void flatten(uint8_t *rgba, int count, int background);
 
 typedef struct {
     struct jpeg_error_mgr manager;
@@ -69,6 +110,25 @@ typedef struct {
 
 /* An error manager that jumps to `trap->escape` on libjpeg's errors and on its warnings. */
 struct jpeg_error_mgr *set_trap(Trap *trap);
+
+/* ---- seek_points.c ---- */
+
+/* All that is needed to start decoding at one MCU. */
+typedef struct __attribute__((packed)) {
+    uint32_t bit; /* in the scan without its stuffing */
+    uint16_t predictions[3];
+} SeekPoint;
+
+typedef struct {
+    uint64_t low, high, size;
+} FileHash;
+
+FileHash hash_file(const uint8_t *data, size_t size);
+/* A file has `capacity` points, of which the first few are known. Returns how many. */
+int recall_points(FileHash file, SeekPoint *points, int capacity);
+void remember_points(FileHash file, const SeekPoint *points, int known, int capacity);
+/* Returns how many bytes that frees. */
+size_t forget_points(void);
 
 /* ---- entropy.c ---- */
 
@@ -82,8 +142,10 @@ typedef struct {
 Entropy *entropy_create(void);
 void entropy_destroy(Entropy *entropy);
 /* Make `info` receive the MCUs of `window`, decoded from the scan that starts at `scan`. */
-bool entropy_attach(Entropy *entropy, j_decompress_ptr info, const uint8_t *scan,
-                    const uint8_t *end, McuWindow window, bool simd);
+bool entropy_attach(Entropy *entropy, j_decompress_ptr info, const uint8_t *file,
+                    const uint8_t *scan, const uint8_t *end, McuWindow window, bool simd);
+/* After a decode that succeeded: keep the seek points that it passed. */
+void entropy_finish(Entropy *entropy);
 
 /* ---- resample.c, resample_simd.c ---- */
 
@@ -128,7 +190,7 @@ extern const Resampler PORTABLE_RESAMPLER, SIMD_RESAMPLER;
 /* "avx2" or "neon" where this processor can run SIMD_RESAMPLER, otherwise NULL. */
 const char *simd_name(void);
 
-/* ---- render.c, decode.c ---- */
+/* ---- render.c ---- */
 
 /* A row of the array that datasets/transforms/geometry.py makes. */
 typedef struct {
@@ -140,17 +202,6 @@ typedef struct {
     int width, height, filter;
     uint8_t *pixels; /* height x width x 3 */
 } View;
-
-typedef struct {
-    bool exif_rotation, reduce, simd;
-} Options;
-
-typedef struct {
-    int left, top, right, bottom;
-} Region;
-
-/* Receives up to BAND_ROWS RGBX rows; `pixels` is the region's left edge in row `top`. */
-typedef void (*RowSink)(void *context, const uint8_t *pixels, size_t stride, int top, int rows);
 
 /* One view's resize, under way. */
 typedef struct {
@@ -164,21 +215,16 @@ typedef struct {
 
 enum { MAX_VIEWS = 64, BAND_ROWS = 16 };
 
-typedef struct {
+struct Workspace {
     Entropy *entropy;
-    Scratch band, turned, planes;
+    Scratch band, turned, planes, joined, whole;
     Pass passes[MAX_VIEWS];
-} Workspace;
+};
 
 Workspace *workspace_create(void);
 void workspace_destroy(Workspace *workspace);
 
-/* Decode `region` of the image at 1 / `reduction` scale, with `slack` readable bytes after it. */
-bool decode_region(Workspace *workspace, const uint8_t *data, size_t size, const Header *header,
-                   Region region, int reduction, size_t slack, bool simd, RowSink sink,
-                   void *context);
-
-bool render_jpeg(Workspace *workspace, const uint8_t *data, size_t size, const View *views,
+bool render_file(Workspace *workspace, const uint8_t *data, size_t size, const View *views,
                  int count, Options options);
 bool render_pixels(Workspace *workspace, const uint8_t *rgb, int width, int height,
                    const View *views, int count, Options options);

@@ -95,7 +95,7 @@ static bool render_one(Workspace *workspace, const Buffers *images, Py_ssize_t i
     if (is_rgb(image, 3))
         return render_pixels(workspace, image->buf, image->shape[1], image->shape[0], views,
                              outputs->count, options);
-    return render_jpeg(workspace, image->buf, image->len, views, outputs->count, options);
+    return render_file(workspace, image->buf, image->len, views, outputs->count, options);
 }
 
 static PyObject *render(PyObject *module, PyObject *args) {
@@ -103,11 +103,12 @@ static PyObject *render(PyObject *module, PyObject *args) {
     Py_buffer placements;
     const char *filters;
     Py_ssize_t views;
-    int exif_rotation, reduce, simd;
-    if (!PyArg_ParseTuple(args, "O!y*O!y#ppp", &PyList_Type, &image_list, &placements, &PyList_Type,
-                          &output_list, &filters, &views, &exif_rotation, &reduce, &simd))
+    int exif_rotation, reduce, simd, background = NO_BACKGROUND;
+    if (!PyArg_ParseTuple(args, "O!y*O!y#ppp|i", &PyList_Type, &image_list, &placements,
+                          &PyList_Type, &output_list, &filters, &views, &exif_rotation, &reduce,
+                          &simd, &background))
         return NULL;
-    Options options = {exif_rotation, reduce, simd && simd_name()};
+    Options options = {exif_rotation, reduce, simd && simd_name(), background};
     Workspace *workspace = thread_workspace();
     Buffers images = {0}, outputs = {0};
     bool ready = workspace && borrow(image_list, PyBUF_ND, &images) &&
@@ -208,11 +209,27 @@ static PyObject *simd(PyObject *module, PyObject *unused) {
     return Py_BuildValue("z", simd_name());
 }
 
+static PyObject *forget(PyObject *module, PyObject *unused) {
+    return PyLong_FromSize_t(forget_points());
+}
+
+static PyObject *formats(PyObject *module, PyObject *unused) {
+    return PyUnicode_FromString("JPEG"
+#ifdef HAVE_LIBDEFLATE
+                                ", PNG"
+#endif
+#ifdef HAVE_LIBWEBP
+                                ", WebP"
+#endif
+    );
+}
+
 static PyMethodDef methods[] = {
     {"read", read_files, METH_VARARGS, NULL}, {"measure", measure, METH_VARARGS, NULL},
     {"render", render, METH_VARARGS, NULL},   {"adjust", adjust, METH_VARARGS, NULL},
     {"look_up", look_up, METH_VARARGS, NULL}, {"tile", tile, METH_VARARGS, NULL},
     {"simd", simd, METH_NOARGS, NULL},        {"augment", augment, METH_VARARGS, NULL},
+    {"forget", forget, METH_NOARGS, NULL},    {"formats", formats, METH_NOARGS, NULL},
     {NULL},
 };
 

@@ -28,6 +28,8 @@ void workspace_destroy(Workspace *workspace) {
     free(workspace->band.data);
     free(workspace->turned.data);
     free(workspace->planes.data);
+    free(workspace->joined.data);
+    free(workspace->whole.data);
     for (Pass *pass = workspace->passes; pass < workspace->passes + MAX_VIEWS; pass++) {
         free(pass->across.memory.data);
         free(pass->down.memory.data);
@@ -168,12 +170,12 @@ static int choose_reduction(const View *views, int count) {
     return reduction;
 }
 
-bool render_jpeg(Workspace *workspace, const uint8_t *data, size_t size, const View *views,
+bool render_file(Workspace *workspace, const uint8_t *data, size_t size, const View *views,
                  int count, Options options) {
     Header header;
     if (!read_header(data, size, &header)) return false;
     int orientation = options.exif_rotation ? header.orientation : 1;
-    int reduction = options.reduce ? choose_reduction(views, count) : 1;
+    int reduction = options.reduce && header.decode == decode_jpeg ? choose_reduction(views, count) : 1;
     bool turned = orientation >= 5;
     Job job;
     if (!orientation ||
@@ -185,9 +187,8 @@ bool render_jpeg(Workspace *workspace, const uint8_t *data, size_t size, const V
     size_t stride = 4 * (size_t)(r.right - r.left);
     if (turned && !reserve(&workspace->turned, stride * (r.bottom - r.top) + job.slack))
         return false;
-    if (!decode_region(workspace, data, size, &header, stored, reduction, job.slack, options.simd,
-                       turned ? transpose : resize_band, &job))
-        return false;
+    Order order = {stored, reduction, job.slack, options, turned ? transpose : resize_band, &job};
+    if (!header.decode(workspace, data, size, &header, &order)) return false;
     for (int top = r.top; turned && top < r.bottom; top += BAND_ROWS)
         resize_band(&job, (uint8_t *)workspace->turned.data + (top - r.top) * stride, stride, top,
                     LESSER(BAND_ROWS, r.bottom - top));

@@ -56,7 +56,7 @@ static bool transcode(j_decompress_ptr in, j_compress_ptr out, Destination *to,
 
 uint8_t *tile_jpeg(const uint8_t *data, size_t size, int tile_width, size_t *tiled_size) {
     Header header;
-    if (!read_header(data, size, &header) || header.multi_picture) return NULL;
+    if (!read_jpeg_header(data, size, &header) || header.multi_picture) return NULL;
     struct jpeg_decompress_struct in = {0};
     struct jpeg_compress_struct out = {0};
     Destination to = {.manager = {.init_destination = do_nothing,

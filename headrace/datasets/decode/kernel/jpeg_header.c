@@ -58,10 +58,9 @@ static int read_frame(const uint8_t *body, size_t size, Header *header) {
     return header->width && header->height ? components : 0;
 }
 
-/* An orientation of 0 means that the file states one in a way that only Pillow can judge. */
-bool read_header(const uint8_t *data, size_t size, Header *header) {
+bool read_jpeg_header(const uint8_t *data, size_t size, Header *header) {
     if (size < 4 || data[0] != 0xFF || data[1] != 0xD8) return false;
-    *header = (Header){0};
+    *header = (Header){.decode = decode_jpeg};
     int components = 0, exif = NOT_STATED, xmp = NOT_STATED;
     bool progressive = false;
     for (size_t at = 2; at + 4 <= size && data[at] == 0xFF;) {

@@ -65,9 +65,10 @@ static void cover(int *from, int *to, int reduction, int mcu, int extent) {
 }
 
 static bool run_decoder(j_decompress_ptr info, Source *source, Workspace *workspace,
-                        const uint8_t *data, size_t size, const Header *header, Region region,
-                        int reduction, size_t slack, bool simd, RowSink sink, void *context) {
-    Region whole = region;
+                        const uint8_t *data, size_t size, const Header *header,
+                        const Order *order) {
+    Region region = order->region, whole = region;
+    int reduction = order->reduction;
     cover(&whole.left, &whole.right, reduction, header->mcu_width, header->width);
     cover(&whole.top, &whole.bottom, reduction, header->mcu_height, header->height);
     Region shown = header->single_scan ? whole : (Region){0, 0, header->width, header->height};
@@ -89,7 +90,8 @@ static bool run_decoder(j_decompress_ptr info, Source *source, Workspace *worksp
                             (header->width + mcu_width - 1) / mcu_width,
                             (header->height + mcu_height - 1) / mcu_height};
         if (source->served != 3 ||
-            !entropy_attach(workspace->entropy, info, scan, data + size, window, simd))
+            !entropy_attach(workspace->entropy, info, data, scan, data + size, window,
+                            order->options.simd))
             return false;
     } else {
         /* libjpeg smooths an unrefined progressive image across blocks, differently if cropped. */
@@ -103,7 +105,7 @@ static bool run_decoder(j_decompress_ptr info, Source *source, Workspace *worksp
     if ((int)left > region.left || (int)(left + info->output_width) < region.right) return false;
 
     size_t stride = ROUND_UP((size_t)info->output_width * 4, 64);
-    uint8_t *band = reserve(&workspace->band, stride * BAND_ROWS + slack + 64);
+    uint8_t *band = reserve(&workspace->band, stride * BAND_ROWS + order->slack + 64);
     if (!band) return false;
     /* libjpeg-turbo writes 32-byte-aligned rows around the cache, and we read them next. */
     band += 48 - (uintptr_t)band % 32;
@@ -115,15 +117,16 @@ static bool run_decoder(j_decompress_ptr info, Source *source, Workspace *worksp
             if (!(got = jpeg_read_scanlines(info, rows + done, count - done))) return false;
         int above = GREATER(region.top - y, 0);
         if (above < count)
-            sink(context, rows[above] + 4 * (region.left - left), stride, y + above, count - above);
+            order->sink(order->context, rows[above] + 4 * (region.left - left), stride, y + above,
+                        count - above);
         y += count;
     }
+    if (header->single_scan) entropy_finish(workspace->entropy);
     return true;
 }
 
-bool decode_region(Workspace *workspace, const uint8_t *data, size_t size, const Header *header,
-                   Region region, int reduction, size_t slack, bool simd, RowSink sink,
-                   void *context) {
+bool decode_jpeg(Workspace *workspace, const uint8_t *data, size_t size, const Header *header,
+                 const Order *order) {
     /* A decompressor that is reused lends one file's tables to the next, so each gets its own. */
     struct jpeg_decompress_struct info = {0};
     Source source;
@@ -132,8 +135,7 @@ bool decode_region(Workspace *workspace, const uint8_t *data, size_t size, const
     info.err = set_trap(&trap);
     if (!setjmp(trap.escape)) {
         jpeg_create_decompress(&info);
-        decoded = run_decoder(&info, &source, workspace, data, size, header, region, reduction,
-                              slack, simd, sink, context);
+        decoded = run_decoder(&info, &source, workspace, data, size, header, order);
     }
     jpeg_destroy_decompress(&info);
     return decoded;
