@@ -18,7 +18,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from comparison import Row, link_photos
+from comparison import Row, find_photos, link_photos, write_cifar
 from PIL import Image
 
 COUNT = 1000
@@ -58,13 +58,8 @@ def measure(work: Path) -> dict[str, float]:
 def write_data(photos: list[Path], work: Path) -> None:
     """For `check`, each image is another crop, since exact copies would make the audit easy."""
     link_photos(photos, work / "photos", COUNT)
-    chance, cifar = np.random.default_rng(0), work / "cifar/cifar-10-batches-bin"
-    cifar.mkdir(parents=True)
-    (cifar / "batches.meta.txt").write_text("\n".join("abcdefghij"))
-    for name in (*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"):
-        rows = chance.integers(256, size=(2000, 3073), dtype=np.uint8)
-        rows[:, 0] %= 10
-        rows.tofile(cifar / f"{name}.bin")
+    write_cifar(work / "cifar", 10_000)
+    chance = np.random.default_rng(0)
     for number in range(3000):
         photo = Image.open(photos[number % len(photos)]).convert("RGB")
         left, top = chance.random(2) * photo.size * 0.4
@@ -81,10 +76,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as work:
-        write_data(
-            sorted(p for p in arguments.photos.rglob("*") if p.suffix.lower() in (".jpg", ".jpeg")),
-            Path(work),
-        )
+        write_data(find_photos(arguments.photos), Path(work))
         results: dict[Path, list[dict[str, float]]] = {
             Path(__file__).parents[1]: [],
             arguments.earlier: [],

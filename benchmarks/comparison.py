@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 
 @dataclass
 class Row:
@@ -45,6 +47,35 @@ def in_turn(rates: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, 
         for name in list(rates)[:: -1 if number % 2 else 1]:
             found[name].append(rates[name]())
     return found
+
+
+def find_photos(folder: Path) -> list[Path]:
+    photos = sorted(p for p in folder.rglob("*") if p.suffix.lower() in (".jpg", ".jpeg"))
+    if not photos:
+        raise SystemExit(f"{folder} holds no JPEG files.")
+    return photos
+
+
+def write_cifar(folder: Path, count: int) -> Path:
+    """Noise, in CIFAR-10's binary layout."""
+    chance, batches = np.random.default_rng(0), folder / "cifar-10-batches-bin"
+    batches.mkdir(parents=True)
+    (batches / "batches.meta.txt").write_text("\n".join("abcdefghij"))
+    for name in (*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"):
+        rows = chance.integers(256, size=(count // 5, 3073), dtype=np.uint8)
+        rows[:, 0] %= 10
+        rows.tofile(batches / f"{name}.bin")
+    return folder
+
+
+def copy_photos(photos: Sequence[Path], folder: Path, count: int) -> Path:
+    """As `link_photos`, but each has a comment of its own, so that no cache takes two for one."""
+    for i in range(count):
+        (folder / str(i % 10)).mkdir(parents=True, exist_ok=True)
+        jpeg = photos[i % len(photos)].read_bytes()
+        comment = b"\xff\xfe\x00\x0a%08d" % i
+        (folder / str(i % 10) / f"{i}.jpg").write_bytes(jpeg[:2] + comment + jpeg[2:])
+    return folder
 
 
 def link_photos(photos: Sequence[Path], folder: Path, count: int) -> Path:

@@ -20,8 +20,7 @@ def test_neon_gives_the_bytes_of_the_portable_form_and_of_this_processor(tmp_pat
         for header in Path("/usr/include").glob(pattern):
             shutil.copy(header, tmp_path)
     sources = [
-        KERNEL / f"{n}.c"
-        for n in ("render", "resample", "resample_simd", "colour", "policy", "entropy", "seek_points")
+        file for file in KERNEL.glob("*.c") if file.stem not in ("module", "files", "jpeg", "tile")
     ]
     flags = "-O3 -ffp-contract=off -fno-trapping-math -static -ffunction-sections -Wl,--gc-sections"
     build = [

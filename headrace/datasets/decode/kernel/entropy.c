@@ -1,48 +1,26 @@
 /* Huffman decoding of one window of a sequential JPEG.
  *
  * Entropy decoding is most of a JPEG's cost, and libjpeg spends it on every block before and
- * beside a crop. This decoder takes the place of libjpeg's. It reads two symbols per table
- * look-up, steps over unwanted blocks without forming their coefficients, and jumps straight to
- * a restart marker, or to a seek point that an earlier decode has left. libjpeg still does the
- * inverse DCT, upsampling and colour conversion, so the pixels are exactly its own.
+ * beside a crop. This decoder takes the place of libjpeg's. It steps over unwanted blocks without
+ * forming their coefficients, and jumps straight to a restart marker, or to a seek point that an
+ * earlier decode has left. libjpeg still does the upsampling and colour conversion, and the
+ * inverse DCT wherever idct.c does not.
  */
-#include "kernel.h"
+#include "huffman.h"
 
-/* The start of libjpeg's private `struct jpeg_entropy_decoder`, unchanged since libjpeg 6b.
- * datasets/decode/native.py checks a decode against Pillow before it trusts the kernel. */
+/* The starts of libjpeg's private `jpeg_entropy_decoder` and `jpeg_d_coef_controller`, unchanged
+ * since libjpeg 6b. datasets/decode/native.py checks them against Pillow before it trusts them. */
 typedef struct {
     void (*start_pass)(j_decompress_ptr);
     boolean (*decode_mcu)(j_decompress_ptr, JBLOCKROW *);
 } EntropyMethods;
 
-enum { AC_WINDOW = 11, DC_WINDOW = 8, END_OF_BLOCK = 64 };
-/* Overruns are noticed between MCUs. One MCU is at most 10 blocks of 64 symbols of 31 bits. */
-enum { OVERRUN = 4096 };
+typedef struct {
+    void (*before[3])(j_decompress_ptr);
+    int (*decompress_data)(j_decompress_ptr, JSAMPIMAGE);
+} CoefficientMethods;
+
 enum { LEAST_SOUGHT = 4096, MOST_SOUGHT = 1 << 28, BYTES_PER_POINT = 512 };
-
-/* What the next bits mean: one symbol, or a leading symbol and then another. */
-typedef struct {
-    uint8_t bits;       /* consumed in all; 0 where the code is longer than the window */
-    uint8_t advance;    /* coefficients passed in all */
-    uint8_t lead;       /* coefficients passed by the leading symbol; `advance` if there is none */
-    uint8_t lead_bits;  /* likewise for bits */
-    int16_t lead_value; /* its coefficient, or 0 */
-    uint16_t mask;      /* the last symbol's value is the low bits of those consumed */
-} Step;
-
-typedef struct {
-    Step steps[1 << AC_WINDOW];
-    uint32_t limits[17]; /* by length: the first 16-bit prefix that needs a longer code */
-    int32_t bases[17];   /* by length: a code plus this is its place in `symbols` */
-    uint8_t counts[17], symbols[256];
-    bool is_dc, built;
-} Table;
-
-typedef struct {
-    const uint8_t *next;
-    uint64_t bits; /* from the top down */
-    uint64_t count;
-} Reader;
 
 /* Each row of MCUs has `per_row` seek points, `spacing` MCUs apart, from its left end on. */
 typedef struct {
@@ -58,9 +36,7 @@ struct Entropy {
     const Table *dc[D_MAX_BLOCKS_IN_MCU], *ac[D_MAX_BLOCKS_IN_MCU];
     int component[D_MAX_BLOCKS_IN_MCU], blocks;
 
-    Scratch stream_memory, segment_memory;
-    const uint8_t *stream; /* the scan without stuffing or markers */
-    size_t *segments;      /* where each restart segment starts in it, and the last ends */
+    Scan scan;
     const uint8_t *segment_end;
     int interval;
 
@@ -72,163 +48,53 @@ struct Entropy {
     McuWindow window;
     int wanted, column;
     bool invalid;
+
+    _Alignas(32) JCOEF pairs[D_MAX_BLOCKS_IN_MCU][2 * DCTSIZE2];
 };
 
-static const uint8_t ZIGZAG[64 + END_OF_BLOCK] = {
-    0,  1,  8,  16, 9,  2,  3,  10, 17, 24, 32, 25, 18, 11, 4,  5,  12, 19, 26, 33, 40, 48,
-    41, 34, 27, 20, 13, 6,  7,  14, 21, 28, 35, 42, 49, 56, 57, 50, 43, 36, 29, 22, 15, 23,
-    30, 37, 44, 51, 58, 59, 52, 45, 38, 31, 39, 46, 53, 60, 61, 54, 47, 55, 62,
-    [63 ... 63 + END_OF_BLOCK] = 63,
-};
+#define IN_ZIGZAG_ORDER(AT)                                                                  \
+    {AT(0),  AT(1),  AT(8),  AT(16), AT(9),  AT(2),  AT(3),  AT(10), AT(17), AT(24), AT(32), \
+     AT(25), AT(18), AT(11), AT(4),  AT(5),  AT(12), AT(19), AT(26), AT(33), AT(40), AT(48), \
+     AT(41), AT(34), AT(27), AT(20), AT(13), AT(6),  AT(7),  AT(14), AT(21), AT(28), AT(35), \
+     AT(42), AT(49), AT(56), AT(57), AT(50), AT(43), AT(36), AT(29), AT(22), AT(15), AT(23), \
+     AT(30), AT(37), AT(44), AT(51), AT(58), AT(59), AT(52), AT(45), AT(38), AT(31), AT(39), \
+     AT(46), AT(53), AT(60), AT(61), AT(54), AT(47), AT(55), AT(62),                         \
+     [63 ... 63 + NOT_IN_TABLE] = AT(63)}
+#define ALONE(place) place
+#define IN_A_PAIR(place) place / 8 * 16 + place % 8
+static const uint8_t ZIGZAG[] = IN_ZIGZAG_ORDER(ALONE);
 
-Entropy *entropy_create(void) { return calloc(1, sizeof(Entropy)); }
+Entropy *entropy_create(void) {
+    Entropy *entropy = aligned_alloc(_Alignof(Entropy), sizeof(Entropy));
+    return entropy ? memset(entropy, 0, sizeof(Entropy)) : NULL;
+}
 
 void entropy_destroy(Entropy *entropy) {
     if (!entropy) return;
-    free(entropy->stream_memory.data);
-    free(entropy->segment_memory.data);
+    free(entropy->scan.stream_memory.data);
+    free(entropy->scan.segment_memory.data);
     free(entropy->seeking.memory.data);
     free(entropy);
 }
 
-/* ---- Tables ---- */
-
-ALWAYS_INLINE int signed_value(unsigned raw, unsigned mask) {
-    raw &= mask;
-    return (int)raw - (int)(raw > mask >> 1 ? 0 : mask);
-}
-
-ALWAYS_INLINE Step single_step(int symbol, int length) {
-    int run = symbol >> 4, size = symbol & 15;
-    int advance = size || run == 15 ? run + 1 : END_OF_BLOCK;
-    return (Step){length + size, advance, advance, length + size, 0, (1u << size) - 1};
-}
-
-static void pair_steps(Table *table, const Step *singles, const uint8_t *lengths) {
-    for (unsigned prefix = 0; prefix < 1u << AC_WINDOW; prefix++) {
-        Step first = singles[prefix];
-        int spare = AC_WINDOW - first.bits;
-        if (first.bits && spare > 0 && first.advance != END_OF_BLOCK) {
-            unsigned rest = prefix << first.bits & ((1u << AC_WINDOW) - 1);
-            Step second = singles[rest];
-            if (second.bits && lengths[rest] <= spare) {
-                first.lead_value = signed_value(prefix >> spare, first.mask);
-                first.bits += second.bits;
-                first.advance += second.advance;
-                first.mask = second.mask;
-            }
-        }
-        table->steps[prefix] = first;
-    }
-}
-
-/* libjpeg has already refused tables whose codes do not fit their lengths. */
-static void build_table(Table *table, const JHUFF_TBL *source, bool is_dc) {
-    if (table->built && !memcmp(table->counts, source->bits, 17) &&
-        !memcmp(table->symbols, source->huffval, 256))
-        return;
-    memcpy(table->counts, source->bits, 17);
-    memcpy(table->symbols, source->huffval, 256);
-    table->is_dc = is_dc;
-    table->built = true;
-
-    Step ac_singles[1 << AC_WINDOW], *singles = is_dc ? table->steps : ac_singles;
-    uint8_t lengths[1 << AC_WINDOW];
-    int window = is_dc ? DC_WINDOW : AC_WINDOW, code = 0, symbol = 0, filled = 0;
-    for (int length = 1; length <= 16; length++, code <<= 1) {
-        table->bases[length] = symbol - code;
-        for (int i = 0; i < table->counts[length]; i++, code++, symbol++) {
-            if (length > window) continue;
-            Step step = single_step(table->symbols[symbol], length);
-            for (int end = (code + 1) << (window - length); filled < end; filled++) {
-                singles[filled] = step;
-                lengths[filled] = length;
-            }
-        }
-        table->limits[length] = (uint32_t)code << (16 - length);
-    }
-    memset(singles + filled, 0, ((1 << window) - filled) * sizeof(Step));
-    if (!is_dc) pair_steps(table, singles, lengths);
-}
-
-static __attribute__((noinline)) Step long_step(Entropy *entropy, const Table *table,
-                                                uint64_t bits) {
-    uint32_t prefix = bits >> 48;
-    for (int length = (table->is_dc ? DC_WINDOW : AC_WINDOW) + 1; length <= 16; length++)
-        if (prefix < table->limits[length])
-            return single_step(table->symbols[table->bases[length] + (prefix >> (16 - length))],
-                               length);
-    entropy->invalid = true;
-    return single_step(0, 1);
-}
-
-/* ---- Bits ---- */
-
-/* Leaves at least 56 bits. A step takes at most 31, so the next look-up need not wait for this. */
-ALWAYS_INLINE void refill(Reader *reader) {
-    uint64_t word;
-    memcpy(&word, reader->next, 8);
-#if __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__
-    word = __builtin_bswap64(word);
-#endif
-    reader->bits |= word >> reader->count;
-    reader->next += (63 - reader->count) >> 3;
-    reader->count |= 56;
-}
-
-ALWAYS_INLINE void consume(Reader *reader, unsigned bits) {
-    reader->bits <<= bits;
-    reader->count -= bits;
-}
-
-ALWAYS_INLINE const Step *next_step(Entropy *entropy, Reader *reader, const Table *table,
-                                    int window, Step *spare) {
-    const Step *step = &table->steps[reader->bits >> (64 - window)];
-    refill(reader);
-    if (UNLIKELY(!step->bits)) {
-        *spare = long_step(entropy, table, reader->bits);
-        return spare;
-    }
-    return step;
-}
-
-ALWAYS_INLINE int last_value(const Reader *reader, const Step *step) {
-    return signed_value(reader->bits >> (64 - step->bits), step->mask);
-}
-
 /* Read one MCU into zeroed `blocks`, or pass over it if `keep` is false. */
-ALWAYS_INLINE void read_mcu(Entropy *entropy, Reader *reader, JBLOCKROW *blocks, bool keep) {
-    Step spare;
+ALWAYS_INLINE void read_mcu(Entropy *entropy, Reader *reader, JCOEF *const *blocks,
+                            const uint8_t *zigzag, bool keep) {
     for (int b = 0; b < entropy->blocks; b++) {
-        JCOEF *block = keep ? *blocks[b] : NULL;
-        const Step *step = next_step(entropy, reader, entropy->dc[b], DC_WINDOW, &spare);
-        unsigned dc = entropy->predictions[entropy->component[b]] += last_value(reader, step);
-        consume(reader, step->bits);
-        if (keep) block[0] = (JCOEF)dc;
-
-        const Table *table = entropy->ac[b];
-        size_t done = 0;
-        for (;;) {
-            step = next_step(entropy, reader, table, AC_WINDOW, &spare);
-            if (keep) block[ZIGZAG[done + step->lead]] = step->lead_value;
-            if (done + step->advance >= 63) break;
-            done += step->advance;
-            if (keep) block[ZIGZAG[done]] = last_value(reader, step);
-            consume(reader, step->bits);
-        }
-        /* If the leading symbol fills the block, the bits after it belong to the next one. */
-        unsigned bits = done + step->lead >= 63 ? step->lead_bits : step->bits;
-        if (keep) block[63] = bits == step->bits ? last_value(reader, step) : step->lead_value;
-        consume(reader, bits);
+        JCOEF *block = keep ? blocks[b] : NULL;
+        unsigned *dc = &entropy->predictions[entropy->component[b]];
+        *dc += read_dc(reader, entropy->dc[b], &entropy->invalid);
+        if (keep) block[0] = (JCOEF)*dc;
+        read_ac(reader, entropy->ac[b], block, zigzag, keep, &entropy->invalid);
     }
 }
 
 /* ---- Finding the window ---- */
 
 ALWAYS_INLINE void enter_segment(Entropy *entropy, Reader *reader, int segment) {
-    *reader = (Reader){entropy->stream + entropy->segments[segment], 0, 0};
+    *reader = (Reader){entropy->scan.stream + entropy->scan.segments[segment], 0, 0};
     refill(reader);
-    entropy->segment_end = entropy->stream + entropy->segments[segment + 1];
+    entropy->segment_end = entropy->scan.stream + entropy->scan.segments[segment + 1];
     entropy->position = segment * entropy->interval;
     entropy->boundary = entropy->position + entropy->interval;
     memset(entropy->predictions, 0, sizeof entropy->predictions);
@@ -255,7 +121,7 @@ ALWAYS_INLINE void seek(Entropy *entropy, Reader *reader) {
     int mcu = mcu_of_point(entropy, index);
     if (mcu <= entropy->position) return;
     SeekPoint point = s->points[index];
-    *reader = (Reader){entropy->stream + point.bit / 8, 0, 0};
+    *reader = (Reader){entropy->scan.stream + point.bit / 8, 0, 0};
     refill(reader);
     consume(reader, point.bit % 8);
     for (int c = 0; c < 3; c++) entropy->predictions[c] = point.predictions[c];
@@ -266,20 +132,20 @@ ALWAYS_INLINE void finish_mcu(j_decompress_ptr info, Entropy *entropy, const Rea
     if (UNLIKELY(reader->next - (reader->count >> 3) > entropy->segment_end || entropy->invalid))
         info->err->error_exit((j_common_ptr)info);
     if (UNLIKELY(++entropy->position == entropy->seeking.frontier))
-        add_point(entropy, 8 * (reader->next - entropy->stream) - reader->count);
+        add_point(entropy, 8 * (reader->next - entropy->scan.stream) - reader->count);
 }
 
-ALWAYS_INLINE boolean supply_mcu(j_decompress_ptr info, JBLOCKROW *blocks) {
+ALWAYS_INLINE void supply_mcu(j_decompress_ptr info, JCOEF *const *blocks, const uint8_t *zigzag) {
     Entropy *entropy = info->client_data;
     Reader reader = entropy->reader;
     if (entropy->wanted >= entropy->boundary)
         enter_segment(entropy, &reader, entropy->wanted / entropy->interval);
     if (!entropy->column && entropy->seeking.capacity) seek(entropy, &reader);
     while (entropy->position < entropy->wanted) {
-        read_mcu(entropy, &reader, NULL, false);
+        read_mcu(entropy, &reader, NULL, zigzag, false);
         finish_mcu(info, entropy, &reader);
     }
-    read_mcu(entropy, &reader, blocks, true);
+    read_mcu(entropy, &reader, blocks, zigzag, true);
     finish_mcu(info, entropy, &reader);
     entropy->reader = reader;
     entropy->wanted++;
@@ -287,56 +153,77 @@ ALWAYS_INLINE boolean supply_mcu(j_decompress_ptr info, JBLOCKROW *blocks) {
         entropy->column = 0;
         entropy->wanted += entropy->window.across - entropy->window.width;
     }
+}
+
+/* ---- What libjpeg calls ---- */
+
+ALWAYS_INLINE boolean supply_blocks(j_decompress_ptr info, JBLOCKROW *rows) {
+    JCOEF *blocks[D_MAX_BLOCKS_IN_MCU];
+    for (int b = 0; b < info->blocks_in_MCU; b++) blocks[b] = *rows[b];
+    supply_mcu(info, blocks, ZIGZAG);
     return TRUE;
 }
 
-static boolean supply_portable(j_decompress_ptr info, JBLOCKROW *blocks) {
-    return supply_mcu(info, blocks);
+static boolean supply_portable(j_decompress_ptr info, JBLOCKROW *rows) {
+    return supply_blocks(info, rows);
 }
 
 #ifdef WITH_AVX2
-WITH_AVX2 static boolean supply_fast(j_decompress_ptr info, JBLOCKROW *blocks) {
-    return supply_mcu(info, blocks);
+WITH_AVX2 static boolean supply_fast(j_decompress_ptr info, JBLOCKROW *rows) {
+    return supply_blocks(info, rows);
 }
-#else
-#define supply_fast supply_portable
-#endif
 
-/* Copy the scan without its stuffing and markers, so that reading bits needs no branch. This
- * always runs to the end, so a file that is cut short is refused whichever crop is asked for. */
-static bool split_scan(Entropy *entropy, const uint8_t *at, const uint8_t *end, int expected) {
-    if (expected > end - at) return false;
-    uint8_t *stream = reserve(&entropy->stream_memory, end - at + OVERRUN), *out = stream;
-    size_t *segments = reserve(&entropy->segment_memory, (expected + 1) * sizeof(size_t));
-    if (!stream || !segments) return false;
-    entropy->stream = stream;
-    entropy->segments = segments;
-    segments[0] = 0;
-    for (int found = 0;;) {
-        const uint8_t *mark = memchr(at, 0xFF, end - at);
-        if (!mark || mark + 1 == end) return false;
-        memcpy(out, at, mark + 1 - at);
-        out += mark - at;
-        at = mark + 2;
-        if (mark[1] == 0) {
-            out++;
-        } else if (mark[1] == 0xFF) {
-            at--;
-        } else {
-            segments[++found] = out - stream;
-            if (found == expected) {
-                memset(out, 0, OVERRUN);
-                return mark[1] == JPEG_EOI;
-            }
-            if (mark[1] != JPEG_RST0 + (found - 1) % 8) return false;
+WITH_AVX2 static __attribute__((noinline)) void supply_side(j_decompress_ptr info,
+                                                            JCOEF *const *blocks) {
+    static const uint8_t zigzag[] = IN_ZIGZAG_ORDER(IN_A_PAIR);
+    supply_mcu(info, blocks, zigzag);
+}
+
+/* One row of MCUs as samples, two MCUs at a time. Blocks that only pad the last are dropped. */
+WITH_AVX2 static int supply_row(j_decompress_ptr info, JSAMPIMAGE planes) {
+    Entropy *entropy = info->client_data;
+    JCOEF *first[D_MAX_BLOCKS_IN_MCU], *second[D_MAX_BLOCKS_IN_MCU];
+    for (int b = 0; b < entropy->blocks; b++) second[b] = (first[b] = entropy->pairs[b]) + 8;
+    for (JDIMENSION mcu = 0; mcu < info->MCUs_per_row; mcu += 2) {
+        supply_side(info, first);
+        if (mcu + 1 < info->MCUs_per_row) supply_side(info, second);
+        for (int c = 0, b = 0; c < info->comps_in_scan; c++) {
+            const jpeg_component_info *component = info->cur_comp_info[c];
+            size_t across = component->MCU_width, width = component->width_in_blocks;
+            for (int y = 0; y < component->MCU_height; y++)
+                for (size_t left = mcu * across; left < (mcu + 1) * across; left++, b++)
+                    if (left < width)
+                        inverse_dct_pair(first[b], component->quant_table->quantval,
+                                         planes[component->component_index] + 8 * y, 8 * left,
+                                         8 * (left + across < width ? left + across : left));
+                    else
+                        memset(first[b], 0, sizeof entropy->pairs[b]);
         }
     }
+    info->output_iMCU_row++;
+    bool is_last = ++info->input_iMCU_row == info->total_iMCU_rows;
+    return is_last ? JPEG_SCAN_COMPLETED : JPEG_ROW_COMPLETED;
+}
+#endif
+
+static void take_over(j_decompress_ptr info, Entropy *entropy, bool simd) {
+    EntropyMethods *methods = (EntropyMethods *)info->entropy;
+    info->client_data = entropy;
+    methods->decode_mcu = supply_portable;
+#ifdef WITH_AVX2
+    if (!simd) return;
+    methods->decode_mcu = supply_fast;
+    memset(entropy->pairs, 0, sizeof entropy->pairs); /* a declined file leaves them half read */
+    /* A grey image that claims to be subsampled comes in several rows of MCUs at a time. */
+    if (info->scale_denom == 1 && (info->comps_in_scan > 1 || info->max_v_samp_factor == 1))
+        ((CoefficientMethods *)info->coef)->decompress_data = supply_row;
+#endif
 }
 
 /* A crop seldom starts in the last third of a row, so the points are spread over the rest. */
 static void recall(Entropy *entropy, const uint8_t *file, const uint8_t *end) {
     Seeking *s = &entropy->seeking;
-    size_t size = entropy->segments[1];
+    size_t size = entropy->scan.segments[1];
     int across = entropy->window.across, down = entropy->window.down, reach = across - across / 3;
     if (size < LEAST_SOUGHT || size > MOST_SOUGHT) return;
     s->per_row = LESSER(GREATER((int)size / down / BYTES_PER_POINT, 1), reach);
@@ -362,8 +249,8 @@ bool entropy_attach(Entropy *entropy, j_decompress_ptr info, const uint8_t *file
                     const uint8_t *scan, const uint8_t *end, McuWindow window, bool simd) {
     int total = window.across * window.down;
     entropy->interval = info->restart_interval ? (int)info->restart_interval : total;
-    if (!split_scan(entropy, scan, end, (total + entropy->interval - 1) / entropy->interval))
-        return false;
+    int segments = (total + entropy->interval - 1) / entropy->interval;
+    if (!split_scan(&entropy->scan, scan, end, segments, simd)) return false;
     entropy->blocks = info->blocks_in_MCU;
     for (int b = 0; b < entropy->blocks; b++) {
         entropy->component[b] = info->MCU_membership[b];
@@ -380,7 +267,6 @@ bool entropy_attach(Entropy *entropy, j_decompress_ptr info, const uint8_t *file
     entropy->invalid = false;
     entropy->seeking = (Seeking){.memory = entropy->seeking.memory, .frontier = -1};
     if (entropy->interval >= total) recall(entropy, file, end);
-    info->client_data = entropy;
-    ((EntropyMethods *)info->entropy)->decode_mcu = simd ? supply_fast : supply_portable;
+    take_over(info, entropy, simd);
     return true;
 }

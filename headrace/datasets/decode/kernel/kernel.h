@@ -130,6 +130,26 @@ void remember_points(FileHash file, const SeekPoint *points, int known, int capa
 /* Returns how many bytes that frees. */
 size_t forget_points(void);
 
+/* ---- scan.c ---- */
+
+/* Overruns are noticed between MCUs. One MCU is at most 10 blocks of 64 symbols of 31 bits. */
+enum { OVERRUN = 4096 };
+
+typedef struct {
+    Scratch stream_memory, segment_memory;
+    const uint8_t *stream;
+    size_t *segments; /* where each restart segment starts in it, and the last ends */
+} Scan;
+
+/* False unless the bytes from `at` are `expected` segments and then the image's end. */
+bool split_scan(Scan *scan, const uint8_t *at, const uint8_t *end, int expected, bool simd);
+
+/* ---- idct.c ---- */
+
+/* AVX2 only. `pair` is two blocks side by side, in 8 rows of 16, and is left zeroed. Their samples
+ * go to the columns `left` and `right` of `out`; if those are the same, the left block's stay. */
+void inverse_dct_pair(JCOEF *pair, const UINT16 *steps, JSAMPARRAY out, size_t left, size_t right);
+
 /* ---- entropy.c ---- */
 
 typedef struct Entropy Entropy;
