@@ -82,7 +82,8 @@ def link_photos(photos: Sequence[Path], folder: Path, count: int) -> Path:
     """Ten class folders of links to the photos, repeated as often as it takes."""
     for i in range(count):
         (folder / str(i % 10)).mkdir(parents=True, exist_ok=True)
-        (folder / str(i % 10) / f"{i}.jpg").symlink_to(photos[i % len(photos)].resolve())
+        photo = photos[i % len(photos)]
+        (folder / str(i % 10) / f"{i}{photo.suffix.lower()}").symlink_to(photo.resolve())
     return folder
 
 

@@ -1,6 +1,6 @@
 """Each loader, set up as its own documentation suggests, as a function that runs one epoch.
 
-All of them make 8-bit batches of 50, and decode every image afresh in every epoch.
+All but TurboLoader make 8-bit batches of 50, and decode every image afresh in every epoch.
 """
 
 from __future__ import annotations
@@ -30,16 +30,11 @@ def ours(path: Path, job: str, workers: int, reduced_decode: bool = False) -> Ca
     pipeline: Any = headrace.get_preprocessing_pipeline(job == "train", eightbit=True)
     if job == "multicrop":
         pipeline = headrace.get_multicrop_pipeline(eightbit=True)
-    source, epochs = headrace.open_dataset(path), itertools.count()
+    source = headrace.open_dataset(path)
     loader = headrace.Loader(
         source, pipeline, BATCH, True, 0, workers, reduced_decode=reduced_decode
     )
-
-    def epoch() -> int:
-        loader.set_epoch(next(epochs))
-        return sum(len(labels) for _, labels in loader)
-
-    return epoch
+    return _epochs(loader, lambda batch: len(batch[1]))
 
 
 def _torch_epoch(dataset: Any, workers: int) -> Callable[[], int]:
@@ -79,9 +74,37 @@ def torchvision_pillow(path: Path, job: str, workers: int) -> Callable[[], int]:
 
 
 def torchvision_best(path: Path, workers: int) -> Callable[[], int]:
-    def decode(file: str) -> torch.Tensor:
-        return io.decode_image(io.read_file(file), io.ImageReadMode.RGB)
+    return _tensor_epoch(
+        path, workers, lambda file: io.decode_image(io.read_file(file), io.ImageReadMode.RGB)
+    )
 
+
+def torchcodec(path: Path, workers: int) -> Callable[[], int]:
+    from torchcodec.decoders import decode_jpeg
+
+    return _tensor_epoch(path, workers, lambda file: decode_jpeg(file, mode="RGB"))
+
+
+def turboloader(archive: Path, workers: int) -> Callable[[], int]:
+    """It reads only a tar, makes only floats, and uses every core whatever `workers` is."""
+    import turboloader
+
+    options = {"image_size": 224, "output_format": "numpy", "train_aug": True, "antialias": True}
+    loader = turboloader.DataLoader(str(archive), BATCH, workers, shuffle=True, **options)
+    return _epochs(loader, lambda batch: len(batch[0]))
+
+
+def _epochs(loader: Any, count: Callable[[Any], int]) -> Callable[[], int]:
+    numbers = itertools.count()
+
+    def epoch() -> int:
+        loader.set_epoch(next(numbers))
+        return sum(map(count, loader))
+
+    return epoch
+
+
+def _tensor_epoch(path: Path, workers: int, decode: Callable[[str], Any]) -> Callable[[], int]:
     transform = v2.Compose([v2.RandomResizedCrop(224, antialias=True), v2.RandomHorizontalFlip()])
     return _torch_epoch(datasets.ImageFolder(str(path), transform, loader=decode), workers)
 

@@ -13,7 +13,6 @@ import itertools
 import multiprocessing
 import os
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -22,7 +21,7 @@ from comparison import find_photos, link_photos, write_cifar
 
 import headrace
 
-SECONDS, RATE = 20, 200
+SECONDS, RATE = 15, 400
 
 
 def load_for_ever(recipe: str, settings: dict[str, Any], is_warm: Any) -> None:
@@ -40,7 +39,7 @@ def gil_share(recipe: str, settings: dict[str, Any], samples: Path) -> float:
     try:
         if not is_warm.wait(300):
             raise SystemExit(f"{recipe}'s loader did not finish an epoch.")
-        spy = [Path(sys.executable).with_name("py-spy"), "record", "--gil", "--format", "raw"]
+        spy = ["py-spy", "record", "--gil", "--nonblocking", "--format", "raw"]
         spy += ["--pid", loader.pid, "--duration", SECONDS, "--rate", RATE, "--output", samples]
         subprocess.run([*map(str, spy)], check=True, stdout=subprocess.DEVNULL)
     finally:
@@ -56,7 +55,7 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         work, os.environ["HEADRACE_CACHE"] = Path(name), f"{name}/cache"
-        photos = link_photos(find_photos(arguments.photos), work / "photos", 6000)
+        photos = link_photos(find_photos(arguments.photos), work / "photos", 10_000)
         jobs = {
             "resnet50_gpu": {"data": "folder", "data_path": photos, "auto_augment": "trivial"},
             "cifar10": {"data_path": write_cifar(work / "cifar", 50_000)},

@@ -1,6 +1,6 @@
-"""Headrace's loader beside torchvision's and DALI's: median ratios over rounds taken in turn.
+"""Headrace's loader beside its peers: median ratios over rounds taken in turn.
 
-pip install nvidia-dali-cuda120
+pip install nvidia-dali-cuda120 torchcodec turboloader
 python benchmarks/loaders.py FOLDER_OF_JPEGS [--chart docs/speed.svg]
 """
 
@@ -8,24 +8,42 @@ from __future__ import annotations
 
 import argparse
 import ctypes
-import importlib.util
+import functools
+import importlib
 import multiprocessing
 import os
+import statistics
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from itertools import zip_longest
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import contenders
 import training
-from comparison import Row, draw_chart, in_turn, link_photos
+from comparison import Row, copy_photos, draw_chart, find_photos, in_turn, link_photos
 from PIL import Image
 
-HAS_DALI = bool(importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali"))
+import headrace
+
+MODULES = {"DALI": "nvidia.dali", "torchcodec": "torchcodec.decoders", "TurboLoader": "turboloader"}
+
+
+def is_installed(module: str) -> bool:
+    try:
+        return bool(importlib.import_module(module))
+    except ModuleNotFoundError:
+        return False
+
+
+PEERS = {name: is_installed(module) for name, module in MODULES.items()}
+HAS_DALI = PEERS["DALI"]
 
 
 def measure(epochs: dict[str, Callable[[], int]], rounds: int) -> dict[str, list[float]]:
@@ -39,23 +57,66 @@ def measure(epochs: dict[str, Callable[[], int]], rounds: int) -> dict[str, list
     return in_turn({name: lambda e=epoch: rate(e) for name, epoch in epochs.items()}, rounds)
 
 
+def first_and_later(start: Callable[[], Callable[[], int]]) -> tuple[float, float]:
+    """The rates of the first epoch and the next two, in a process that is new to the files."""
+
+    def run(results: Any) -> None:
+        began = time.perf_counter()
+        epoch = start()
+        first = epoch() / (time.perf_counter() - began)
+        began = time.perf_counter()
+        results.send((first, (epoch() + epoch()) / (time.perf_counter() - began)))
+
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+    process = multiprocessing.get_context("fork").Process(target=run, args=(sender,))
+    process.start()
+    sender.close()
+    rates = receiver.recv()
+    process.join()
+    return rates
+
+
 def crops(photos: list[Path], work: Path, workers: int, rounds: int) -> Iterator[Row]:
-    files, packed = link_photos(photos, work / "crops", 3000), work / "packed"
+    files, packed = copy_photos(photos, work / "crops", 3000), work / "packed"
     pack = [sys.executable, "-m", "headrace", "pack", str(files), str(packed)]
     subprocess.run(pack, check=True, capture_output=True)
-    epochs = {
-        "Pillow": contenders.torchvision_pillow(files, "train", workers),
-        "best": contenders.torchvision_best(files, workers),
-        "ours": contenders.ours(files, "train", workers),
-        **({"DALI": contenders.dali(files, "train", workers)} if HAS_DALI else {}),
-        "packed": contenders.ours(packed, "train", workers),
+    with tarfile.open(work / "crops.tar", "w", format=tarfile.USTAR_FORMAT) as archive:
+        for file in sorted(files.glob("*/*")):
+            archive.add(file, file.name)
+    starts = {
+        "torchvision with Pillow": lambda: contenders.torchvision_pillow(files, "train", workers),
+        "torchvision at its best": lambda: contenders.torchvision_best(files, workers),
+        "ours": lambda: contenders.ours(files, "train", workers),
+        "DALI": lambda: contenders.dali(files, "train", workers),
+        "packed": lambda: contenders.ours(packed, "train", workers),
+        "TurboLoader": lambda: contenders.turboloader(work / "crops.tar", workers),
+        "torchcodec": lambda: contenders.torchcodec(files, workers),
     }
-    r = measure(epochs, rounds)
-    yield Row("Training crops", "torchvision with Pillow", r["ours"], r["Pillow"], 2.5)
-    yield Row("Training crops", "torchvision at its best", r["ours"], r["best"], 1.5)
-    if HAS_DALI:
-        yield Row("Training crops", "DALI", r["ours"], r["DALI"], 1.6)
-        yield Row("Training crops after pack", "DALI", r["packed"], r["DALI"], 2)
+    for path in (files, packed):  # an index is built once, and not for each run
+        headrace.open_dataset(path)
+    jobs = {
+        n: functools.partial(first_and_later, s) for n, s in starts.items() if PEERS.get(n, True)
+    }
+    found: Any = in_turn(jobs, rounds)
+    first, later = ({name: [pair[i] for pair in found[name]] for name in found} for i in (0, 1))
+    peers = [name for name in found if name not in ("ours", "packed")]
+    for peer in peers:
+        yield Row("Training crops", peer, later["ours"], later[peer])
+    for epochs, rates, targets in (("later epochs", later, (4.2, 4.8)), ("first epoch", first, ())):
+        best = max(peers, key=lambda name: statistics.median(rates[name]))
+        for job, name, target in zip_longest(("In place", "Packed"), ("ours", "packed"), targets):
+            yield Row(f"{job}, {epochs}", f"the best: {best}", rates[name], rates[best], target)
+
+
+def formats(photos: list[Path], work: Path, workers: int, rounds: int) -> Iterator[Row]:
+    """With Pillow's default settings, under which WebP is lossy."""
+    for kind in ("PNG", "WebP") if HAS_DALI else ():
+        copies = [work / f"{i}.{kind.lower()}" for i in range(min(len(photos), 100))]
+        for copy, photo in zip(copies, photos[:: len(photos) // len(copies)]):
+            Image.open(photo).convert("RGB").save(copy, icc_profile=None)
+        job = link_photos(copies, work / kind, 1000), "train", workers
+        r = measure({"ours": contenders.ours(*job), "DALI": contenders.dali(*job)}, rounds)
+        yield Row(f"Training crops of {kind}", "DALI", r["ours"], r["DALI"], 1.2)
 
 
 def scaling(photos: list[Path], work: Path, workers: int, rounds: int) -> Iterator[Row]:
@@ -133,7 +194,10 @@ def train(photos: list[Path], work: Path, workers: int, rounds: int) -> Iterator
     yield from training.compare(photos, work, "cpu", "resnet18", 50, 8, workers, rounds)
 
 
-JOBS = {job.__name__: job for job in (crops, scaling, validation, large, multicrop, slow, train)}
+JOBS = {
+    job.__name__: job
+    for job in (crops, formats, scaling, validation, large, multicrop, slow, train)
+}
 
 
 def main() -> None:
@@ -144,11 +208,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--chart", type=Path)
     arguments = parser.parse_args()
-    photos = sorted(p for p in arguments.photos.rglob("*") if p.suffix.lower() in (".jpg", ".jpeg"))
-    if not photos:
-        parser.error(f"{arguments.photos} holds no JPEG files")
-    if not HAS_DALI:
-        print("DALI is not installed, so its rows are left out.\n")
+    photos = find_photos(arguments.photos)
+    for name in sorted(name for name in PEERS if not PEERS[name]):
+        print(f"{name} is not installed, so its rows are left out.\n")
     rows = []
     print(Row.HEADING)
     with tempfile.TemporaryDirectory() as work:

@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 seconds="${1:-300}" seed="${2:-1}" kernel=headrace/datasets/decode/kernel work=build/fuzz
 python tests/fuzz_parsers.py --image-corpus "$work/corpus"
 clang -g -O1 -ffp-contract=off -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
-    -I"$kernel" tests/native/fuzz_kernel.c $(grep -L PY_SSIZE_T_CLEAN "$kernel"/*.c) \
+    -I"$kernel" tests/native/fuzz_kernel.c $(grep -LF '"module.h"' "$kernel"/*.c) \
     -DHAVE_LIBDEFLATE -DHAVE_LIBWEBP -ljpeg -ldeflate -lwebp -lm -o "$work/kernel"
 "$work/kernel" "$work/corpus" -seed="$seed" -max_total_time="$seconds" -timeout=20 \
     -artifact_prefix="$work/" 2>"$work/log" || { tail -n 60 "$work/log"; exit 1; }

@@ -191,7 +191,9 @@ def fuzz(root, seed, trials):
 if __name__ == "__main__":
     if sys.argv[1] == "--image-corpus":
         for i, file in enumerate([*jpegs(), *other_kernel_inputs()]):
-            write(Path(sys.argv[2], str(i)), file + bytes(random.Random(i).choices(range(256), k=16)))
+            write(
+                Path(sys.argv[2], str(i)), file + bytes(random.Random(i).choices(range(256), k=16))
+            )
         sys.exit()
     logging.disable()
     warnings.simplefilter("ignore")

@@ -19,9 +19,7 @@ def test_neon_gives_the_bytes_of_the_portable_form_and_of_this_processor(tmp_pat
     for pattern in ("jpeglib.h", "jmorecfg.h", "jconfig.h", "*/jconfig.h"):
         for header in Path("/usr/include").glob(pattern):
             shutil.copy(header, tmp_path)
-    sources = [
-        file for file in KERNEL.glob("*.c") if file.stem not in ("module", "files", "jpeg", "tile")
-    ]
+    sources = [file for file in KERNEL.glob("*.c") if '"module.h"' not in file.read_text()]
     flags = "-O3 -ffp-contract=off -fno-trapping-math -static -ffunction-sections -Wl,--gc-sections"
     build = [
         *flags.split(),

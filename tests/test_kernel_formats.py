@@ -32,7 +32,7 @@ def chunk(kind, body):
 
 
 def png_of_noise(seed, size, colour_type, extra=b""):
-    """Any bytes are valid once filtered, so this has every filter, which Pillow's writer has not."""
+    """Any bytes are valid once filtered, so this has every filter. Pillow's writer has not."""
     random, channels = np.random.default_rng(seed), {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}[colour_type]
     rows = random.integers(256, size=(size[1], 1 + channels * size[0]), dtype=np.uint8)
     rows[:, 0] %= 5

@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import logging
 import multiprocessing
@@ -19,6 +20,7 @@ import headrace
 from headrace import HeadraceError, Loader, get_preprocessing_pipeline, open_dataset
 from headrace.datasets.loading import threads
 from headrace.datasets.sources.base import Selection
+from headrace.errors import CorruptImage
 
 TRAIN = get_preprocessing_pipeline(True, 16, eightbit=True)
 CENTRE = get_preprocessing_pipeline(False, 16, eightbit=True)
@@ -183,6 +185,20 @@ def test_prefetch_is_bounded_in_bytes(photos, monkeypatch, workers):
     next(iterator)
     time.sleep(0.3)
     assert len(seen) == (400 if workers else 300)
+
+
+@pytest.mark.parametrize("on_damage", ["raise", "skip"])
+def test_small_batches_that_are_filled_together_each_answer_for_their_own_images(
+    tmp_path, on_damage
+):
+    write_folder(tmp_path, train=30)
+    (tmp_path / "train/ant/train0003.jpg").write_bytes(b"")
+    source = open_dataset(tmp_path).subset(np.r_[[0] * 301, 3, [1] * 698])
+    sizes = []
+    with pytest.raises(CorruptImage) if on_damage == "raise" else contextlib.nullcontext():
+        for _, labels in Loader(source, TRAIN, 4, workers=1, on_damage=on_damage):
+            sizes.append(len(labels))
+    assert sizes == [4] * 75 + ([3] + [4] * 174) * (on_damage == "skip")
 
 
 def test_slow_storage_is_read_by_more_threads_than_decode(photos):

@@ -5,8 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from headrace.datasets import order
 from headrace.datasets.loading.sampler import BatchSampler, Sampler
 from headrace.datasets.order import SampleRng, keys_for, shuffled
+from headrace.datasets.transforms import geometry
 
 seeds = st.integers(0, 2**64)
 
@@ -129,3 +131,17 @@ def test_a_block_is_needed_during_one_window_and_sorted_classes_are_mixed():
         assert min(len(set(batch // 2000)) for batch in first.reshape(-1, 100)) >= 6
         assert len(set(first[:2000]) & set(second[:2000])) < 600
         assert np.mean(np.abs(np.diff(first)) == 1) < 0.01
+
+
+def test_the_kernel_draws_what_numpy_draws(monkeypatch):
+    def draws():
+        positions = np.arange(0, 20_000, 2)
+        rng = order.SampleRng(order.keys_for(positions, "sample", 3, 1))
+        sizes = np.exp(9 * rng.uniform(2)).astype(np.int32)
+        crops = geometry.random_crops(sizes, (0.08, 1), (3 / 4, 4 / 3), rng)
+        return sizes, crops, rng.fork().uniform(3, 2), order.shuffled(positions, 2**40 + 1, 5, 7)
+
+    found = draws()
+    monkeypatch.setenv("HEADRACE_KERNEL", "off")
+    for ours, expected in zip(found, draws()):
+        np.testing.assert_array_equal(ours, expected)

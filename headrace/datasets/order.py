@@ -1,7 +1,8 @@
 """Permutations, per-sample random numbers and sharding: the arithmetic under every order.
 
 All of it is a function of (seed, epoch, position), computed for many positions at once. Changing
-any arithmetic here changes every run, including those that are waiting to resume.
+any arithmetic here changes every run, including those that are waiting to resume. The kernel's
+random.c has the same arithmetic.
 """
 
 from __future__ import annotations
@@ -11,6 +12,8 @@ import math
 from typing import Any
 
 import numpy as np
+
+from headrace.datasets.decode import native
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _MULTIPLIERS = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
@@ -32,7 +35,11 @@ def scramble(values: np.ndarray) -> np.ndarray:
 
 
 def keys_for(positions: np.ndarray, *parts: object) -> np.ndarray:
-    return scramble(scramble(positions.astype(np.uint64) * _GOLDEN) ^ np.uint64(derive(*parts)))
+    keys, kernel = positions.astype(np.uint64, "C"), native.kernel()
+    if not kernel:
+        return scramble(scramble(keys * _GOLDEN) ^ np.uint64(derive(*parts)))
+    kernel.keys(keys, derive(*parts))
+    return keys
 
 
 def shuffled(positions: np.ndarray, length: int, seed: int, epoch: int) -> np.ndarray:
@@ -41,8 +48,12 @@ def shuffled(positions: np.ndarray, length: int, seed: int, epoch: int) -> np.nd
     This is the swap-or-not shuffle of Hoang, Morris and Rogaway: each round pairs the samples
     off and swaps each pair on a coin toss. It needs no table, whatever the length.
     """
-    indices = positions.astype(np.int64)
-    for key in keys_for(np.arange(_SHUFFLE_ROUNDS), "order", seed, epoch):
+    indices, kernel = positions.astype(np.int64, "C"), native.kernel()
+    keys = keys_for(np.arange(_SHUFFLE_ROUNDS), "order", seed, epoch)
+    if kernel:
+        kernel.shuffle(indices, int(length), keys)
+        return indices
+    for key in keys:
         indices = _swap_or_not(indices, int(key) % length, length, key)
     return indices
 
@@ -74,7 +85,7 @@ class SampleRng:
     """
 
     def __init__(self, keys: np.ndarray) -> None:
-        self._keys = keys
+        self._keys = np.ascontiguousarray(keys)
         self._drawn = 0
 
     @classmethod
@@ -91,9 +102,13 @@ class SampleRng:
 
     def uniform(self, *shape: int) -> np.ndarray:
         """Numbers in [0, 1), of shape (samples, *shape)."""
-        count = math.prod(shape)
-        counters = np.arange(self._drawn + 1, self._drawn + count + 1, dtype=np.uint64) * _GOLDEN
-        self._drawn += count
+        drawn, kernel = self._drawn, native.kernel()
+        self._drawn += math.prod(shape)
+        if kernel:
+            numbers = np.empty((len(self._keys), *shape))
+            kernel.uniform(self._keys, drawn, numbers)
+            return numbers
+        counters = np.arange(drawn + 1, self._drawn + 1, dtype=np.uint64) * _GOLDEN
         bits = scramble(self._keys[:, None] + counters) >> np.uint64(11)
         return (bits * 2.0**-53).reshape(len(self._keys), *shape)
 

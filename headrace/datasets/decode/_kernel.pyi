@@ -11,7 +11,7 @@ def measure(images: list[Any], exif_rotation: bool, sizes: np.ndarray, /) -> Non
     """Put each upright (width, height) in int32 `sizes`: zeros for an image that is declined."""
 
 def render(
-    images: list[Any],
+    images: list[Any] | np.ndarray,
     placements: np.ndarray,
     outputs: list[np.ndarray],
     filters: bytes,
@@ -40,6 +40,26 @@ def look_up(levels: np.ndarray, table: np.ndarray, out: np.ndarray, /) -> None:
 
 def tile(jpeg: Any, tile_width: int, /) -> bytes | None:
     """The JPEG with restart markers, or None where it cannot be rewritten losslessly."""
+
+def keys(positions: np.ndarray, key: int, /) -> None:
+    """As `order.keys_for`, in place, on uint64."""
+
+def shuffle(indices: np.ndarray, length: int, keys: np.ndarray, /) -> None:
+    """As `order.shuffled`, in place, on int64, with a uint64 key for each round."""
+
+def uniform(keys: np.ndarray, drawn: int, out: np.ndarray, /) -> None:
+    """As `SampleRng.uniform`, into a float64 row for each key."""
+
+def crops(
+    sizes: np.ndarray,
+    numbers: np.ndarray,
+    tries: int,
+    scale: tuple[float, float],
+    ratio: tuple[float, float],
+    out: np.ndarray,
+    /,
+) -> None:
+    """As `geometry.random_crops`, from int32 sizes to int32 crops."""
 
 def simd() -> str | None:
     """The vector instructions in use."""

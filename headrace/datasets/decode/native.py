@@ -77,7 +77,7 @@ def _load() -> tuple[Any, str]:
         return None, "is not built"
     except ImportError as error:
         return None, f"does not load ({error})"
-    if not hasattr(module, "forget"):
+    if not hasattr(module, "crops"):
         return None, "was built from an earlier release"
     return (module, "") if _agrees_with_pillow(module) else (None, "does not fit this libjpeg")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,12 +11,15 @@ import torch
 
 from headrace.datasets.loading.stream import Corruption, Stream
 
-ORDER_BLOCK = 2048
+ORDER_BLOCK = 4096
 
 
 class Request(NamedTuple):
     positions: np.ndarray
     indices: np.ndarray
+
+    def rows(self, rows: slice) -> Request:
+        return Request(self.positions[rows], self.indices[rows])
 
 
 class Batch(NamedTuple):
@@ -41,7 +45,8 @@ def requests(stream: Stream, epoch: int, spans: Iterable[range]) -> Iterator[Req
 
 def _look_up(stream: Stream, epoch: int, block: list[np.ndarray]) -> Iterator[Request]:
     indices = stream.indices(epoch, np.concatenate(block))
-    return map(Request, block, np.split(indices, np.cumsum([len(each) for each in block[:-1]])))
+    for positions, end in zip(block, itertools.accumulate(map(len, block))):
+        yield Request(positions, indices[end - len(positions) : end])
 
 
 def even_slices(count: int, most: int) -> list[slice]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import math
 import mmap
 import weakref
@@ -45,11 +46,14 @@ class BufferPool:
         self._spare = collections.deque()
 
     def _take(self, size: int) -> memoryview:
-        for _ in range(len(self._spare)):
-            block = self._spare.popleft()
-            if len(block) == size:
-                return block
-            self._spare.append(block)
+        """The latest to come back is the likeliest to be in cache."""
+        spare = self._spare
+        with contextlib.suppress(IndexError):  # another iteration has taken the last
+            for _ in range(len(spare)):
+                block = spare.pop()
+                if len(block) == size:
+                    return block
+                spare.appendleft(block)
         return self._new_block(size)
 
 

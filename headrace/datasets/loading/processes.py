@@ -53,10 +53,11 @@ def fill_with_processes(
     ends: collections.deque[bool] = collections.deque()
 
     def cut() -> Iterator[Request]:
-        for positions, indices in requests:
-            for rows in even_slices(len(positions), chunk_size or CHUNK_SIZE) or [slice(0, 0)]:
-                ends.append(rows.stop == len(positions))
-                yield Request(positions[rows], indices[rows])
+        for request in requests:
+            count = len(request.positions)
+            for rows in even_slices(count, chunk_size or CHUNK_SIZE) or [slice(0, 0)]:
+                ends.append(rows.stop == count)
+                yield request.rows(rows)
 
     results = _start(_Chunks(stream, epoch), cut(), workers)
     samples, parts, corruptions = [], [], []

@@ -28,6 +28,8 @@ REPLACEMENT_TRIES = 100
 class Corruption(NamedTuple):
     sample: int
     reason: str
+    position: int
+    """Where in the epoch it was met."""
 
 
 class Arrays(NamedTuple):
@@ -74,7 +76,7 @@ class Stream:
         epoch: int,
         positions: np.ndarray,
         indices: np.ndarray,
-        stored: Sequence[Any],
+        stored: Sequence[Any] | np.ndarray,
         out: Arrays,
     ) -> list[Corruption]:
         """Write the samples at `positions` into `out`, given what `read` gave."""
@@ -82,7 +84,7 @@ class Stream:
         out.labels[:], out.valid[:] = self.source.labels[indices], True
         corruptions = []
         for row, error in sorted(self._render(indices, stored, keys, out.views).items()):
-            corruptions.append(Corruption(int(indices[row]), str(error)))
+            corruptions.append(Corruption(int(indices[row]), str(error), int(positions[row])))
             out.labels[row], out.valid[row] = SKIPPED, False
             one = slice(row, row + 1)
             for other in self._replacements(keys[row]):
@@ -92,7 +94,7 @@ class Stream:
                 if not failed:
                     out.labels[row], out.valid[row] = self.source.labels[other], True
                     break
-                corruptions.append(Corruption(other, str(failed[0])))
+                corruptions.append(Corruption(other, str(failed[0]), int(positions[row])))
         return corruptions
 
     def transform(
@@ -110,7 +112,7 @@ class Stream:
                         stored = self._read_one(index, key)
                         image: Any = decode(stored, self.source.pixels)
                     except CorruptImage as error:
-                        corruptions.append(Corruption(index, str(error)))
+                        corruptions.append(Corruption(index, str(error), int(positions[row])))
                         continue
                     user_code.seed_everything(int(key), self._generators)
                     sample = (image, self.source.boxes(index)) if self.plan.uses_boxes else image
@@ -140,7 +142,7 @@ class Stream:
     def _render(
         self,
         indices: np.ndarray,
-        stored: Sequence[Any],
+        stored: Sequence[Any] | np.ndarray,
         keys: np.ndarray,
         outputs: Sequence[np.ndarray],
     ) -> dict[int, CorruptImage]:
@@ -171,7 +173,7 @@ class CorruptionLog:
         self.samples: set[int] = set()
 
     def record(self, corruptions: Sequence[Corruption]) -> None:
-        for sample, reason in corruptions:
+        for sample, reason, _ in corruptions:
             if sample in self.samples:
                 continue
             name = self._source.name(sample)

@@ -22,26 +22,39 @@ from headrace.datasets.loading.buffers import BufferPool
 from headrace.datasets.loading.stream import Arrays, Corruption, Stream
 from headrace.datasets.loading.user_code import no_early_end
 
-PREFETCH_BYTES = 256 << 20
-"""The most that is decoded beyond the batch being waited for; and the most read beyond that."""
+PREFETCH_BYTES, PREFETCH_WORKERS = 256 << 20, 8
+"""The most that is decoded beyond the batch being waited for, by up to so many workers; and the
+most read beyond that."""
 PREFETCH_CHUNKS = 96
-CHUNK_PIXELS = 25 * 224 * 224
+CHUNK_PIXELS, SMALLEST_CHUNK, LARGEST_CHUNK = 100 * 224 * 224, 16, 4096
+"""A chunk costs about the same Python, and so the same time holding the GIL, whatever its size."""
+CHUNKS_PER_WORKER = 8
+"""The fewest in an epoch, or the others would idle long while one worker does the last."""
 READ_BYTES = 16 << 20
-READERS = 48
-SLOW_READ_SECONDS = 200e-6
-"""Waiting this long per image for storage turns on reading ahead."""
+READERS, READER_SAMPLES = 48, 25
+SLOW_READ_SECONDS, COPY_RATE = 200e-6, 1e9
+"""Reading ahead turns on when a read takes this much longer than a copy, in bytes a second."""
 
 _THREAD_NAME = "headrace"
 
 
 @dataclass(eq=False)
+class _Group:
+    """Small batches that are filled together, or one large one."""
+
+    requests: list[Request]
+    count: int
+    out: Arrays | None = None
+    """Taken only when the filling starts. While the consumer keeps up, the same few blocks of
+    memory then go round, and stay in cache."""
+
+
+@dataclass(eq=False)
 class _Chunk:
     request: Request
-    batch: Arrays
+    group: _Group
     rows: slice
-    is_last: bool
-    """Whether it completes its batch."""
-    reading: Future[list[Any]] | None = None
+    reading: list[Future[list[Any]]] = field(default_factory=list)
     filling: Future[list[Corruption]] = field(default_factory=Future)
 
 
@@ -58,55 +71,77 @@ def fill_with_threads(
     pool: BufferPool,
 ) -> Generator[Batch, None, None]:
     """A batch for each request. With no workers, nothing is loaded until it is asked for."""
-    pixels = sum(view.height * view.width for view in stream.plan.views)
-    chunk_size = chunk_size or min(max(CHUNK_PIXELS // pixels, 16), 128)
-    affordable = max(PREFETCH_BYTES // (chunk_size * sample_bytes(stream)), 1)
     # A remote source fetches ahead by itself, and what is read beyond that is fetched twice.
-    wanted = 4 * workers if stream.source.is_remote else max(PREFETCH_CHUNKS, 4 * workers)
-    ahead = min(affordable, wanted) if workers else 0
-    chunks = _cut(stream, requests, chunk_size, pool)
+    is_remote = stream.source.is_remote
+    budget = PREFETCH_BYTES * (1 if is_remote else max(workers / PREFETCH_WORKERS, 1))
+    affordable = int(budget // sample_bytes(stream))
+    ideal = chunk_size or _ideal_chunk(stream, max(workers, 1), affordable)
+    first, largest = chunk_size or SMALLEST_CHUNK, chunk_size or max(ideal, SMALLEST_CHUNK)
+    wanted = 2 * workers if is_remote else max(PREFETCH_CHUNKS, 4 * workers)
+    ahead = min(max(affordable // largest, 1), wanted) if workers else 0
+    chunks = _cut(requests, first, largest, ideal if workers else 0, max(workers, 1))
     queue: collections.deque[_Chunk] = collections.deque()
-    worker_pool = _WorkerPool(stream, epoch, workers, chunk_size)
+    worker_pool = _WorkerPool(stream, epoch, workers, largest, pool)
+    corruptions: list[Corruption] = []
     try:
         while True:
-            corruptions: list[Corruption] = []
-            while True:
-                queue.extend(
-                    map(worker_pool.start, itertools.islice(chunks, ahead + 1 - len(queue)))
-                )
-                if not queue:
-                    return
-                corruptions += queue[0].filling.result()
-                if queue[0].is_last:
-                    break
+            queue.extend(map(worker_pool.start, itertools.islice(chunks, ahead + 1 - len(queue))))
+            if not queue:
+                return
+            corruptions += queue[0].filling.result()
+            if queue[0].rows.stop == queue[0].group.count:
+                yield from _as_batches(queue.popleft().group, corruptions, stream.plan.multi_view)
+                corruptions = []
+            else:
                 queue.popleft()
-            yield _as_batch(queue.popleft(), corruptions, stream.plan.multi_view)
     finally:
         worker_pool.dismiss()
 
 
+def _ideal_chunk(stream: Stream, workers: int, affordable: int) -> int:
+    pixels = sum(view.height * view.width for view in stream.plan.views)
+    shared = len(stream.source) // (CHUNKS_PER_WORKER * workers), affordable // (2 * workers)
+    return min(CHUNK_PIXELS // pixels, LARGEST_CHUNK, *shared)
+
+
 def _cut(
-    stream: Stream, requests: Iterator[Request], chunk_size: int, pool: BufferPool
+    requests: Iterator[Request], first: int, largest: int, largest_group: int, workers: int
 ) -> Iterator[_Chunk]:
-    for request in requests:
-        count = len(request.positions)
-        batch = stream.allocate(count, pool.empty)
-        for rows in even_slices(count, chunk_size) or [slice(0, 0)]:
-            part = Request(request.positions[rows], request.indices[rows])
-            yield _Chunk(part, batch, rows, is_last=rows.stop == count)
+    """Chunks grow from `first` to `largest`, so that the first batch comes soon."""
+    done, following = 0, next(requests, None)
+    while following:
+        most, group = min(first + done // workers, largest), _Group([], 0)
+        room = min(most, largest_group)
+        while following and (not group.requests or group.count + len(following.indices) <= room):
+            group.requests.append(following)
+            group.count += len(following.indices)
+            following = next(requests, None)
+        whole = Request(*map(np.concatenate, zip(*group.requests)))
+        for rows in even_slices(group.count, most) or [slice(0, 0)]:
+            yield _Chunk(whole.rows(rows), group, rows)
+        done += group.count
 
 
-def _as_batch(chunk: _Chunk, corruptions: list[Corruption], multi_view: bool) -> Batch:
-    views = [torch.from_numpy(out).permute(0, 3, 1, 2) for out in chunk.batch.views]
-    labels, valid = map(torch.from_numpy, chunk.batch[1:])
-    return Batch(views if multi_view else views[0], labels, valid, corruptions)
+def _as_batches(group: _Group, corruptions: list[Corruption], multi_view: bool) -> Iterator[Batch]:
+    out, start, group.out = group.out, 0, None
+    assert out
+    planar = [view.transpose(0, 3, 1, 2) for view in out.views]
+    for positions, _ in group.requests:
+        rows = slice(start, start + len(positions))
+        views = [torch.from_numpy(view[rows]) for view in planar]
+        labels, valid = torch.from_numpy(out.labels[rows]), torch.from_numpy(out.valid[rows])
+        own = [each for each in corruptions if each.position in positions]
+        yield Batch(views if multi_view else views[0], labels, valid, own)
+        start = rows.stop
 
 
 class _WorkerPool:
     """Decoders read their own files until storage proves slow. Then readers run ahead of them."""
 
-    def __init__(self, stream: Stream, epoch: int, workers: int, chunk_size: int) -> None:
-        self._stream, self._epoch, self._chunk_size = stream, epoch, chunk_size
+    def __init__(
+        self, stream: Stream, epoch: int, workers: int, chunk_size: int, pool: BufferPool
+    ) -> None:
+        self._stream, self._epoch, self._chunk_size, self._pool = stream, epoch, chunk_size, pool
         self._decoders = ThreadPoolExecutor(workers, _THREAD_NAME) if workers else None
         self._readers = ThreadPoolExecutor(READERS, _THREAD_NAME)
         self._lock = threading.Lock()
@@ -143,34 +178,40 @@ class _WorkerPool:
         with self._lock:
             self._waiting.remove(chunk)
             self._read_ahead()
+            if self._dismissed:
+                return []
+            group = chunk.group
+            group.out = group.out or self._stream.allocate(group.count, self._pool.empty)
+        out, corruptions, start = group.out.rows(chunk.rows), [], 0
+        stored: Any = self._stream.source.stacked(chunk.request.indices)
         if chunk.reading:
-            stored, chunk.reading = chunk.reading.result(), None
-            return self._decode(chunk.request, stored, chunk.batch.rows(chunk.rows))
-        out, corruptions, start = chunk.batch.rows(chunk.rows), [], 0
+            stored, chunk.reading = [each for part in chunk.reading for each in part.result()], []
+        if stored is not None:
+            return self._decode(chunk.request, stored, out)
         while start < len(out.labels):  # large files are read a few at a time
             rows = slice(start, start + max(READ_BYTES // (self._file_bytes or READ_BYTES), 1))
-            part = Request(chunk.request.positions[rows], chunk.request.indices[rows])
+            part = chunk.request.rows(rows)
             corruptions += self._decode(part, self._read(part), out.rows(rows))
             start = rows.stop
         return corruptions
 
-    def _decode(self, request: Request, stored: list[Any], out: Arrays) -> list[Corruption]:
-        if self._dismissed or not stored:
+    def _decode(self, request: Request, stored: Any, out: Arrays) -> list[Corruption]:
+        if self._dismissed or not len(stored):
             return []
         return self._stream.fill(self._epoch, *request, stored, out)
 
     def _read(self, request: Request) -> list[Any]:
         if self._dismissed or not len(request.indices):
             return []
-        began = time.perf_counter() - time.thread_time()
+        began = time.perf_counter()
         with no_early_end():
             stored = self._stream.source.read(request.indices)
-        waited = time.perf_counter() - time.thread_time() - began
+        seconds_each = (time.perf_counter() - began) / len(stored)
         size = sum(getattr(each, "nbytes", 0) for each in stored[:: len(stored) // 8 + 1])
         self._file_bytes = max(
             size // len(stored[:: len(stored) // 8 + 1]), self._file_bytes * 7 // 8, 1
         )
-        is_slow = self._reach or waited > SLOW_READ_SECONDS * len(stored)
+        is_slow = self._reach or seconds_each > SLOW_READ_SECONDS + self._file_bytes / COPY_RATE
         if self._decoders and is_slow and not self._stream.source.is_remote:
             with self._lock:
                 self._reach = PREFETCH_BYTES // (self._file_bytes * self._chunk_size)
@@ -179,4 +220,7 @@ class _WorkerPool:
 
     def _read_ahead(self) -> None:
         for chunk in itertools.islice(self._waiting, 0 if self._dismissed else self._reach):
-            chunk.reading = chunk.reading or self._readers.submit(self._read, chunk.request)
+            chunk.reading = chunk.reading or [
+                self._readers.submit(self._read, chunk.request.rows(rows))
+                for rows in even_slices(len(chunk.request.indices), READER_SAMPLES)
+            ]

@@ -119,6 +119,10 @@ class Source:
         """For each sample: its file's bytes, its HWC pixels, or a CorruptImage that says why."""
         raise NotImplementedError
 
+    def stacked(self, indices: np.ndarray) -> np.ndarray | None:
+        """What `read` gives as one NHWC array, if the images are held so."""
+        return None
+
     def prefetch(self, upcoming: Iterable[np.ndarray]) -> Prefetch:
         """Start fetching a remote source's samples, in the order in which they will be read."""
         return Prefetch()
@@ -210,6 +214,9 @@ class Selection(Source):
 
     def read(self, indices: np.ndarray) -> list[Any]:
         return self._whole.read(self._indices[indices])
+
+    def stacked(self, indices: np.ndarray) -> np.ndarray | None:
+        return self._whole.stacked(self._indices[indices])
 
     def prefetch(self, upcoming: Iterable[np.ndarray]) -> Prefetch:
         return self._whole.prefetch(self._indices[indices] for indices in upcoming)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
+from headrace.datasets.decode import native
 from headrace.datasets.order import SampleRng
 
 log = logging.getLogger(__name__)
@@ -60,6 +61,11 @@ def random_crops(
 ) -> np.ndarray:
     """An (x, y, width, height) row per image, distributed as torchvision's RandomResizedCrop."""
     numbers = rng.uniform(2, SHAPE_TRIES + 1)
+    crops, kernel = np.empty((len(sizes), 4), np.int32), native.kernel()
+    if kernel:
+        sizes = np.ascontiguousarray(sizes, np.int32)
+        kernel.crops(sizes, numbers, SHAPE_TRIES, tuple(scale), tuple(ratio), crops)
+        return crops
     width, height = sizes.T.astype(np.float64)[:, :, None]
     area = width * height * (scale[0] + (scale[1] - scale[0]) * numbers[:, 0])
     aspect = ratio[0] * np.exp(math.log(ratio[1] / ratio[0]) * numbers[:, 1])
@@ -70,7 +76,6 @@ def random_crops(
     fits = (widths > 0) & (widths <= width) & (heights > 0) & (heights <= height)
     rows, chosen = np.arange(len(sizes)), fits.argmax(axis=1)
 
-    crops = np.empty((len(sizes), 4), np.int32)
     crops[:, 2], crops[:, 3] = widths[rows, chosen], heights[rows, chosen]
     room = sizes - crops[:, 2:]
     central = (chosen == SHAPE_TRIES)[:, None]

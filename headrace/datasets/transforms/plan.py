@@ -164,7 +164,7 @@ class Plan:
 
     def render(
         self,
-        stored: Sequence[Any],
+        stored: Sequence[Any] | np.ndarray,
         boxes: Sequence[np.ndarray],
         keys: np.ndarray,
         spec: PixelSpec,
@@ -189,7 +189,7 @@ class Plan:
         rng: SampleRng,
         outputs: Sequence[np.ndarray],
     ) -> None:
-        placements = np.stack([geometry.whole_images(chunk.sizes)] * len(self.views))
+        placements = geometry.whole_images(chunk.sizes)[None].repeat(len(self.views), axis=0)
         for view, placement in zip(self.views, placements):
             _check_stored_size(view, chunk)
             for step in view.geometric:
@@ -206,7 +206,8 @@ class Plan:
                 chunk.corrupt[row] = CorruptImage("it does not decode to the size that it states")
             chunk.images[row] = _BLACK
         for view, pixels, out in zip(self.views, levels, outputs):
-            pixels[list(chunk.corrupt)] = 0
+            for row in chunk.corrupt:
+                pixels[row] = 0
             colour.apply_all(view.photometric, pixels, rng)
             if view.table is not None and native.kernel():
                 native.kernel().look_up(pixels, view.table, out)
@@ -214,16 +215,17 @@ class Plan:
                 out[...] = view.table[np.arange(3), pixels]
 
     def _draw(
-        self, images: list[Any], placements: np.ndarray, levels: list[np.ndarray], spec: PixelSpec
+        self, images: Any, placements: np.ndarray, levels: list[np.ndarray], spec: PixelSpec
     ) -> list[int]:
         """Crop, resize and flip. Returns the rows that the kernel declined."""
-        if native.kernel():
+        kernel = native.kernel()
+        if kernel:
             filters = bytes(view.interpolation == "bicubic" for view in self.views)
             background = packed_background(spec.background)
             options = spec.exif_rotation, self.reduced_decode, native.use_simd(), background
             placements = np.ascontiguousarray(placements)
-            done = native.kernel().render(images, placements, levels, filters, *options)
-            return [row for row, drawn in enumerate(done) if not drawn]
+            done = kernel.render(images, placements, levels, filters, *options)
+            return [row for row, drawn in enumerate(done) if not drawn] if 0 in done else []
         for view, rows, out in zip(self.views, placements, levels):
             for row, image in enumerate(images):
                 out[row] = geometry.draw(
@@ -238,13 +240,15 @@ class _Chunk:
     It takes only as many of `stored` as fit in DECODED_BYTES, and one more.
     """
 
-    def __init__(self, stored: Sequence[Any], spec: PixelSpec) -> None:
+    def __init__(self, stored: Sequence[Any] | np.ndarray, spec: PixelSpec) -> None:
         self._stored, self.spec = stored, spec
-        self.images: list[Any] = [
-            None if isinstance(each, CorruptImage) else each for each in stored
-        ]
         self.corrupt: dict[int, CorruptImage] = {}
         self.sizes = np.zeros((len(stored), 2), np.int32)
+        self.images: Any = stored
+        if isinstance(stored, np.ndarray) and spec.keeps_bytes:
+            self.sizes[:, 0], self.sizes[:, 1] = stored.shape[2], stored.shape[1]
+            return
+        self.images = [None if isinstance(each, CorruptImage) else each for each in stored]
         if native.kernel() and spec.keeps_bytes:
             native.kernel().measure(self.images, spec.exif_rotation, self.sizes)
         pixels = self.sizes.prod(axis=1, dtype=np.int64)

@@ -1,7 +1,7 @@
 /* Reading a chunk's files in one call. Python would drop and retake the GIL several times per
  * file, and each retaking can wait milliseconds for the training thread. */
 #define PY_SSIZE_T_CLEAN
-#include "files.h"
+#include "module.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,8 +1,8 @@
 /* The native input path: from JPEG, PNG or WebP bytes to resized crops in a batch.
  *
- * Only module.c and files.c know of Python, so the rest also builds alone, for fuzzing and for other
- * processors. Nothing here reports a reason for failing: the caller hands any image that the
- * kernel declines to Pillow, which either decodes it or says what is wrong with it.
+ * Only the files that include module.h know of Python, so the rest also builds alone, for fuzzing
+ * and for other processors. Nothing here reports a reason for failing: the caller hands any image
+ * that the kernel declines to Pillow, which either decodes it or says what is wrong with it.
  */
 #ifndef HEADRACE_KERNEL_H
 #define HEADRACE_KERNEL_H
@@ -267,6 +267,17 @@ enum { POLICY_OPERATION = 7 }; /* doubles: one of those codes, and its amounts *
 
 bool apply_policy(Workspace *workspace, uint8_t *rgb, int width, int height,
                   const double *operations, int count, bool simd);
+
+/* ---- random.c ---- */
+
+/* The first two work in place. */
+void make_keys(uint64_t *positions, size_t count, uint64_t key);
+void swap_or_not(int64_t *indices, size_t count, uint64_t length, const uint64_t *keys, int rounds);
+/* For each key, the `each` numbers in [0, 1) that follow the first `drawn`. */
+void draw_uniform(const uint64_t *keys, size_t count, uint64_t drawn, size_t each, double *out);
+/* `numbers` is two rows of `tries` + 1: for the area and the aspect, and last for the corner. */
+void choose_crop(const int32_t size[2], const double *numbers, int tries, const double scale[2],
+                 const double ratio[2], int32_t crop[4]);
 
 /* ---- tile.c ---- */
 

@@ -4,8 +4,8 @@
 #include <Python.h>
 #include <pthread.h>
 
-#include "files.h"
 #include "kernel.h"
+#include "module.h"
 
 static pthread_key_t workspace_key;
 
@@ -23,6 +23,7 @@ static Workspace *thread_workspace(void) {
 typedef struct {
     Py_buffer *items;
     Py_ssize_t count;
+    Py_buffer stack; /* in place of `items`: one NHWC array of `count` images */
 } Buffers;
 
 static bool borrow(PyObject *list, int flags, Buffers *buffers) {
@@ -37,13 +38,10 @@ static bool borrow(PyObject *list, int flags, Buffers *buffers) {
 }
 
 static void give_back(Buffers *buffers) {
-    for (Py_ssize_t i = 0; i < buffers->count; i++) PyBuffer_Release(&buffers->items[i]);
+    for (Py_ssize_t i = 0; buffers->items && i < buffers->count; i++)
+        PyBuffer_Release(&buffers->items[i]);
     PyMem_Free(buffers->items);
-}
-
-static bool require(bool condition, const char *message) {
-    if (!condition) PyErr_SetString(PyExc_ValueError, message);
-    return condition;
+    PyBuffer_Release(&buffers->stack);
 }
 
 static bool is_rgb(const Py_buffer *array, int dimensions) {
@@ -51,6 +49,15 @@ static bool is_rgb(const Py_buffer *array, int dimensions) {
     const Py_ssize_t *shape = array->shape + dimensions - 3;
     return shape[0] > 0 && shape[0] < 1 << 28 && shape[1] > 0 && shape[1] < 1 << 28 &&
            shape[2] == 3;
+}
+
+static bool borrow_images(PyObject *images, Buffers *buffers) {
+    if (PyList_Check(images)) return borrow(images, PyBUF_ND, buffers);
+    if (PyObject_GetBuffer(images, &buffers->stack, PyBUF_ND) ||
+        !require(is_rgb(&buffers->stack, 4), "wrong images"))
+        return false;
+    buffers->count = buffers->stack.shape[0];
+    return true;
 }
 
 static PyObject *measure(PyObject *module, PyObject *args) {
@@ -91,7 +98,10 @@ static bool render_one(Workspace *workspace, const Buffers *images, Py_ssize_t i
         views[v] = (View){placements[v * images->count + i], out->shape[2], out->shape[1],
                           filters[v], (uint8_t *)out->buf + i * (out->len / images->count)};
     }
-    const Py_buffer *image = &images->items[i];
+    const Py_buffer *image = images->items ? &images->items[i] : &images->stack;
+    if (!images->items)
+        return render_pixels(workspace, (uint8_t *)image->buf + i * (image->len / images->count),
+                             image->shape[2], image->shape[1], views, outputs->count, options);
     if (is_rgb(image, 3))
         return render_pixels(workspace, image->buf, image->shape[1], image->shape[0], views,
                              outputs->count, options);
@@ -104,14 +114,13 @@ static PyObject *render(PyObject *module, PyObject *args) {
     const char *filters;
     Py_ssize_t views;
     int exif_rotation, reduce, simd, background = NO_BACKGROUND;
-    if (!PyArg_ParseTuple(args, "O!y*O!y#ppp|i", &PyList_Type, &image_list, &placements,
-                          &PyList_Type, &output_list, &filters, &views, &exif_rotation, &reduce,
-                          &simd, &background))
+    if (!PyArg_ParseTuple(args, "Oy*O!y#ppp|i", &image_list, &placements, &PyList_Type, &output_list,
+                          &filters, &views, &exif_rotation, &reduce, &simd, &background))
         return NULL;
     Options options = {exif_rotation, reduce, simd && simd_name(), background};
     Workspace *workspace = thread_workspace();
     Buffers images = {0}, outputs = {0};
-    bool ready = workspace && borrow(image_list, PyBUF_ND, &images) &&
+    bool ready = workspace && borrow_images(image_list, &images) &&
                  borrow(output_list, PyBUF_CONTIG, &outputs) &&
                  require(views == outputs.count && views > 0 && views <= MAX_VIEWS, "wrong views") &&
                  require((size_t)placements.len == views * images.count * sizeof(Placement),
@@ -238,5 +247,7 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernel", NULL, 
 PyMODINIT_FUNC PyInit__kernel(void) {
     if (PyType_Ready(&ContentsType)) return NULL;
     if (pthread_key_create(&workspace_key, release_workspace)) return PyErr_NoMemory();
-    return PyModule_Create(&definition);
+    PyObject *module = PyModule_Create(&definition);
+    if (module && PyModule_AddFunctions(module, random_methods)) Py_CLEAR(module);
+    return module;
 }

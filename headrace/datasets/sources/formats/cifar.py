@@ -81,7 +81,10 @@ class CifarSource(Source):
         self._pixels = np.ascontiguousarray(planes.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1))
 
     def read(self, indices: np.ndarray) -> list[Any]:
-        return list(self._pixels[indices])
+        return list(self.stacked(indices))
+
+    def stacked(self, indices: np.ndarray) -> np.ndarray:
+        return self._pixels.take(indices, axis=0)
 
 
 def _find(name: str, root: Location, spec: DataSpec | None = None) -> Splits:
