@@ -1,5 +1,6 @@
-"""A packed set on S3, with a delay on each request, beside the same files on disk; and Parquet.
+"""A packed set on S3, with a delay on each request, beside its peers and the disk; and Parquet.
 
+    pip install litdata webdataset datasets
     python benchmarks/remote.py FOLDER_OF_JPEGS [--images 20000]
 
 It needs `minio` on the PATH. The server and the proxy that delays it share this machine's cores.
@@ -9,22 +10,29 @@ from __future__ import annotations
 
 import argparse
 import asyncio
+import itertools
 import multiprocessing
 import os
+import shutil
+import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, List, Tuple
 
-from comparison import link_photos
+import remote_contenders
+from comparison import copy_photos, find_photos, link_photos
+from contenders import BATCH
 
 import headrace
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import servers_for_tests as servers
 
-DELAY, CONSUMER_RATE, BATCH = 0.03, 500, 50
+DELAY, CONSUMER_RATE, WORKERS, WINDOW = 0.03, 500, 2, 1000
+Figure = Tuple[str, List[str]]
 
 
 def delaying_proxy(port: int, target: int, sent: Any) -> None:
@@ -37,7 +45,7 @@ def delaying_proxy(port: int, target: int, sent: Any) -> None:
         writer.close()
 
     async def connect(reader: Any, writer: Any) -> None:
-        answers, requests = await asyncio.open_connection("127.0.0.1", target)
+        answers, requests = await asyncio.open_connection("127.0.0.1", target, limit=1 << 22)
         pumps = pump(reader, requests, True), pump(answers, writer, False)
         await asyncio.gather(*pumps, return_exceptions=True)
 
@@ -53,11 +61,12 @@ def epoch(
     began, computed = time.perf_counter(), time.process_time()
     pipeline = headrace.get_preprocessing_pipeline(True, eightbit=True)
     loader = headrace.Loader(
-        headrace.open_dataset(str(path), **settings), pipeline, BATCH, shuffle=True
+        headrace.open_dataset(str(path), **settings), pipeline, BATCH, True, workers=WORKERS
     )
     loader.set_epoch(number)
-    waits, asked = [], began
-    for _ in loader:
+    waits, asked, count = [], began, 0
+    for _, labels in loader:
+        count += len(labels)
         waits.append(time.perf_counter() - asked)
         time.sleep(BATCH / rate if rate else 0)
         asked = time.perf_counter()
@@ -65,7 +74,7 @@ def epoch(
     return {
         "first": waits[0],
         "waiting": sum(waits[1:]) / seconds,
-        "seconds": seconds,
+        "rate": count / (asked - began),
         "cpu": time.process_time() - computed,
     }
 
@@ -82,12 +91,71 @@ def write_parquet(folder: Path, file: Path) -> None:
     datasets.Dataset.from_dict(columns, features).to_parquet(file, batch_size=100)
 
 
+def rate_of(run: Callable[[], int]) -> float:
+    began = time.perf_counter()
+    return run() / (time.perf_counter() - began)
+
+
+def from_s3(files: Path, work: Path, endpoint: str, sent: Any, peers: bool) -> Iterator[Figure]:
+    def upload(folder: Path) -> str:
+        url = servers.upload(endpoint, folder, folder.name)
+        if folder != packed:
+            shutil.rmtree(folder)
+        os.sync()
+        return url
+
+    def first_epoch(**settings: Any) -> dict[str, float]:
+        shutil.rmtree(os.environ["HEADRACE_CACHE"])
+        sent.value = 0
+        return epoch(url, **settings)
+
+    packed = work / "packed"
+    size, url = headrace.pack(files, packed)["bytes"], upload(packed)
+    epoch(packed)
+    paced, first, fetched = [], [], []
+    for window in (None, WINDOW):
+        paced.append(first_epoch(rate=CONSUMER_RATE, shuffle_window=window))
+        first.append(first_epoch(shuffle_window=window))
+        fetched.append(sent.value / size)
+    yield "From opening to the first batch", [f"{each['first']:.1f} s" for each in paced]
+    yield "A consumer of 500 images/s waits", [f"{each['waiting']:.1%}" for each in paced]
+    yield "The first epoch's images/s", [f"{each['rate']:,.0f}" for each in first]
+    yield "Its bytes, over the set's", [f"{each:.2f}×" for each in fetched]
+    os.sync()
+    headrace.open_dataset(packed)
+    local, cached = zip(*((epoch(packed, n), epoch(url, n)) for n in (1, 2)))
+    cpu, rate = (statistics.mean(each[key] for each in local) for key in ("cpu", "rate"))
+    yield "Its CPU time, over local files'", [f"{each['cpu'] / cpu:.2f}×" for each in first]
+    cached_rate = statistics.mean(each["rate"] for each in cached)
+    yield "A cached epoch's speed, over local files'", [f"{cached_rate / rate:.0%}"]
+    for prepare in (remote_contenders.litdata, remote_contenders.webdataset) * peers:
+        name = prepare.__name__
+        theirs = rate_of(prepare(sorted(files.glob("*/*")), work / name, upload, WORKERS))
+        yield (
+            f"The first epoch's speed, over {name}'s",
+            [f"{e['rate'] / theirs:.2f}×" for e in first],
+        )
+    first_epoch(cache_size=size // 10)
+    yield "An epoch's bytes, with a cache of a tenth", [f"{sent.value / size:.2f}×"]
+
+
+def from_parquet(files: Path, file: Path) -> Iterator[Figure]:
+    write_parquet(files, file)
+    os.sync()
+    folders, parquet = ([epoch(path, n)["rate"] for n in range(3)] for path in (files, file))
+    theirs = rate_of(remote_contenders.datasets(file, WORKERS))
+    for name, number in (("the first epoch", 0), ("the third", 2)):
+        ratios = f"{parquet[number] / folders[number]:.0%}, {parquet[number] / theirs:.1f}×"
+        yield f"Local Parquet's speed over folders' and `datasets`', in {name}", [ratios]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path)
     parser.add_argument("--images", type=int, default=20_000)
+    parser.add_argument("--alone", action="store_true", help="leave out the peers and Parquet")
     arguments = parser.parse_args()
-    photos = sorted(p for p in arguments.photos.rglob("*") if p.suffix.lower() in (".jpg", ".jpeg"))
+    photos = find_photos(arguments.photos)
     with tempfile.TemporaryDirectory() as name, servers.minio(Path(name, "server")) as endpoint:
         work, port, sent = Path(name), servers.free_port(), multiprocessing.Value("q", 0)
         target = int(endpoint.rpartition(":")[2])
@@ -97,39 +165,17 @@ def main() -> None:
         os.environ.update(
             servers.KEYS,
             AWS_ENDPOINT_URL=f"http://127.0.0.1:{port}",
+            AWS_DEFAULT_REGION="us-east-1",
             HEADRACE_CACHE=f"{name}/cache",
         )
-        size = headrace.pack(
-            link_photos(photos, work / "files", arguments.images), work / "packed"
-        )["bytes"]
-        url = servers.upload(endpoint, work / "packed", "packed")
-        epoch(work / "packed")
-        paced, cached, local = (
-            epoch(url, rate=CONSUMER_RATE),
-            epoch(url, 1),
-            epoch(work / "packed", 1),
-        )
-        os.environ["HEADRACE_CACHE"] = f"{name}/small"
-        epoch(url, cache_size=size // 10)
-        sent.value = 0
-        epoch(url, 1, cache_size=size // 10)
-        few = link_photos(photos, work / "few", arguments.images // 4)
-        write_parquet(few, work / "train.parquet")
-        folders, parquet = (
-            [epoch(path, n)["seconds"] for n in (0, 1)] for path in (few, work / "train.parquet")
-        )
-    speeds = " and ".join(f"{f / p:.0%}" for f, p in zip(folders, parquet))
-    figures = {
-        "From opening to the first batch": f"{paced['first']:.2f} s",
-        "A consumer of 500 images/s waits, in the first epoch": f"{paced['waiting']:.1%}",
-        "CPU time in that epoch, over local files": f"{paced['cpu'] / local['cpu']:.2f}×",
-        "A cached epoch's speed, over local files": f"{local['seconds'] / cached['seconds']:.0%}",
-        "Bytes fetched per epoch, with a cache of a tenth": f"{sent.value / size:.2f}× the set",
-        "Local Parquet's speed over folders', first and later epochs": speeds,
-    }
-    print(
-        "| Measure | Result |\n|---|--:|", *(f"| {k} | {v} |" for k, v in figures.items()), sep="\n"
-    )
+        files = link_photos(photos, work / "files", arguments.images)
+        figures = from_s3(files, work, endpoint, sent, not arguments.alone)
+        if not arguments.alone:
+            few = copy_photos(photos, work / "few", arguments.images // 4)
+            figures = itertools.chain(figures, from_parquet(few, work / "train.parquet"))
+        print(f"| Measure | Full shuffle | `shuffle_window: {WINDOW}` |\n|---|--:|--:|")
+        for measure, results in figures:
+            print(f"| {measure} | {' | '.join(results)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -82,10 +82,11 @@ def finish(process, status=0):
     return out, err
 
 
-def wait_until(condition, process):
+def wait_until(condition, process=None):
     deadline = time.monotonic() + 240
     while not condition():
-        assert process.poll() is None and time.monotonic() < deadline, (
+        is_alive = not process or process.poll() is None
+        assert is_alive and time.monotonic() < deadline, process and (
             process.kill() or process.communicate()
         )
         time.sleep(0.0005)

@@ -1,10 +1,12 @@
 """URLs and Parquet give the batches of the same files on disk."""
 
+import contextlib
 import functools
 import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from datasets_for_tests import CLASSES, samples, write, write_folder, write_shards
@@ -24,7 +26,8 @@ from test_user_code import epoch_of
 
 import headrace
 from headrace import HeadraceError, open_dataset
-from headrace.datasets.storage import stores
+from headrace.datasets.storage import Prefetch, Span, downloading, prefetching, stores
+from headrace.datasets.storage.prefetching import Backlog
 
 pytest.importorskip("obstore")
 
@@ -142,6 +145,69 @@ def test_a_pack_opens_with_no_listing_and_a_second_epoch_asks_for_nothing(s3, mo
     epoch_of(source, workers=2)
     monkeypatch.setattr(stores.Store, "get", None)
     assert len(epoch_of(source, workers=2, epoch=1)[1]) == 48
+
+
+def test_a_shuffle_window_is_fetched_in_runs_and_each_sample_once(s3, formats):
+    settings = {"shuffle_window": 24, "cache_size": 1}
+    source = open_dataset("s3://data/sets/packed-webdataset", **settings)
+    local, before = open_dataset(formats / "packed-webdataset", **settings), len(s3.requests)
+    assert_same_batches(source, local)
+    assert 0 < len(s3.requests) - before <= 6
+
+
+def test_prefetching_joins_later_neighbours_and_holds_a_bounded_number_of_bytes(monkeypatch):
+    monkeypatch.setattr(prefetching, "FIRST_REACH", 4)
+    monkeypatch.setattr(prefetching, "AHEAD_BYTES", 2 * 40 * 1000)
+    # Ten runs of four samples in each window of forty, visited in turn.
+    places = [(w * 10 + run) * 100 + i for w in range(5) for i in range(4) for run in range(10)]
+    spans, runs, backlog = [Span("shard", 1000 * at, 1000) for at in places], [], Backlog()
+
+    def fetch(run):
+        runs.append(run)
+        return dict.fromkeys(run, b"bytes")
+
+    with contextlib.closing(prefetching.Fetcher([spans], lambda s: s, fetch, backlog)) as fetcher:
+        for span in spans:
+            wait_until(lambda span=span: span in backlog.requests)
+            assert backlog.collect([span]) == {span: b"bytes"} and len(backlog.requests) <= 80
+            fetcher.advance(1)
+    assert sorted(span for run in runs for span in run) == sorted(spans) and len(runs) == 50
+    wait_until(lambda: not backlog.requests)
+
+
+def blocks_in_cache(size):
+    return sum(file.stat().st_size == size for file in Path("cache/remote").glob(f"*/[!.]*-{size}"))
+
+
+@pytest.mark.parametrize("block", [1000, 16384])
+def test_downloaded_shards_serve_every_sample_and_may_be_evicted(s3, formats, monkeypatch, block):
+    """A sample lies across several of the small blocks, and mostly within one of the large."""
+    monkeypatch.setattr(downloading, "BLOCK_BYTES", block)
+    source, local = open_dataset("s3://data/sets/webdataset"), open_dataset(formats / "webdataset")
+    with contextlib.closing(source.download()) as download:
+        assert (
+            type(open_dataset("s3://data/sets/webdataset").download()) is Prefetch
+        )  # one at a time
+        download._pool.shutdown()
+    assert blocks_in_cache(block) > 2
+    with monkeypatch.context() as patch:
+        patch.setattr(stores.Store, "get", None)
+        assert_same_batches(source, local)
+    shutil.rmtree("cache/remote")
+    assert_same_batches(source, local, epoch=1)
+
+
+def test_shards_are_not_downloaded_for_a_small_cache_or_a_small_part_of_them(s3):
+    small, whole = (open_dataset("s3://data/sets/webdataset", cache_size=n) for n in (90_000, None))
+    assert type(small.download()) is type(whole.subset(range(9)).download()) is Prefetch
+    with contextlib.closing(whole.subset(range(40)).download()) as download:
+        assert type(download) is downloading.Download
+
+
+def test_shards_whose_samples_are_all_cached_are_not_downloaded(s3):
+    source = open_dataset("s3://data/sets/webdataset")
+    source.read(np.arange(len(source)))
+    assert type(source.download()) is Prefetch
 
 
 def test_the_cache_is_bounded_and_worker_processes_can_read(s3, formats):

@@ -144,16 +144,20 @@ class BaseLoader:
         self._repeating = epoch == self._epoch
 
     def _fill(self, epoch: int, spans: Iterable[range]) -> Generator[Batch, None, None]:
-        stream, prefetch = self._stream, Prefetch()
+        stream, prefetch, download = self._stream, Prefetch(), Prefetch()
         if stream.source.is_remote:
             spans = list(spans)
             prefetch = stream.source.prefetch(
                 each.indices for each in requests(stream, epoch, spans)
             )
+            if stream.shuffle and not stream.source.shuffle_window:  # or requests are large already
+                download = stream.source.download()
         work = stream, epoch, requests(stream, epoch, spans), self._workers, self._chunk_size
         is_native = self.plan.views and stream.source.thread_safe
         batches = fill_with_threads(*work, self._pool) if is_native else fill_with_processes(*work)
-        with contextlib.closing(batches), contextlib.closing(prefetch):
+        with contextlib.closing(batches), contextlib.closing(prefetch), contextlib.closing(
+            download
+        ):
             for batch in batches:
                 prefetch.advance(len(batch.labels))
                 yield batch

@@ -127,6 +127,10 @@ class Source:
         """Start fetching a remote source's samples, in the order in which they will be read."""
         return Prefetch()
 
+    def download(self) -> Prefetch:
+        """Start copying a remote source's shards into the cache, if they fit there."""
+        return Prefetch()
+
     def fingerprint(self) -> dict[str, Any]:
         """Enough to tell this dataset from another, wherever it is mounted."""
         contents = hashlib.sha256()
@@ -220,6 +224,9 @@ class Selection(Source):
 
     def prefetch(self, upcoming: Iterable[np.ndarray]) -> Prefetch:
         return self._whole.prefetch(self._indices[indices] for indices in upcoming)
+
+    def download(self) -> Prefetch:
+        return self._whole.download() if 2 * len(self) > len(self._whole) else Prefetch()
 
 
 def image_at(source: Source, index: int) -> Image.Image:

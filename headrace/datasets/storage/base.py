@@ -76,7 +76,7 @@ class Prefetch:
     """Fetches samples before they are read. This one, for storage that is near, does nothing."""
 
     def advance(self, count: int) -> None:
-        """Say that `count` more samples have been read. Any thread may call this."""
+        """Say that `count` more samples have been read. One thread at a time may call this."""
 
     def close(self) -> None:
         """Stop fetching."""
@@ -117,6 +117,11 @@ class Storage:
 
     def prefetch(self, upcoming: Iterable[Sequence[Span]]) -> Prefetch:
         """Start on spans, one for each sample, in the order in which they will be read."""
+        return Prefetch()
+
+    def download(self, keys: Sequence[str], examples: Sequence[Span]) -> Prefetch:
+        """Start copying whole files that will be read in small and scattered parts, unless those
+        parts are cached already, as the `examples` of them tell."""
         return Prefetch()
 
     def has_ranges(self, key: str) -> bool:

@@ -10,9 +10,11 @@ import contextlib
 import os
 import shutil
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+
+import filelock
 
 from headrace.datasets.decode import native
 from headrace.datasets.order import derive
@@ -41,6 +43,18 @@ class DiskCache:
     def has(self, name: str) -> bool:
         return os.access(self._prefix + name.encode(), os.F_OK)
 
+    def could_hold(self, size: int) -> bool:
+        with locked(self._root):
+            return size <= self._capacity(self._usage())
+
+    def claim(self) -> filelock.BaseFileLock | None:
+        """A lock on this dataset, unless another process on the machine has it."""
+        lock = filelock.FileLock(f"{self._home}.lock", thread_local=False)
+        with contextlib.suppress(filelock.Timeout):
+            lock.acquire(blocking=False)
+            return lock
+        return None
+
     def read(self, parts: Sequence[tuple[str, int, int]]) -> list[Any]:
         """For each (name, offset, size), a memoryview; or None if that entry is not here whole."""
         found = native.read_spans(
@@ -52,18 +66,27 @@ class DiskCache:
         ]
 
     def write(self, name: str, data: Any) -> bool:
-        """Returns whether there was room. A full disk only ends the caching."""
+        def fill(path: bytes) -> None:
+            with open(path, "wb") as file:
+                file.write(data)
+
+        return self.add(name, len(data), fill)
+
+    def add(self, name: str, size: int, fill: Callable[[bytes], object]) -> bool:
+        """`fill` writes the file at a path. Returns whether there was room: a full disk only ends
+        the caching."""
         partial = self._prefix + f".{name}.{os.getpid()}.{threading.get_ident()}".encode()
         try:
-            if not self._take(-(-len(data) // BLOCK) * BLOCK):
+            if not self._take(-(-size // BLOCK) * BLOCK):
                 return False
-            with open(partial, "wb", buffering=0) as file:
-                file.write(data)
+            fill(partial)
             os.replace(partial, self._prefix + name.encode())
-        except (OSError, StorageError):
-            self._is_full, self._reserved = True, 0
+        except BaseException as error:
             with contextlib.suppress(OSError):
                 os.unlink(partial)
+            if not isinstance(error, OSError):
+                raise
+            self._is_full, self._reserved = True, 0
             return False
         return True
 
@@ -72,7 +95,8 @@ class DiskCache:
             self._reserved, self._process, self._lock = 0, os.getpid(), threading.Lock()
         with self._lock:
             if size > self._reserved and not self._is_full:
-                self._reserved += self._reserve(size)
+                with contextlib.suppress(StorageError):
+                    self._reserved += self._reserve(size)
             if size > self._reserved:
                 self._is_full = True
                 return False
@@ -83,8 +107,8 @@ class DiskCache:
         """Each dataset's folder records what has been reserved in it."""
         with locked(self._root):
             self._home.mkdir(exist_ok=True)
-            used = {home: _recorded(home) for home in self._root.iterdir() if home.is_dir()}
-            limit = self._limit or (shutil.disk_usage(self._root).free + sum(used.values())) // 2
+            used = self._usage()
+            limit = self._capacity(used)
             wanted = max(least, min(LARGEST_RESERVATION, limit // 32))
             for home in sorted({*used} - {self._home}, key=lambda each: each.stat().st_mtime):
                 if sum(used.values()) + wanted > limit:
@@ -93,6 +117,12 @@ class DiskCache:
             granted = max(min(wanted, limit - sum(used.values())), 0)
             write_text(self._home / "reserved", str(used[self._home] + granted))
             return granted
+
+    def _usage(self) -> dict[Path, int]:
+        return {home: _recorded(home) for home in self._root.iterdir() if home.is_dir()}
+
+    def _capacity(self, used: dict[Path, int]) -> int:
+        return self._limit or (shutil.disk_usage(self._root).free + sum(used.values())) // 2
 
 
 def _recorded(home: Path) -> int:

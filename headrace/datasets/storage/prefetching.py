@@ -5,20 +5,23 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
+import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
-from headrace.datasets.storage.base import Prefetch, Span
+from headrace.datasets.storage.base import WHOLE, Prefetch, Span
 from headrace.errors import DatasetError
 
 CONNECTIONS = 48
 AHEAD_BYTES = 256 << 20
-AHEAD_SAMPLES = 8192
-FIRST_GROUP, LARGEST_GROUP = 32, 2048
-"""Samples whose ranges may be merged. The first group is small, so that a batch comes soon."""
+"""Half for the samples that come next, and half for later ones that lie beside them."""
+FIRST_REACH, LARGEST_REACH = 256, 4096
+"""In samples. It grows as they are read, so that a burst of requests does not delay the first."""
 MERGED_GAP, MERGED_BYTES = 8192, 8 << 20
+PATIENCE_SECONDS = 1.5
 
 
 def merged(spans: Sequence[Span]) -> list[list[Span]]:
@@ -42,85 +45,119 @@ def merged(spans: Sequence[Span]) -> list[list[Span]]:
     return sorted(runs, key=lambda run: min(map(ranks.__getitem__, run)))
 
 
+class Backlog:
+    """One process's requests, by span, each held until the consumer has passed it."""
+
+    def __init__(self) -> None:
+        self.requests: dict[Span, Future[dict[Span, Any]]] = {}
+        self.process, self.last_in_time = os.getpid(), time.monotonic()
+
+    def collect(self, spans: Sequence[Span]) -> dict[Span, Any]:
+        """The bytes of those that have been asked for."""
+        known = {span: each for span, each in zip(spans, map(self.requests.get, spans)) if each}
+        if all(request.done() for request in known.values()):
+            self.last_in_time = time.monotonic()
+        return {span: request.result().get(span) for span, request in known.items()}
+
+    def give_way(self) -> None:
+        """Wait until no request is open, or until it is plain that they cannot keep up."""
+        while open_requests := [each for each in list(self.requests.values()) if not each.done()]:
+            left = self.last_in_time + PATIENCE_SECONDS - time.monotonic()
+            if left <= 0:
+                return
+            wait(open_requests[-1:], left)
+
+
 class Fetcher(Prefetch):
-    """`pending` holds each span's request until the consumer has passed it."""
+    """Only its own thread plans, so that the consumer never waits for that."""
 
     def __init__(
         self,
         upcoming: Iterable[Sequence[Span]],
         wanted: Callable[[Span], Span | None],
         fetch: Callable[[list[Span]], dict[Span, Any]],
-        pending: dict[Span, Future[dict[Span, Any]]],
+        backlog: Backlog,
     ) -> None:
         """`wanted` gives a span with its size filled in, or None for one that is cached."""
-        self._wanted, self._fetch, self._pending = wanted, fetch, pending
+        self._wanted, self._fetch, self._requests = wanted, fetch, backlog.requests
+        backlog.last_in_time = time.monotonic()
         self._pool = ThreadPoolExecutor(CONNECTIONS, "headrace-fetch")
-        self._window: collections.deque[Span | None] = collections.deque()
-        self._bytes = self._owed = 0
-        self._changed, self._is_closed = threading.Condition(), False
         self._spans = itertools.chain.from_iterable(upcoming)
-        self._start_group(FIRST_GROUP)
+        self._near, self._far = _Stretch(), _Stretch()
+        self._passed = self._released = 0
+        self._has_moved, self._is_closed = threading.Event(), False
+        self._plan()  # before any reader starts, or it would ask for its samples itself
         threading.Thread(target=self._run, name="headrace-prefetch", daemon=True).start()
 
     def advance(self, count: int) -> None:
-        with self._changed:
-            self._owed += count
-            self._release()
-            self._changed.notify()
+        self._passed += count
+        self._has_moved.set()
 
     def close(self) -> None:
-        with self._changed:
-            self._is_closed, self._owed = True, len(self._window)
-            self._release()
-            self._changed.notify()
+        self._is_closed = True
+        self._has_moved.set()
         self._pool.shutdown(wait=False)
 
     def _run(self) -> None:
         # A fault here is met again, and reported, by the reader of that sample.
         with contextlib.suppress(DatasetError, OSError, RuntimeError):
-            for size in _group_sizes():
-                with self._changed:
-                    self._changed.wait_for(lambda: self._is_closed or self._has_room())
-                if self._is_closed or not self._start_group(size):
-                    return
+            while not self._is_closed:
+                self._has_moved.clear()
+                self._release()
+                if not self._plan():
+                    self._has_moved.wait()
+        for span in filter(None, (*self._near.spans, *self._far.spans)):
+            self._requests.pop(span, None)
 
-    def _has_room(self) -> bool:
-        return self._bytes < AHEAD_BYTES // 2 and len(self._window) < AHEAD_SAMPLES
+    def _release(self) -> None:
+        for _ in range(self._passed - self._released):
+            stretch = self._near if self._near.spans else self._far
+            span = stretch.pop() if stretch.spans else next(self._spans, None)
+            self._released += 1
+            if span:
+                self._requests.pop(span, None)
 
-    def _start_group(self, count: int) -> bool:
-        group, size = [], 0
-        for span in map(self._wanted, itertools.islice(self._spans, count)):
-            group.append(span)
-            size += span.size if span else 0
-            if size > AHEAD_BYTES // 2:
-                break
-        with self._changed:
-            for run in (
-                ()
-                if self._is_closed
-                else merged([s for s in group[self._owed :] if s and s not in self._pending])
-            ):
-                self._pending.update(
-                    dict.fromkeys(run, self._pool.submit(self._fetch_unless_closed, run))
-                )
-            self._window.extend(group)
-            self._bytes += size
-            self._release()
-        return bool(group)
+    def _plan(self) -> bool:
+        """Ask for the next samples, with their neighbours among those that follow."""
+        near, far = self._near, self._far
+        reach = min(FIRST_REACH + self._released // 4, LARGEST_REACH)
+        if not near.has_room(reach * 3 // 4, AHEAD_BYTES * 3 // 8):
+            return False
+        sight = LARGEST_REACH
+        while far.has_room(sight, AHEAD_BYTES // 2) and (asked := next(self._spans, None)):
+            far.push(self._wanted(asked))
+            if asked.size == WHOLE:  # it has no neighbours, and its size may have cost a request
+                sight = FIRST_REACH // 8
+        candidates = [span for span in far.spans if span and span not in self._requests]
+        count = len(near.spans)
+        while far.spans and near.has_room(reach, AHEAD_BYTES // 2):
+            near.push(far.pop())
+        due = {span for span in itertools.islice(near.spans, count, None) if span}
+        for run in merged(candidates) if due.intersection(candidates) else ():
+            if due.intersection(run) and any(map(self._wanted, run)):  # a download may have come
+                request = self._pool.submit(self._fetch_unless_closed, run)
+                self._requests.update(dict.fromkeys(run, request))
+        return len(near.spans) > count
 
     def _fetch_unless_closed(self, run: list[Span]) -> dict[Span, Any]:
         return {} if self._is_closed else self._fetch(run)
 
-    def _release(self) -> None:
-        while self._owed and self._window:
-            span, self._owed = self._window.popleft(), self._owed - 1
-            if span:
-                self._bytes -= span.size
-                self._pending.pop(span, None)
 
+class _Stretch:
+    """Consecutive samples of the order. One that needs no request is None."""
 
-def _group_sizes() -> Iterator[int]:
-    size = FIRST_GROUP
-    while True:
-        size = min(2 * size, LARGEST_GROUP)
-        yield size
+    def __init__(self) -> None:
+        self.spans: collections.deque[Span | None] = collections.deque()
+        self._bytes = 0
+
+    def has_room(self, count: int, size: int) -> bool:
+        return len(self.spans) < count and self._bytes < size
+
+    def push(self, span: Span | None) -> None:
+        self.spans.append(span)
+        self._bytes += span.size if span else 0
+
+    def pop(self) -> Span | None:
+        span = self.spans.popleft()
+        self._bytes -= span.size if span else 0
+        return span

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import functools
 import io
 import os
 import posixpath
 from collections.abc import Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
 from headrace.datasets.decode.pillow import MAX_RECORD_BYTES
@@ -28,7 +29,8 @@ from headrace.datasets.storage.base import (
     os_error,
 )
 from headrace.datasets.storage.disk_cache import DiskCache
-from headrace.datasets.storage.prefetching import CONNECTIONS, Fetcher, merged
+from headrace.datasets.storage.downloading import Download, blocks_under
+from headrace.datasets.storage.prefetching import CONNECTIONS, Backlog, Fetcher, merged
 from headrace.datasets.storage.stores import (
     FOLDER,
     AccessDenied,
@@ -63,11 +65,11 @@ class RemoteStorage(Storage):
         self._store, self.cache, self._root = store, cache, root
         self.listings: dict[str, Listing] = {}
         self._objects: dict[str, Object | None] = {}
-        self._pending: dict[Span, Future[dict[Span, Any]]] = {}
-        self._process = os.getpid()
+        self._downloaded: dict[Span, str] = {}
+        self._backlog = Backlog()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_pending": {}}
+        return {**vars(self), "_backlog": Backlog()}
 
     def describe(self, key: str) -> str:
         return self._store.name + key.rstrip("/")
@@ -100,13 +102,10 @@ class RemoteStorage(Storage):
     def read(self, spans: Sequence[Span]) -> list[Any]:
         sized = [self._sized(span) for span in spans]
         wanted = [span for span in sized if span and 0 < span.size <= MAX_RECORD_BYTES]
-        pending = self._pending if self._process == os.getpid() else {}
-        found = {
-            span: request.result().get(span)
-            for span, request in zip(wanted, map(pending.get, wanted))
-            if request
-        }
+        found = self._own_backlog().collect(wanted)
         rest = [span for span in wanted if found.get(span) is None]
+        found.update(self._from_blocks(rest))
+        rest = [span for span in rest if found.get(span) is None]
         found.update(
             zip(rest, self.cache.read([(self._name(span), 0, span.size) for span in rest]))
         )
@@ -124,18 +123,73 @@ class RemoteStorage(Storage):
         ]
 
     def prefetch(self, upcoming: Iterable[Sequence[Span]]) -> Prefetch:
-        def wanted(span: Span) -> Span | None:
-            sized = self._sized(span)
-            is_needed = (
-                sized
-                and 0 < sized.size <= MAX_RECORD_BYTES
-                and not self.cache.has(self._name(sized))
-            )
-            return sized if is_needed else None
+        return Fetcher(upcoming, self._uncached, self._fetch, self._own_backlog())
 
-        if self._process != os.getpid():
-            self._pending, self._process = {}, os.getpid()
-        return Fetcher(upcoming, wanted, self._fetch, self._pending)
+    def download(self, keys: Sequence[str], examples: Sequence[Span]) -> Prefetch:
+        if not any(map(self._uncached, examples)):
+            return Prefetch()
+        files = list(
+            filter(None, (self._sized(Span(key)) for key in filter(self.has_ranges, keys)))
+        )
+        blocks = [block for file in files for block in blocks_under(file, file.size)]
+        missing = [block for block in blocks if not self._downloaded_as(block)]
+        # Samples that are needed before their block comes are cached by themselves too.
+        with contextlib.suppress(StorageError, OSError):  # a cache that fails is only not used
+            fits = missing and self.cache.could_hold(2 * sum(file.size for file in files))
+            lock = self.cache.claim() if fits else None
+            if lock:
+                return Download(missing, self._download_block, lock, self._own_backlog())
+        return Prefetch()
+
+    def _own_backlog(self) -> Backlog:
+        """A forked process has none of the threads that would finish its parent's requests."""
+        if self._backlog.process != os.getpid():
+            self._backlog = Backlog()
+        return self._backlog
+
+    def _uncached(self, asked: Span) -> Span | None:
+        """With its size filled in, if it has to be fetched."""
+        span = self._sized(asked)
+        if not span or not 0 < span.size <= MAX_RECORD_BYTES:
+            return None
+        return None if self._is_downloaded(span) or self.cache.has(self._name(span)) else span
+
+    def _download_block(self, block: Span) -> bool:
+        fetch = functools.partial(self._get, block.key, block.offset, block.size)
+        return self.cache.add(self._name(block), block.size, fetch)
+
+    def _blocks(self, span: Span) -> list[Span]:
+        """There are none for a whole file, which is cached as it is."""
+        file = self._objects[span.key]
+        return list(blocks_under(span, file.size)) if file and span.size < file.size else []
+
+    def _downloaded_as(self, block: Span) -> str | None:
+        if block not in self._downloaded and self.cache.has(self._name(block)):
+            self._downloaded[block] = self._name(block)
+        return self._downloaded.get(block)
+
+    def _is_downloaded(self, span: Span) -> bool:
+        blocks = self._blocks(span)
+        return bool(blocks) and all(map(self._downloaded_as, blocks))
+
+    def _from_blocks(self, spans: Sequence[Span]) -> dict[Span, Any]:
+        parts, owners = [], []
+        for span in dict.fromkeys(filter(self._is_downloaded, spans)):
+            for block in self._blocks(span):
+                start = max(span.offset, block.offset)
+                end = min(span.offset + span.size, block.offset + block.size)
+                parts.append((self._downloaded.get(block, ""), start - block.offset, end - start))
+                owners.append(span)
+        pieces: dict[Span, list[Any]] = {}
+        for span, piece in zip(owners, self.cache.read(parts)):
+            pieces.setdefault(span, []).append(piece)
+        if any(piece is None for own in pieces.values() for piece in own):
+            self._downloaded.clear()  # another dataset has evicted them
+            return {}
+        return {
+            span: own[0] if len(own) == 1 else memoryview(b"".join(own))
+            for span, own in pieces.items()
+        }
 
     def _is_below_nothing(self, key: str) -> bool:
         """Whether a listing that is known already rules out one of the folders above it."""
@@ -192,12 +246,13 @@ class RemoteStorage(Storage):
             self.cache.write(self._name(span), part)
         return parts
 
-    def _get(self, key: str, offset: int, size: int) -> Any:
+    def _get(self, key: str, offset: int, size: int, into: bytes | None = None) -> Any:
         known = self._objects[key]
         assert known
         is_whole = size == known.size or not self.has_ranges(key)
+        wanted = None if is_whole else (offset, offset + size)
         try:
-            data, found = self._store.get(key[1:], None if is_whole else (offset, offset + size))
+            data, found = self._store.get(key[1:], wanted, into)
         except FileNotFoundError:
             found = None
         except StorageError:  # such as a range past the end of a file that has shrunk

@@ -28,6 +28,7 @@ RETRIES = {
     },
 }
 PATIENCE = {"timeout": "1h", "read_timeout": "60s"}
+STREAMED_BYTES = 1 << 19
 MANIFEST = "metadata.json"
 
 
@@ -88,12 +89,21 @@ class Store:
         return None
 
     @fork_safe
-    def get(self, path: str, span: tuple[int, int] | None = None) -> tuple[Any, Object]:
-        """The bytes from the first offset up to the second, and what they are part of."""
+    def get(
+        self, path: str, span: tuple[int, int] | None = None, into: bytes | None = None
+    ) -> tuple[Any, Object]:
+        """The bytes from the first offset up to the second, and what they are part of.
+
+        With `into`, they go to that file in their place, and are never held whole.
+        """
         with self.explaining(path):
             answer = obstore().get(self.client, path, options={"range": span} if span else None)
             found = Object.of(answer.meta)
-            return memoryview(answer.bytes()), found
+            if into is None:
+                return memoryview(answer.bytes()), found
+            with open(into, "wb") as file:
+                file.writelines(answer.stream(min_chunk_size=STREAMED_BYTES))
+            return memoryview(b""), found
 
     def put(self, path: str, file: os.PathLike[str]) -> None:
         """The object appears whole or not at all."""
@@ -272,8 +282,10 @@ class HubDataset(WebServer):
         found = self.list(folder).get(name)
         return None if found == FOLDER else found
 
-    def get(self, path: str, span: tuple[int, int] | None = None) -> tuple[Any, Object]:
-        data, found = super().get(path, span)
+    def get(
+        self, path: str, span: tuple[int, int] | None = None, into: bytes | None = None
+    ) -> tuple[Any, Object]:
+        data, found = super().get(path, span, into)
         return data, found._replace(tag=self._commit)
 
     def _connect(self) -> Any:

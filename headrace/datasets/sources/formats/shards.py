@@ -84,6 +84,10 @@ class ShardSource(Source):
     def prefetch(self, upcoming: Iterable[np.ndarray]) -> Prefetch:
         return self._storage.prefetch(map(self._spans, upcoming))
 
+    def download(self) -> Prefetch:
+        examples = self._spans(np.linspace(0, len(self) - 1, 64).astype(int))
+        return self._storage.download([key for key, _ in self._files], examples)
+
     def read(self, indices: np.ndarray) -> list[Any]:
         shards = [self._shards[number] for number in self._shard_numbers(indices)]
         spans, images = self._spans(indices), []
