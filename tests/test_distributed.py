@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import shutil
 import signal
 import socket
 import sys
@@ -76,6 +77,17 @@ def test_two_ranks_with_three_micro_batches_take_one_processs_updates(photos, al
     )
     assert "2 processes (DDP, gloo)" in first[1] and "Finished" in first[0] and second == ("", "")
     assert_close_run("run", alone)
+
+
+@pytest.mark.slow
+def test_two_ranks_distil_as_one_process_does(cli, photos, alone):
+    shutil.copytree(photos / "train", "extra")
+    flags = [*GROUP_NORM, "--teacher", alone, "--unlabeled-path", "extra"]
+    cli("train", *eventful(photos, "one"), *flags)
+    cli("train", *eventful(photos, "untaught"), *GROUP_NORM)
+    list(map(finish, ranks(2, "train", *eventful(photos), *flags)))
+    assert_close_run("run", "one")
+    assert read("run")["step"] == 2 * read("untaught")["step"]
 
 
 @pytest.mark.slow

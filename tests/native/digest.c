@@ -1,5 +1,5 @@
-/* Prints the processor's vector form, and a digest of what each form makes of 300 random resizes
- * and colour changes. Built for two processors, it shows whether they give the same bytes. */
+/* Prints the processor's vector form, and a digest of what each form makes of 300 random resizes,
+ * colour changes and crops. Built for two processors, it shows whether they give the same bytes. */
 #include "kernel.h"
 
 static uint32_t state;
@@ -25,6 +25,15 @@ static uint64_t digest(bool simd) {
             !adjust_colours(workspace, out, view.width, view.height, change, 1, simd) ||
             !apply_policy(workspace, out, view.width, view.height, operation, 1, simd))
             abort();
+        uint64_t key = trial;
+        int64_t index = n[0];
+        int32_t size[] = {1 + n[2], 1 + n[3]}, crop[4];
+        double numbers[22];
+        make_keys(&key, 1, state);
+        swap_or_not(&index, 1, 50, &key, 1);
+        draw_uniform(&key, 1, index, 22, numbers);
+        choose_crop(size, numbers, 10, (double[]){0.08, 1}, (double[]){0.75, 4 / 3.0}, crop);
+        for (int i = 0; i < 4; i++) hash = (hash ^ crop[i]) * 1099511628211u;
         for (int i = 0; i < 3 * view.width * view.height; i++) hash = (hash ^ out[i]) * 1099511628211u;
     }
     workspace_destroy(workspace);

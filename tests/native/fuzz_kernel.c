@@ -36,6 +36,16 @@ int LLVMFuzzerTestOneInput(const uint8_t *input, size_t length) {
         float change[] = {knob[12] % 8, knob[13] / 128.0f};
         double operation[POLICY_OPERATION] = {knob[15] % 11};
         for (int i = 1; i < POLICY_OPERATION; i++) operation[i] = (int8_t)knob[i] / (i % 3 ? 16.0 : 1);
+        if (knob[8] & 2) {
+            uint64_t key = knob[0] << 8 | knob[1];
+            int64_t index = knob[2];
+            double numbers[22], scale[] = {knob[3] / 512.0, 1}, ratio[] = {(1 + knob[4]) / 256.0, 2};
+            make_keys(&key, 1, size);
+            swap_or_not(&index, 1, 256 + knob[5], &key, 1);
+            draw_uniform(&key, 1, index, 22, numbers);
+            choose_crop((int32_t[]){width, height}, numbers, 10, scale, ratio, (int32_t *)&placement);
+            if (placement.x + placement.width > width || placement.y + placement.height > height) abort();
+        }
         uint8_t *pixels[2];
         bool drawn[2];
         for (int form = 0; form < 2; form++) {

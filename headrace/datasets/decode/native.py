@@ -45,7 +45,8 @@ def warn_if_missing() -> None:
         target = f"-e {root}" if (root / "setup.cfg").exists() else "<Headrace's folder or git URL>"
         log.warning(
             f"The native kernel {reason}, so Pillow decodes images, more slowly. To build it: "
-            "`apt-get install gcc python3-dev libjpeg-dev` (macOS: `brew install jpeg-turbo`), "
+            "`apt-get install gcc python3-dev libjpeg-dev libdeflate-dev libwebp-dev` "
+            "(macOS: `brew install jpeg-turbo`), "
             f"then `pip install --force-reinstall --no-deps --no-cache-dir {target}`."
         )
 
