@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import json
+import pickle
 import shutil
+import time
 from pathlib import Path
 
 import numpy as np
@@ -175,6 +177,17 @@ def test_prefetching_joins_later_neighbours_and_holds_a_bounded_number_of_bytes(
     wait_until(lambda: not backlog.requests)
 
 
+def test_readers_that_outrun_the_prefetching_fetch_nothing_twice(s3, formats, monkeypatch):
+    monkeypatch.setattr(prefetching, "FIRST_REACH", 2)
+    monkeypatch.setattr(prefetching, "AHEAD_BYTES", 8000)
+    source, before = open_dataset("s3://data/sets/webdataset", cache_size=1), s3.sent
+    stored = sum(map(len, open_dataset(formats / "webdataset").read(np.arange(48))))
+    pipeline = headrace.get_preprocessing_pipeline(True, 16)
+    for _ in headrace.Loader(source, pipeline, 4, shuffle=True, workers=6):
+        time.sleep(0.02)
+    assert stored <= s3.sent - before < 1.5 * stored
+
+
 def blocks_in_cache(size):
     return sum(file.stat().st_size == size for file in Path("cache/remote").glob(f"*/[!.]*-{size}"))
 
@@ -192,6 +205,7 @@ def test_downloaded_shards_serve_every_sample_and_may_be_evicted(s3, formats, mo
     assert blocks_in_cache(block) > 2
     with monkeypatch.context() as patch:
         patch.setattr(stores.Store, "get", None)
+        assert_same_batches(pickle.loads(pickle.dumps(source)), local)
         assert_same_batches(source, local)
     shutil.rmtree("cache/remote")
     assert_same_batches(source, local, epoch=1)

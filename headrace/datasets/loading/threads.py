@@ -76,12 +76,13 @@ def fill_with_threads(
     budget = PREFETCH_BYTES * (1 if is_remote else max(workers / PREFETCH_WORKERS, 1))
     affordable = int(budget // sample_bytes(stream))
     ideal = chunk_size or _ideal_chunk(stream, max(workers, 1), affordable)
-    first, largest = chunk_size or SMALLEST_CHUNK, chunk_size or max(ideal, SMALLEST_CHUNK)
+    smallest, largest = chunk_size or SMALLEST_CHUNK, chunk_size or max(ideal, SMALLEST_CHUNK)
     wanted = 2 * workers if is_remote else max(PREFETCH_CHUNKS, 4 * workers)
     ahead = min(max(affordable // largest, 1), wanted) if workers else 0
-    chunks = _cut(requests, first, largest, ideal if workers else 0, max(workers, 1))
+    worker_pool = _WorkerPool(stream, epoch, workers, pool)
+    sizes = (min(max(worker_pool.samples_per_read, smallest), largest) for _ in itertools.count())
+    chunks = _cut(requests, sizes, ideal if workers else 0)
     queue: collections.deque[_Chunk] = collections.deque()
-    worker_pool = _WorkerPool(stream, epoch, workers, largest, pool)
     corruptions: list[Corruption] = []
     try:
         while True:
@@ -104,13 +105,10 @@ def _ideal_chunk(stream: Stream, workers: int, affordable: int) -> int:
     return min(CHUNK_PIXELS // pixels, LARGEST_CHUNK, *shared)
 
 
-def _cut(
-    requests: Iterator[Request], first: int, largest: int, largest_group: int, workers: int
-) -> Iterator[_Chunk]:
-    """Chunks grow from `first` to `largest`, so that the first batch comes soon."""
-    done, following = 0, next(requests, None)
+def _cut(requests: Iterator[Request], sizes: Iterator[int], largest_group: int) -> Iterator[_Chunk]:
+    following = next(requests, None)
     while following:
-        most, group = min(first + done // workers, largest), _Group([], 0)
+        most, group = next(sizes), _Group([], 0)
         room = min(most, largest_group)
         while following and (not group.requests or group.count + len(following.indices) <= room):
             group.requests.append(following)
@@ -119,7 +117,6 @@ def _cut(
         whole = Request(*map(np.concatenate, zip(*group.requests)))
         for rows in even_slices(group.count, most) or [slice(0, 0)]:
             yield _Chunk(whole.rows(rows), group, rows)
-        done += group.count
 
 
 def _as_batches(group: _Group, corruptions: list[Corruption], multi_view: bool) -> Iterator[Batch]:
@@ -138,21 +135,24 @@ def _as_batches(group: _Group, corruptions: list[Corruption], multi_view: bool) 
 class _WorkerPool:
     """Decoders read their own files until storage proves slow. Then readers run ahead of them."""
 
-    def __init__(
-        self, stream: Stream, epoch: int, workers: int, chunk_size: int, pool: BufferPool
-    ) -> None:
-        self._stream, self._epoch, self._chunk_size, self._pool = stream, epoch, chunk_size, pool
+    def __init__(self, stream: Stream, epoch: int, workers: int, pool: BufferPool) -> None:
+        self._stream, self._epoch, self._pool = stream, epoch, pool
         self._decoders = ThreadPoolExecutor(workers, _THREAD_NAME) if workers else None
         self._readers = ThreadPoolExecutor(READERS, _THREAD_NAME)
         self._lock = threading.Lock()
         self._waiting: collections.deque[_Chunk] = collections.deque()
-        self._reach = 0  # how many waiting chunks are read ahead
+        self._reach = 0  # how many waiting samples are read ahead
         self._file_bytes = 0  # of a typical recent sample
         self._dismissed = False
         self._process = os.getpid()
         # glibc keeps freed memory up to twice the largest block that it has seen freed. Without
         # this one, it would return each chunk's files to the system, and fault them in again.
         np.empty(READ_BYTES, np.uint8)
+
+    @property
+    def samples_per_read(self) -> int:
+        """One until a file's size is known, which also makes the first batch come soon."""
+        return max(READ_BYTES // (self._file_bytes or READ_BYTES), 1)
 
     def start(self, chunk: _Chunk) -> _Chunk:
         with self._lock:
@@ -183,13 +183,15 @@ class _WorkerPool:
             group = chunk.group
             group.out = group.out or self._stream.allocate(group.count, self._pool.empty)
         out, corruptions, start = group.out.rows(chunk.rows), [], 0
-        stored: Any = self._stream.source.stacked(chunk.request.indices)
         if chunk.reading:
             stored, chunk.reading = [each for part in chunk.reading for each in part.result()], []
-        if stored is not None:
             return self._decode(chunk.request, stored, out)
+        stacked = self._stream.source.stacked(chunk.request.indices)
+        if stacked is not None:
+            self._file_bytes = math.prod(stacked.shape[1:])
+            return self._decode(chunk.request, stacked, out)
         while start < len(out.labels):  # large files are read a few at a time
-            rows = slice(start, start + max(READ_BYTES // (self._file_bytes or READ_BYTES), 1))
+            rows = slice(start, start + self.samples_per_read)
             part = chunk.request.rows(rows)
             corruptions += self._decode(part, self._read(part), out.rows(rows))
             start = rows.stop
@@ -214,12 +216,16 @@ class _WorkerPool:
         is_slow = self._reach or seconds_each > SLOW_READ_SECONDS + self._file_bytes / COPY_RATE
         if self._decoders and is_slow and not self._stream.source.is_remote:
             with self._lock:
-                self._reach = PREFETCH_BYTES // (self._file_bytes * self._chunk_size)
+                self._reach = PREFETCH_BYTES // self._file_bytes
                 self._read_ahead()
         return stored
 
     def _read_ahead(self) -> None:
-        for chunk in itertools.islice(self._waiting, 0 if self._dismissed else self._reach):
+        room = 0 if self._dismissed else self._reach
+        for chunk in self._waiting:
+            room -= len(chunk.request.indices)
+            if room < 0:
+                return
             chunk.reading = chunk.reading or [
                 self._readers.submit(self._read, chunk.request.rows(rows))
                 for rows in even_slices(len(chunk.request.indices), READER_SAMPLES)

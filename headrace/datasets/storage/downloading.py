@@ -10,10 +10,12 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import filelock
 
 from headrace.datasets.storage.base import Prefetch, Span
+from headrace.datasets.storage.disk_cache import DiskCache
 from headrace.datasets.storage.prefetching import Backlog
 from headrace.errors import DatasetError
 
@@ -22,10 +24,51 @@ CONNECTIONS = 8
 """Few, so that on a slow link the samples that are needed now get most of it."""
 
 
-def blocks_under(span: Span, file_size: int) -> Iterator[Span]:
-    first = span.offset - span.offset % BLOCK_BYTES
-    for offset in range(first, span.offset + span.size, BLOCK_BYTES):
-        yield Span(span.key, offset, min(BLOCK_BYTES, file_size - offset))
+class Blocks:
+    """Reading ranges from those of a storage's blocks that any process has put in the cache."""
+
+    def __init__(
+        self, cache: DiskCache, name: Callable[[Span], str], file_size: Callable[[str], int]
+    ) -> None:
+        self._cache, self._name, self._file_size = cache, name, file_size
+        self._seen: dict[Span, str] = {}
+
+    def missing(self, span: Span) -> list[Span]:
+        return [block for block in self._under(span) if not self._cached_as(block)]
+
+    def has(self, span: Span) -> bool:
+        """Never for a whole file, which is cached as it is."""
+        return span.size < self._file_size(span.key) and not self.missing(span)
+
+    def read(self, spans: Sequence[Span]) -> dict[Span, Any]:
+        pairs = [
+            (span, block) for span in {*filter(self.has, spans)} for block in self._under(span)
+        ]
+        parts = []
+        for span, block in pairs:
+            start = max(span.offset - block.offset, 0)
+            end = min(span.offset + span.size - block.offset, block.size)
+            parts.append((self._seen.get(block, ""), start, end - start))
+        pieces: dict[Span, list[Any]] = {}
+        for (span, _), piece in zip(pairs, self._cache.read(parts)):
+            if piece is None:  # another dataset has evicted them
+                self._seen.clear()
+                return {}
+            pieces.setdefault(span, []).append(piece)
+        return {
+            span: own[0] if len(own) == 1 else memoryview(b"".join(own))
+            for span, own in pieces.items()
+        }
+
+    def _under(self, span: Span) -> Iterator[Span]:
+        first, size = span.offset - span.offset % BLOCK_BYTES, self._file_size(span.key)
+        for offset in range(first, span.offset + span.size, BLOCK_BYTES):
+            yield Span(span.key, offset, min(BLOCK_BYTES, size - offset))
+
+    def _cached_as(self, block: Span) -> str | None:
+        if block not in self._seen and self._cache.has(name := self._name(block)):
+            self._seen[block] = name
+        return self._seen.get(block)
 
 
 class Download(Prefetch):

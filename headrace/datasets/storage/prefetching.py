@@ -51,6 +51,7 @@ class Backlog:
     def __init__(self) -> None:
         self.requests: dict[Span, Future[dict[Span, Any]]] = {}
         self.process, self.last_in_time = os.getpid(), time.monotonic()
+        self.fetchers: set[Fetcher] = set()
 
     def collect(self, spans: Sequence[Span]) -> dict[Span, Any]:
         """The bytes of those that have been asked for."""
@@ -58,6 +59,14 @@ class Backlog:
         if all(request.done() for request in known.values()):
             self.last_in_time = time.monotonic()
         return {span: request.result().get(span) for span, request in known.items()}
+
+    def take_over(self, spans: Sequence[Span]) -> None:
+        """Say that a reader, having run ahead of the requests, fetches these by itself."""
+        if self.fetchers:
+            nothing: Future[dict[Span, Any]] = Future()
+            nothing.set_result({})
+            for span in spans:
+                self.requests.setdefault(span, nothing)
 
     def give_way(self) -> None:
         """Wait until no request is open, or until it is plain that they cannot keep up."""
@@ -80,13 +89,14 @@ class Fetcher(Prefetch):
     ) -> None:
         """`wanted` gives a span with its size filled in, or None for one that is cached."""
         self._wanted, self._fetch, self._requests = wanted, fetch, backlog.requests
-        backlog.last_in_time = time.monotonic()
+        self._backlog, backlog.last_in_time = backlog, time.monotonic()
         self._pool = ThreadPoolExecutor(CONNECTIONS, "headrace-fetch")
         self._spans = itertools.chain.from_iterable(upcoming)
         self._near, self._far = _Stretch(), _Stretch()
         self._passed = self._released = 0
         self._has_moved, self._is_closed = threading.Event(), False
         self._plan()  # before any reader starts, or it would ask for its samples itself
+        backlog.fetchers.add(self)
         threading.Thread(target=self._run, name="headrace-prefetch", daemon=True).start()
 
     def advance(self, count: int) -> None:
@@ -106,8 +116,11 @@ class Fetcher(Prefetch):
                 self._release()
                 if not self._plan():
                     self._has_moved.wait()
+        self._backlog.fetchers.discard(self)
         for span in filter(None, (*self._near.spans, *self._far.spans)):
             self._requests.pop(span, None)
+        if not self._backlog.fetchers:
+            self._requests.clear()
 
     def _release(self) -> None:
         for _ in range(self._passed - self._released):

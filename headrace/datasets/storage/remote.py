@@ -29,7 +29,7 @@ from headrace.datasets.storage.base import (
     os_error,
 )
 from headrace.datasets.storage.disk_cache import DiskCache
-from headrace.datasets.storage.downloading import Download, blocks_under
+from headrace.datasets.storage.downloading import Blocks, Download
 from headrace.datasets.storage.prefetching import CONNECTIONS, Backlog, Fetcher, merged
 from headrace.datasets.storage.stores import (
     FOLDER,
@@ -65,7 +65,7 @@ class RemoteStorage(Storage):
         self._store, self.cache, self._root = store, cache, root
         self.listings: dict[str, Listing] = {}
         self._objects: dict[str, Object | None] = {}
-        self._downloaded: dict[Span, str] = {}
+        self._blocks = Blocks(cache, self._name, self._file_size)
         self._backlog = Backlog()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -104,12 +104,14 @@ class RemoteStorage(Storage):
         wanted = [span for span in sized if span and 0 < span.size <= MAX_RECORD_BYTES]
         found = self._own_backlog().collect(wanted)
         rest = [span for span in wanted if found.get(span) is None]
-        found.update(self._from_blocks(rest))
+        found.update(self._blocks.read(rest))
         rest = [span for span in rest if found.get(span) is None]
         found.update(
             zip(rest, self.cache.read([(self._name(span), 0, span.size) for span in rest]))
         )
-        runs = merged([span for span in rest if found[span] is None])
+        rest = [span for span in rest if found[span] is None]
+        self._backlog.take_over(rest)
+        runs = merged(rest)
         with ThreadPoolExecutor(CONNECTIONS) as pool:
             for fetched in (pool.map if len(runs) > 1 else map)(self._fetch, runs):
                 found.update(fetched)
@@ -128,11 +130,8 @@ class RemoteStorage(Storage):
     def download(self, keys: Sequence[str], examples: Sequence[Span]) -> Prefetch:
         if not any(map(self._uncached, examples)):
             return Prefetch()
-        files = list(
-            filter(None, (self._sized(Span(key)) for key in filter(self.has_ranges, keys)))
-        )
-        blocks = [block for file in files for block in blocks_under(file, file.size)]
-        missing = [block for block in blocks if not self._downloaded_as(block)]
+        files = [file for key in keys if self.has_ranges(key) and (file := self._sized(Span(key)))]
+        missing = [block for file in files for block in self._blocks.missing(file)]
         # Samples that are needed before their block comes are cached by themselves too.
         with contextlib.suppress(StorageError, OSError):  # a cache that fails is only not used
             fits = missing and self.cache.could_hold(2 * sum(file.size for file in files))
@@ -152,44 +151,16 @@ class RemoteStorage(Storage):
         span = self._sized(asked)
         if not span or not 0 < span.size <= MAX_RECORD_BYTES:
             return None
-        return None if self._is_downloaded(span) or self.cache.has(self._name(span)) else span
+        return None if self._blocks.has(span) or self.cache.has(self._name(span)) else span
 
     def _download_block(self, block: Span) -> bool:
         fetch = functools.partial(self._get, block.key, block.offset, block.size)
         return self.cache.add(self._name(block), block.size, fetch)
 
-    def _blocks(self, span: Span) -> list[Span]:
-        """There are none for a whole file, which is cached as it is."""
-        file = self._objects[span.key]
-        return list(blocks_under(span, file.size)) if file and span.size < file.size else []
-
-    def _downloaded_as(self, block: Span) -> str | None:
-        if block not in self._downloaded and self.cache.has(self._name(block)):
-            self._downloaded[block] = self._name(block)
-        return self._downloaded.get(block)
-
-    def _is_downloaded(self, span: Span) -> bool:
-        blocks = self._blocks(span)
-        return bool(blocks) and all(map(self._downloaded_as, blocks))
-
-    def _from_blocks(self, spans: Sequence[Span]) -> dict[Span, Any]:
-        parts, owners = [], []
-        for span in dict.fromkeys(filter(self._is_downloaded, spans)):
-            for block in self._blocks(span):
-                start = max(span.offset, block.offset)
-                end = min(span.offset + span.size, block.offset + block.size)
-                parts.append((self._downloaded.get(block, ""), start - block.offset, end - start))
-                owners.append(span)
-        pieces: dict[Span, list[Any]] = {}
-        for span, piece in zip(owners, self.cache.read(parts)):
-            pieces.setdefault(span, []).append(piece)
-        if any(piece is None for own in pieces.values() for piece in own):
-            self._downloaded.clear()  # another dataset has evicted them
-            return {}
-        return {
-            span: own[0] if len(own) == 1 else memoryview(b"".join(own))
-            for span, own in pieces.items()
-        }
+    def _file_size(self, key: str) -> int:
+        known = self._objects[key]
+        assert known
+        return known.size
 
     def _is_below_nothing(self, key: str) -> bool:
         """Whether a listing that is known already rules out one of the folders above it."""

@@ -117,7 +117,8 @@ static void add_point(Entropy *entropy, uint32_t bit) {
 ALWAYS_INLINE void seek(Entropy *entropy, Reader *reader) {
     const Seeking *s = &entropy->seeking;
     int in_row = LESSER(entropy->window.left / s->spacing, s->per_row - 1);
-    int index = LESSER(entropy->wanted / entropy->window.across * s->per_row + in_row, s->known - 1);
+    int row = entropy->wanted / entropy->window.across;
+    int index = LESSER(row * s->per_row + in_row, s->known - 1);
     int mcu = mcu_of_point(entropy, index);
     if (mcu <= entropy->position) return;
     SeekPoint point = s->points[index];

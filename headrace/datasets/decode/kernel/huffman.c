@@ -33,7 +33,7 @@ ALWAYS_INLINE uint64_t as_word(Step step) {
 
 /* Where the window holds a whole symbol, add the one after it. */
 static void pair_steps(Step *steps, const Step *singles, const uint8_t *telling) {
-    const uint64_t summed = as_word((Step){.bits = 255, .shift = 255, .advance = 255, .bias = 65535});
+    uint64_t summed = as_word((Step){.bits = 255, .shift = 255, .advance = 255, .bias = 65535});
     for (unsigned prefix = 0, run; prefix < 1u << AC_WINDOW; prefix += run) {
         Step first = singles[prefix];
         int spare = AC_WINDOW - first.bits;
@@ -49,7 +49,8 @@ static void pair_steps(Step *steps, const Step *singles, const uint8_t *telling)
             const Step *second = &singles[i << first.bits];
             uint64_t both = (as_word(*second) & summed) + added -
                             as_word((Step){.bias = own << second->bits});
-            bool fits = (telling[i << first.bits] <= spare) & (second->bits <= LONGEST_STEP - first.bits);
+            bool fits = (telling[i << first.bits] <= spare) &
+                        (second->bits <= LONGEST_STEP - first.bits);
             uint64_t word = as_word(first) ^ ((as_word(first) ^ both) & -(uint64_t)fits);
             memcpy(&steps[prefix + i], &word, sizeof word);
         }

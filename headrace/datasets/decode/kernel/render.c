@@ -175,7 +175,8 @@ bool render_file(Workspace *workspace, const uint8_t *data, size_t size, const V
     Header header;
     if (!read_header(data, size, &header)) return false;
     int orientation = options.exif_rotation ? header.orientation : 1;
-    int reduction = options.reduce && header.decode == decode_jpeg ? choose_reduction(views, count) : 1;
+    bool may_reduce = options.reduce && header.decode == decode_jpeg;
+    int reduction = may_reduce ? choose_reduction(views, count) : 1;
     bool turned = orientation >= 5;
     Job job;
     if (!orientation ||
