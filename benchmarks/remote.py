@@ -18,7 +18,7 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, List, Tuple
 
@@ -91,11 +91,6 @@ def write_parquet(folder: Path, file: Path) -> None:
     datasets.Dataset.from_dict(columns, features).to_parquet(file, batch_size=100)
 
 
-def rate_of(run: Callable[[], int]) -> float:
-    began = time.perf_counter()
-    return run() / (time.perf_counter() - began)
-
-
 def from_s3(files: Path, work: Path, endpoint: str, sent: Any, peers: bool) -> Iterator[Figure]:
     def upload(folder: Path) -> str:
         url = servers.upload(endpoint, folder, folder.name)
@@ -130,7 +125,7 @@ def from_s3(files: Path, work: Path, endpoint: str, sent: Any, peers: bool) -> I
     yield "A cached epoch's speed, over local files'", [f"{cached_rate / rate:.0%}"]
     for prepare in (remote_contenders.litdata, remote_contenders.webdataset) * peers:
         name = prepare.__name__
-        theirs = rate_of(prepare(sorted(files.glob("*/*")), work / name, upload, WORKERS))
+        theirs = prepare(sorted(files.glob("*/*")), work / name, upload, WORKERS)
         yield (
             f"The first epoch's speed, over {name}'s",
             [f"{e['rate'] / theirs:.2f}×" for e in first],
@@ -143,7 +138,7 @@ def from_parquet(files: Path, file: Path) -> Iterator[Figure]:
     write_parquet(files, file)
     os.sync()
     folders, parquet = ([epoch(path, n)["rate"] for n in range(3)] for path in (files, file))
-    theirs = rate_of(remote_contenders.datasets(file, WORKERS))
+    theirs = remote_contenders.datasets(file, WORKERS)
     for name, number in (("the first epoch", 0), ("the third", 2)):
         ratios = f"{parquet[number] / folders[number]:.0%}, {parquet[number] / theirs:.1f}×"
         yield f"Local Parquet's speed over folders' and `datasets`', in {name}", [ratios]

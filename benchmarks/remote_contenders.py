@@ -1,12 +1,15 @@
 """LitData, WebDataset and `datasets`, each with its own copy of the data and its usual set-up.
 
-Each function prepares that copy, and returns one that runs an epoch from the opening on.
+Each function prepares that copy, and returns the images per second of one epoch.
 """
 
 from __future__ import annotations
 
+import multiprocessing
 import os
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +28,12 @@ def cropped(jpeg: bytes) -> torch.Tensor:
     return CROP(io.decode_image(stored, io.ImageReadMode.RGB))
 
 
-def count(loader: Any) -> int:
-    return sum(len(labels) for _, labels in loader)
+def rate(loader: Iterable[Any], labels: int | str = 1) -> float:
+    began = time.perf_counter()
+    return sum(len(batch[labels]) for batch in loader) / (time.perf_counter() - began)
 
 
-def webdataset(files: list[Path], work: Path, upload: Upload, workers: int) -> Callable[[], int]:
+def webdataset(files: list[Path], work: Path, upload: Upload, workers: int) -> float:
     import boto3
     import webdataset
 
@@ -42,17 +46,13 @@ def webdataset(files: list[Path], work: Path, upload: Upload, workers: int) -> C
     sign = boto3.client("s3").generate_presigned_url
     urls = [sign("get_object", {"Bucket": bucket, "Key": f"{prefix}/{name}"}) for name in names]
 
-    def epoch() -> int:
-        samples = webdataset.WebDataset(urls, shardshuffle=100).shuffle(1000)
-        pairs = samples.map(lambda sample: (cropped(sample["jpg"]), int(sample["cls"])))
-        return count(torch.utils.data.DataLoader(pairs, BATCH, num_workers=workers))
-
-    return epoch
+    samples = webdataset.WebDataset(urls, shardshuffle=100).shuffle(1000)
+    pairs = samples.map(lambda sample: (cropped(sample["jpg"]), int(sample["cls"])))
+    loader = torch.utils.data.DataLoader(pairs, BATCH, num_workers=workers)
+    return rate(loader)
 
 
-def litdata(files: list[Path], work: Path, upload: Upload, workers: int) -> Callable[[], int]:
-    os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"
-    import litdata
+def litdata(files: list[Path], work: Path, upload: Upload, workers: int) -> float:
     from litdata.streaming import Cache
 
     writer = Cache(str(work), chunk_bytes=SHARD_BYTES)
@@ -62,21 +62,29 @@ def litdata(files: list[Path], work: Path, upload: Upload, workers: int) -> Call
     writer.merge()
     url, cache = upload(work), work.with_name("litdata-cache")
     cache.mkdir()
-
-    def epoch() -> int:
-        samples = litdata.StreamingDataset(
-            url,
-            str(cache),
-            shuffle=True,
-            transform=lambda record: (cropped(record[0]), record[1]),
-            storage_options={"endpoint_url": os.environ["AWS_ENDPOINT_URL"]},
-        )
-        return count(litdata.StreamingDataLoader(samples, batch_size=BATCH, num_workers=workers))
-
-    return epoch
+    # Its workers use obstore, which does not survive a fork from a process that has used it.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_litdata_rate, url, str(cache), workers).result()
 
 
-def datasets(parquet: Path, workers: int) -> Callable[[], int]:
+def _litdata_rate(url: str, cache: str, workers: int) -> float:
+    import litdata
+
+    multiprocessing.set_start_method("fork", force=True)
+    # It has no setting for an http:// endpoint.
+    litdata.streaming.downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
+    samples = litdata.StreamingDataset(
+        url,
+        cache,
+        shuffle=True,
+        transform=lambda record: (cropped(record[0]), record[1]),
+        storage_options={"endpoint_url": os.environ["AWS_ENDPOINT_URL"]},
+    )
+    loader = litdata.StreamingDataLoader(samples, batch_size=BATCH, num_workers=workers)
+    return rate(loader)
+
+
+def datasets(parquet: Path, workers: int) -> float:
     """Its conversion to Arrow is not timed, and it hands over bytes, which is its fastest."""
     import datasets
 
@@ -85,4 +93,4 @@ def datasets(parquet: Path, workers: int) -> Callable[[], int]:
         lambda rows: {**rows, "image": [cropped(each["bytes"]) for each in rows["image"]]}
     )
     loader = torch.utils.data.DataLoader(table, BATCH, True, num_workers=workers)
-    return lambda: sum(len(batch["label"]) for batch in loader)
+    return rate(loader, "label")
