@@ -17,6 +17,7 @@ import shutil
 import statistics
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -70,6 +71,9 @@ def epoch(
         waits.append(time.perf_counter() - asked)
         time.sleep(BATCH / rate if rate else 0)
         asked = time.perf_counter()
+    for thread in threading.enumerate():  # the last blocks count, and must not meet the next run
+        if thread.name.startswith("headrace-download"):
+            thread.join()
     seconds = asked - began - waits[0]
     return {
         "first": waits[0],
