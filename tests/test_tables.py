@@ -156,10 +156,41 @@ def test_two_readings_are_named_with_the_setting_that_decides():
         read(label_column="kind")
 
 
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("cat Cat CAT Dog Dog dog", "cat cat cat Dog Dog Dog"),
+        ("Yes yes No no no no", "yes yes no no no no"),
+        ("a A b b Delta delta", "a A b b Delta delta"),
+        ("AA Aa aa AA Aa aa", "AA Aa aa AA Aa aa"),
+    ],
+)
+def test_letter_case_parts_classes_only_where_it_must_mean_something(typed, meant):
+    images(*(f"{n}.jpg" for n in range(6)))
+    write(Path("set/t.csv"), table([("id", "label"), *enumerate(typed.split())]))
+    assert list(read().values()) == meant.split()
+    assert ("are separate" if typed == meant else "are one class") in open_dataset("set").notes[0]
+
+
+def test_rows_that_differ_in_letter_case_agree_across_tables():
+    images(*(f"{n}.jpg" for n in range(5)))
+    write(Path("set/train.csv"), "id,label\n0,cat\n0,Cat\n1,dog\n2,cat\n")
+    write(Path("set/val.csv"), "id,label\n3,CAT\n4,DOG\n")
+    assert read() == {"0": "cat", "1": "dog", "2": "cat"}
+    assert read("validation") == {"3": "cat", "4": "dog"}
+
+
+def test_a_column_of_ids_is_not_the_one_suggested():
+    images("1.jpg", "2.jpg", "3.jpg")
+    write(Path("set/t.csv"), "user.id,image,mood\n7,1.jpg,sad\n7,2.jpg,glad\n8,3.jpg,sad\n")
+    with pytest.raises(HeadraceError, match="as in --label-column 'mood'"):
+        read()
+
+
 def test_labels_that_look_alike_or_are_missing_are_not_passed_over():
     images("1.jpg", "2.jpg", "3.jpg")
-    write(Path("set/t.csv"), "id,owner,label\n1,a,cat\n2,b,Cat\n3,b,dog\n")
-    assert "'Cat' and 'cat'" in open_dataset("set").notes[0]
+    write(Path("set/t.csv"), "id,owner,label\n1,a,cat\n2,b,cat.\n3,b,dog\n")
+    assert "'cat' and 'cat.'" in open_dataset("set").notes[0]
     write(Path("set/t.csv"), "id,owner,label\n1,a,\n2,b,\n3,b,\n")
     with pytest.raises(HeadraceError, match="have no labels"):
         open_dataset("set/t.csv")

@@ -22,7 +22,7 @@ from headrace.datasets.storage import LOCAL, Location, is_url, locate
 from headrace.datasets.storage.cache_folder import cache_folder, locked
 from headrace.files import sync, write_text
 
-INDEX_VERSION = 3
+INDEX_VERSION = 4
 COLUMNS = {
     "labels": "<i4",
     "label_ends": "<u4",

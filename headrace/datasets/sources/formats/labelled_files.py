@@ -6,7 +6,6 @@ import collections
 import functools
 import logging
 import os
-import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -24,6 +23,7 @@ from headrace.datasets.sources.tables.joining import Tables, counted, stated_col
 from headrace.datasets.sources.tables.lookup import Lookup
 from headrace.datasets.sources.tables.merging import Described, describe
 from headrace.datasets.sources.tables.reading import is_table
+from headrace.datasets.sources.tables.spelling import note_on_look_alikes
 from headrace.datasets.storage import Location, is_url, locate
 from headrace.errors import DatasetError, some_of
 
@@ -125,7 +125,7 @@ def _scan(root: Location, table: Location | None, spec: DataSpec, build: Build) 
         parts[said.splits.get(file) or (not table and lookup.split(file)) or "train"].append(file)
     parts[UNLABELLED] = _unlabelled(said, lookup)
     said.notes += (
-        _look_alikes(classes)
+        note_on_look_alikes(classes)
         + _without_rows(said, files, parts[UNLABELLED])
         + _shared_groups(said, parts)
     )
@@ -174,20 +174,6 @@ def _classes(
     return {
         n: names.get(n, n) for n in sorted(present, key=lambda n: (float(n.replace(",", ".")), n))
     }
-
-
-def _look_alikes(labels: Collection[str]) -> list[str]:
-    spellings = collections.defaultdict(list)
-    for label in labels:
-        spellings[
-            " ".join(unicodedata.normalize("NFKC", label).casefold().rstrip(".").split())
-        ].append(repr(label))
-    alike = [" and ".join(each) for each in spellings.values() if len(each) > 1]
-    note = (
-        f"These labels are spelt almost alike, and are separate classes: {some_of(alike, 3)}. "
-        "If they are one, spell them the same."
-    )
-    return [note] if alike else []
 
 
 def _unlabelled(said: Described, lookup: Lookup) -> list[int]:

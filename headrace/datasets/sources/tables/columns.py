@@ -128,9 +128,10 @@ def _detected(table: Table, taken: Collection[int | None], known: Collection[str
         f"{table.title(n)} ({len(values[n]):,} values, such as {min(values[n] - {''})[:24]})"
         for n in found
     )
+    likeliest = min(found, key=lambda n: table.word(n).endswith("id"))
     raise DatasetError(
         f"The labels in {table.file} could be in column {some_of(described, 6)}. Say which with "
-        f"label_column, as in --label-column '{table.title(found[0])}'."
+        f"label_column, as in --label-column '{table.title(likeliest)}'."
     )
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from headrace.datasets.sources.splits import SPLITS, is_generic
 from headrace.datasets.sources.tables import joining
 from headrace.datasets.sources.tables.joining import counted
+from headrace.datasets.sources.tables.spelling import note_on_respelling, usual_spellings
 
 SEVERAL_ROWS_SHARE = 0.05
 """If more images than this have rows that differ, that is how the table gives several labels."""
@@ -86,10 +87,15 @@ def _add_splits(said: Described, tables: Sequence[joining.Rows], files: Sequence
 def _add_labels(said: Described, labelled: Sequence[joining.Rows], files: Sequence[str]) -> None:
     repeated: dict[int, tuple[str, ...]] = {}
     blank = []
+    typed = [each.labels.rows for each in labelled if each.labels and not each.labels.classes]
+    usual = usual_spellings(label for rows in typed for own in rows for label in own)
+    said.notes += note_on_respelling(usual)
     for each in labelled:
         assert each.labels
         said.notes += [each.labels.note] * bool(each.labels.note)
         for file, own in zip(each.files, each.labels.rows):
+            if usual:
+                own = tuple(dict.fromkeys(usual.get(label, label) for label in own))
             if file is not None and not own and not said.multi_label:
                 blank.append(files[file])
             elif file in said.labels:
