@@ -15,7 +15,7 @@ from PIL import Image, ImageOps
 
 import headrace
 
-SIZE, MARK, COUNTS = (768, 128), 14, {"train": 64, "val": 40}
+SIZE, MARK, COUNTS = (768, 128), 14, {"train": 200, "val": 60}
 
 
 def write_strips(photos: list[Path], folder: Path) -> dict[Path, tuple[int, int]]:

@@ -213,6 +213,18 @@ def test_slow_storage_is_read_by_more_threads_than_decode(photos):
     assert len(readers) > 4
 
 
+def test_one_slow_read_starts_no_readers(photos, monkeypatch):
+    monkeypatch.setattr(threads, "SLOW_READ_SECONDS", 0.05)
+    readers = set()
+
+    def slow_at_first(indices):
+        time.sleep(0 if readers else 0.1)
+        readers.add(threading.get_ident())
+
+    list(Loader(Watched(open_dataset(photos), 320, slow_at_first), TRAIN, 16, workers=1))
+    assert len(readers) == 1
+
+
 def noisy(image):
     return torch.tensor([random.random(), np.random.rand(), torch.rand(()).item()])
 

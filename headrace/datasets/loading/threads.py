@@ -33,7 +33,10 @@ CHUNKS_PER_WORKER = 8
 READ_BYTES = 16 << 20
 READERS, READER_SAMPLES = 48, 25
 SLOW_READ_SECONDS, COPY_RATE = 200e-6, 1e9
-"""Reading ahead turns on when a read takes this much longer than a copy, in bytes a second."""
+"""A read is slow if each sample takes this much longer than a copy, in bytes a second."""
+SLOW_READS, PROBE_SAMPLES = 4, 4
+"""A wait for the GIL or for a core makes one read look slow. So reading ahead takes several in a
+row, and those after the first are small."""
 
 _THREAD_NAME = "headrace"
 
@@ -143,6 +146,7 @@ class _WorkerPool:
         self._waiting: collections.deque[_Chunk] = collections.deque()
         self._reach = 0  # how many waiting samples are read ahead
         self._file_bytes = 0  # of a typical recent sample
+        self._slow_reads = 0  # in a row
         self._dismissed = False
         self._process = os.getpid()
         # glibc keeps freed memory up to twice the largest block that it has seen freed. Without
@@ -191,7 +195,8 @@ class _WorkerPool:
             self._file_bytes = math.prod(stacked.shape[1:])
             return self._decode(chunk.request, stacked, out)
         while start < len(out.labels):  # large files are read a few at a time
-            rows = slice(start, start + self.samples_per_read)
+            most = PROBE_SAMPLES if 0 < self._slow_reads < SLOW_READS else len(out.labels)
+            rows = slice(start, start + min(self.samples_per_read, most))
             part = chunk.request.rows(rows)
             corruptions += self._decode(part, self._read(part), out.rows(rows))
             start = rows.stop
@@ -214,10 +219,12 @@ class _WorkerPool:
             size // len(stored[:: len(stored) // 8 + 1]), self._file_bytes * 7 // 8, 1
         )
         is_slow = self._reach or seconds_each > SLOW_READ_SECONDS + self._file_bytes / COPY_RATE
-        if self._decoders and is_slow and not self._stream.source.is_remote:
+        if self._decoders and not self._stream.source.is_remote:
             with self._lock:
-                self._reach = PREFETCH_BYTES // self._file_bytes
-                self._read_ahead()
+                self._slow_reads = self._slow_reads + 1 if is_slow else 0
+                if self._slow_reads >= SLOW_READS:
+                    self._reach = PREFETCH_BYTES // self._file_bytes
+                    self._read_ahead()
         return stored
 
     def _read_ahead(self) -> None:
