@@ -64,6 +64,21 @@ def test_any_crop_has_pillows_bytes(job):
     np.testing.assert_array_equal(render(*job), by_pillow(*job))
 
 
+def test_low_crops_of_a_webp_whose_alpha_is_filtered(tmp_path, monkeypatch):
+    filters = set()
+    for seed in range(8):
+        image, random = picture(seed, (160, 160)), np.random.default_rng(seed)
+        alpha = Image.fromarray(random.integers(256, size=(4, 4), dtype=np.uint8))
+        image.putalpha(alpha.resize(image.size, Image.Resampling.BICUBIC).point(lambda v: v & ~7))
+        file = write(tmp_path / f"a/{seed}.webp", encode(image, "WEBP")).read_bytes()
+        filters.add(file[file.index(b"ALPH") + 8] >> 2 & 3)
+    assert 1 in filters  # horizontal
+    steps = [headrace.transforms.CenterCrop(40), headrace.transforms.ToByte()]
+    found = load_all(tmp_path, headrace.transforms.Compose(steps))
+    monkeypatch.setenv("HEADRACE_KERNEL", "off")
+    np.testing.assert_array_equal(found, load_all(tmp_path, headrace.transforms.Compose(steps)))
+
+
 @pytest.mark.parametrize("background", ["white", "black", "#0a80f3", "none"])
 def test_every_level_and_opacity_is_flattened_as_pillow_does_it(tmp_path, background, monkeypatch):
     level, alpha = np.mgrid[:256, :256].astype(np.uint8)

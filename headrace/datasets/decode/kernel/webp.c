@@ -14,9 +14,11 @@ static size_t little_endian(const uint8_t *at) {
 static bool decode_webp(Workspace *workspace, const uint8_t *data, size_t size,
                         const Header *header, const Order *order) {
     WebPDecoderConfig config;
-    if (!WebPInitDecoderConfig(&config)) return false;
+    if (!WebPInitDecoderConfig(&config) || WebPGetFeatures(data, size, &config.input)) return false;
     Region region = order->region;
-    int left = GREATER(region.left - MARGIN, 0) & ~1, top = GREATER(region.top - MARGIN, 0) & ~1;
+    int left = GREATER(region.left - MARGIN, 0) & ~1;
+    /* libwebp skips the rows of alpha above a crop, though their filter predicts from above. */
+    int top = config.input.has_alpha ? 0 : GREATER(region.top - MARGIN, 0) & ~1;
     /* To the last row, so that a corrupt file is declined whichever crop is asked for. */
     int width = LESSER(region.right + MARGIN, header->width) - left, height = header->height - top;
     size_t stride = 4 * (size_t)width;
