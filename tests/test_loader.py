@@ -213,8 +213,10 @@ def test_slow_storage_is_read_by_more_threads_than_decode(photos):
     assert len(readers) > 4
 
 
-def test_one_slow_read_starts_no_readers(photos, monkeypatch):
+@pytest.mark.parametrize(("stall", "starts_readers"), [(60, False), (0.01, True)])
+def test_one_slow_read_starts_readers_only_if_it_stalls(photos, monkeypatch, stall, starts_readers):
     monkeypatch.setattr(threads, "SLOW_READ_SECONDS", 0.05)
+    monkeypatch.setattr(threads, "STALL_SECONDS", stall)
     readers = set()
 
     def slow_at_first(indices):
@@ -222,7 +224,7 @@ def test_one_slow_read_starts_no_readers(photos, monkeypatch):
         readers.add(threading.get_ident())
 
     list(Loader(Watched(open_dataset(photos), 320, slow_at_first), TRAIN, 16, workers=1))
-    assert len(readers) == 1
+    assert (len(readers) > 1) == starts_readers
 
 
 def noisy(image):

@@ -34,9 +34,9 @@ READ_BYTES = 16 << 20
 READERS, READER_SAMPLES = 48, 25
 SLOW_READ_SECONDS, COPY_RATE = 200e-6, 1e9
 """A read is slow if each sample takes this much longer than a copy, in bytes a second."""
-SLOW_READS, PROBE_SAMPLES = 4, 4
-"""A wait for the GIL or for a core makes one read look slow. So reading ahead takes several in a
-row, and those after the first are small."""
+SLOW_READS, PROBE_SAMPLES, STALL_SECONDS = 4, 4, 0.025
+"""A wait for the GIL makes one read look slow. So reading ahead takes several in a row, of which
+the later are small; or one that stalls for longer than such a wait, as for a row group."""
 
 _THREAD_NAME = "headrace"
 
@@ -195,7 +195,7 @@ class _WorkerPool:
             self._file_bytes = math.prod(stacked.shape[1:])
             return self._decode(chunk.request, stacked, out)
         while start < len(out.labels):  # large files are read a few at a time
-            most = PROBE_SAMPLES if 0 < self._slow_reads < SLOW_READS else len(out.labels)
+            most = PROBE_SAMPLES if self._slow_reads else len(out.labels)
             rows = slice(start, start + min(self.samples_per_read, most))
             part = chunk.request.rows(rows)
             corruptions += self._decode(part, self._read(part), out.rows(rows))
@@ -213,16 +213,16 @@ class _WorkerPool:
         began = time.perf_counter()
         with no_early_end():
             stored = self._stream.source.read(request.indices)
-        seconds_each = (time.perf_counter() - began) / len(stored)
+        seconds = time.perf_counter() - began
         size = sum(getattr(each, "nbytes", 0) for each in stored[:: len(stored) // 8 + 1])
         self._file_bytes = max(
             size // len(stored[:: len(stored) // 8 + 1]), self._file_bytes * 7 // 8, 1
         )
-        is_slow = self._reach or seconds_each > SLOW_READ_SECONDS + self._file_bytes / COPY_RATE
+        late = seconds - len(stored) * (SLOW_READ_SECONDS + self._file_bytes / COPY_RATE)
         if self._decoders and not self._stream.source.is_remote:
             with self._lock:
-                self._slow_reads = self._slow_reads + 1 if is_slow else 0
-                if self._slow_reads >= SLOW_READS:
+                self._slow_reads = self._slow_reads + 1 if late > 0 and not self._reach else 0
+                if self._reach or self._slow_reads >= SLOW_READS or late > STALL_SECONDS:
                     self._reach = PREFETCH_BYTES // self._file_bytes
                     self._read_ahead()
         return stored
