@@ -28,7 +28,8 @@ from test_user_code import epoch_of
 
 import headrace
 from headrace import HeadraceError, open_dataset
-from headrace.datasets.storage import Prefetch, Span, downloading, prefetching, stores
+from headrace.datasets.storage import Prefetch, Span, downloading, prefetching, remote, stores
+from headrace.datasets.storage.disk_cache import DiskCache
 from headrace.datasets.storage.prefetching import Backlog
 
 pytest.importorskip("obstore")
@@ -233,6 +234,52 @@ def test_the_cache_is_bounded_and_worker_processes_can_read(s3, formats):
     assert 0 < sum(file.stat().st_size for file in Path("cache/remote").rglob("*-*")) <= 40_000
 
 
+def test_worker_processes_are_handed_what_was_fetched_ahead(s3):
+    source = open_dataset("s3://data/sets/webdataset", cache_size=1, shuffle_window=1000)
+    s3.requests.clear()
+    epoch_of(source, workers=2, pipeline=lambda image: image.resize((8, 8)))
+    assert len(s3.requests) < len(source) / 4
+
+
+def test_unspent_reservations_are_freed_but_not_while_their_owner_lives():
+    for number in range(40):  # each reserves a 32nd
+        assert DiskCache("set", 1 << 22).write(f"small{number}", b"x")
+    writers = [DiskCache("other", 1 << 22) for _ in range(40)]
+    assert sum(each.write(f"{n}", b"x") for n, each in enumerate(writers)) == 32
+
+
+def test_a_server_is_not_taken_to_lack_ranges_while_it_is_being_asked(monkeypatch):
+    server, meanwhile = stores.WebServer("http://127.0.0.1:1"), []
+
+    def answer(path, span):
+        if path == "first":
+            meanwhile.append(server.has_ranges("second"))
+        return b"x", None
+
+    monkeypatch.setattr(server, "get", answer)
+    assert server.has_ranges("first") and meanwhile == [True]
+
+
+def test_parquet_on_a_server_without_ranges_is_not_downloaded_for_each_row_group(
+    formats, monkeypatch
+):
+    monkeypatch.setattr(remote, "STREAM_BUFFER", 1000)
+    with serving(functools.partial(Quiet, directory=formats)) as server:
+        source = open_dataset(f"{server.url}/parquet")
+        server.requests.clear()
+        assert_same_batches(source, open_dataset(formats / "parquet"))
+    assert not server.requests
+
+
+def test_an_image_that_leaves_a_web_folder_is_an_error(tmp_path):
+    folder = write_folder(tmp_path / "set", train=9)
+    with serving(functools.partial(Quiet, directory=tmp_path)) as server:
+        source = open_dataset(f"{server.url}/set")
+        Path(folder, "train", source.key(4)).unlink()
+        with pytest.raises(HeadraceError, match=r"no longer there|has changed"):
+            epoch_of(source, on_damage="skip")
+
+
 def test_an_object_that_changes_is_an_error_and_never_a_corrupt_image(s3, endpoint, tmp_path):
     url = upload(endpoint, write_folder(tmp_path / "set", train=40), "changing")
     source = open_dataset(url, cache_size=1)
@@ -248,6 +295,7 @@ def test_each_fault_has_its_own_message(s3, monkeypatch):
         ("s3://absent/x", "no bucket"),
         ("s3://data/x", "does not exist"),
         ("ftp://host/x", "cannot open"),
+        ("s3://data/x?X-Amz-Signature=secret", "^Keep keys out of the URL, and"),
     ):
         with pytest.raises(HeadraceError, match=cause):
             open_dataset(url)

@@ -7,7 +7,7 @@ import multiprocessing
 import pickle
 import sys
 import warnings
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -52,12 +52,12 @@ def fill_with_processes(
 ) -> Generator[Batch, None, None]:
     ends: collections.deque[bool] = collections.deque()
 
-    def cut() -> Iterator[Request]:
+    def cut() -> Iterator[Sequence[Any]]:
         for request in requests:
             count = len(request.positions)
             for rows in even_slices(count, chunk_size or CHUNK_SIZE) or [slice(0, 0)]:
                 ends.append(rows.stop == count)
-                yield request.rows(rows)
+                yield _with_remote_bytes(stream, request.rows(rows))
 
     results = _start(_Chunks(stream, epoch), cut(), workers)
     samples, parts, corruptions = [], [], []
@@ -82,7 +82,15 @@ def fill_with_processes(
         del results  # torch stops its workers when their iterator is freed
 
 
-def _start(chunks: _Chunks, requests: Iterator[Request], workers: int) -> Iterator[bytes]:
+def _with_remote_bytes(stream: Stream, request: Request) -> Sequence[Any]:
+    """Only this process has what was fetched ahead, so it hands that to the workers."""
+    if not stream.source.is_remote or not len(request.indices):
+        return request
+    stored = stream.source.read(request.indices)
+    return (*request, [bytes(each) if isinstance(each, memoryview) else each for each in stored])
+
+
+def _start(chunks: _Chunks, requests: Iterator[Sequence[Any]], workers: int) -> Iterator[bytes]:
     options: dict[str, Any] = {}
     if workers:
         options["prefetch_factor"] = CHUNKS_AHEAD_PER_WORKER

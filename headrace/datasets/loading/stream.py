@@ -98,9 +98,10 @@ class Stream:
         return corruptions
 
     def transform(
-        self, epoch: int, positions: np.ndarray, indices: np.ndarray
+        self, epoch: int, positions: np.ndarray, indices: np.ndarray, stored: Sequence[Any] = ()
     ) -> tuple[list[Any], Arrays, list[Corruption]]:
         """As `fill`, for a plan that runs in Python. A sample that is not valid is None."""
+        at_hand = dict(zip(indices.tolist(), stored))
         keys = order.keys_for(positions, "sample", self.seed, epoch)
         samples: list[Any] = [None] * len(keys)
         out, corruptions = self.allocate(len(keys)), []
@@ -109,8 +110,8 @@ class Stream:
             for row, key in enumerate(keys):
                 for index in self._candidates(int(indices[row]), key):
                     try:
-                        stored = self._read_one(index, key)
-                        image: Any = decode(stored, self.source.pixels)
+                        own = at_hand[index] if index in at_hand else self._read_one(index, key)
+                        image: Any = decode(own, self.source.pixels)
                     except CorruptImage as error:
                         corruptions.append(Corruption(index, str(error), int(positions[row])))
                         continue

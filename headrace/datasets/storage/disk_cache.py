@@ -7,12 +7,14 @@ What fits is kept, and only other datasets are evicted, the least recently opene
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import shutil
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import filelock
 
@@ -34,6 +36,8 @@ class DiskCache:
         self._prefix = os.fsencode(self._home) + b"/"
         self._reserved, self._process, self._is_full = 0, os.getpid(), False
         self._lock = threading.Lock()
+        self._lease: IO[bytes] | None = None
+        """Locked, shared, for as long as this object may spend its reservation."""
         with contextlib.suppress(OSError):
             os.utime(self._home)
 
@@ -42,6 +46,11 @@ class DiskCache:
 
     def has(self, name: str) -> bool:
         return os.access(self._prefix + name.encode(), os.F_OK)
+
+    def open(self, name: str) -> IO[bytes] | None:
+        with contextlib.suppress(FileNotFoundError):
+            return open(self._prefix + name.encode(), "rb")
+        return None
 
     def could_hold(self, size: int) -> bool:
         with locked(self._root):
@@ -77,7 +86,7 @@ class DiskCache:
         the caching."""
         partial = self._prefix + f".{name}.{os.getpid()}.{threading.get_ident()}".encode()
         try:
-            if not self._take(-(-size // BLOCK) * BLOCK):
+            if not self._take(_on_disk(size)):
                 return False
             fill(partial)
             os.replace(partial, self._prefix + name.encode())
@@ -93,6 +102,7 @@ class DiskCache:
     def _take(self, size: int) -> bool:
         if self._process != os.getpid():  # the parent's reservation is not ours to spend
             self._reserved, self._process, self._lock = 0, os.getpid(), threading.Lock()
+            self._lease = None
         with self._lock:
             if size > self._reserved and not self._is_full:
                 with contextlib.suppress(StorageError):
@@ -110,19 +120,39 @@ class DiskCache:
             used = self._usage()
             limit = self._capacity(used)
             wanted = max(least, min(LARGEST_RESERVATION, limit // 32))
+            if self._lease is None:
+                self._take_lease(used, is_short=sum(used.values()) + wanted > limit)
             for home in sorted({*used} - {self._home}, key=lambda each: each.stat().st_mtime):
                 if sum(used.values()) + wanted > limit:
                     shutil.rmtree(home, ignore_errors=True)
                     del used[home]
             granted = max(min(wanted, limit - sum(used.values())), 0)
             write_text(self._home / "reserved", str(used[self._home] + granted))
+            if granted:
+                (self._home / "counted").unlink(missing_ok=True)
             return granted
+
+    def _take_lease(self, used: dict[Path, int], is_short: bool) -> None:
+        """With no other writer alive, what earlier ones reserved and never spent is free again."""
+        self._lease = open(self._home / "writers", "ab")  # noqa: SIM115
+        weakref.finalize(self, self._lease.close)
+        if is_short and not (self._home / "counted").exists():
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(self._lease, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                files = (each for each in os.scandir(self._home) if each.name != "reserved")
+                used[self._home] = sum(_on_disk(each.stat().st_size) for each in files)
+                (self._home / "counted").touch()
+        fcntl.flock(self._lease, fcntl.LOCK_SH)
 
     def _usage(self) -> dict[Path, int]:
         return {home: _recorded(home) for home in self._root.iterdir() if home.is_dir()}
 
     def _capacity(self, used: dict[Path, int]) -> int:
         return self._limit or (shutil.disk_usage(self._root).free + sum(used.values())) // 2
+
+
+def _on_disk(size: int) -> int:
+    return -(-size // BLOCK) * BLOCK
 
 
 def _recorded(home: Path) -> int:

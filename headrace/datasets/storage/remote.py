@@ -94,10 +94,13 @@ class RemoteStorage(Storage):
         whole = self._sized(Span(key))
         if whole is None:
             raise os_error(errno.ENOENT, self.describe(key))
-        if whole.size <= STREAM_BUFFER or not self.has_ranges(key):
-            return io.BytesIO(self._get(key, 0, whole.size))
-        stream = RangeStream(lambda offset, size: self._get(key, offset, size), whole.size)
-        return io.BufferedReader(stream, STREAM_BUFFER)
+        if whole.size > STREAM_BUFFER and self.has_ranges(key):
+            stream = RangeStream(lambda offset, size: self._get(key, offset, size), whole.size)
+            return io.BufferedReader(stream, STREAM_BUFFER)
+        name = self._name(whole)
+        if whole.size > STREAM_BUFFER and not self.cache.has(name):
+            self._download_block(whole)
+        return self.cache.open(name) or io.BytesIO(self._get(key, 0, whole.size))
 
     def read(self, spans: Sequence[Span]) -> list[Any]:
         sized = [self._sized(span) for span in spans]
@@ -199,6 +202,12 @@ class RemoteStorage(Storage):
 
     def _sized(self, span: Span) -> Span | None:
         found = self._object(span.key)
+        folder, name = posixpath.split(span.key)
+        if found is None and name in self.listings.get(folder, ()):
+            raise StorageError(
+                f"{self.describe(span.key)} is listed, and is no longer there. Restore it, or take "
+                "it off the list and start again."
+            )
         if found is None or found == FOLDER:
             return None
         if span.version and span.version != _version(found):

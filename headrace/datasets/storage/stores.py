@@ -220,9 +220,10 @@ class WebServer(Store):
 
     def has_ranges(self, path: str) -> bool:
         if not hasattr(self, "_has_ranges"):
-            self._has_ranges = False
-            with contextlib.suppress(NoRanges):
+            try:
                 self._has_ranges = bool(self.get(path, (0, 1)))
+            except NoRanges:
+                self._has_ranges = False
         return self._has_ranges
 
     def _get_page(self, path: str) -> Any:
@@ -317,7 +318,7 @@ def open_store(url: str) -> tuple[Store, str]:
         return WebServer(top), unquote(parts.path).strip("/")
     if scheme in ("s3", "s3a", "gs", "az", "abfs", "abfss"):
         bucket, _, path = url.partition("://")[2].partition("/")
-        if ":" in bucket:
+        if ":" in bucket or re.search(r"\?[\w-]+=", url):
             raise DatasetError(
                 "Keep keys out of the URL, and give them as the store's own tools take them."
             )
