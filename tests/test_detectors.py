@@ -20,7 +20,7 @@ TOLERANCE = {"boxes": 0.1, "scores": 0.005, "labels": 1e-5, "masks": 0.4}
 QUICKLY = {"candidates": ["onnxruntime"], "measure_time": 0.1, "batch_sizes": [1]}
 
 
-def verdict(change):
+def verdict(change, threshold=0.05, caps=()):
     boxes = np.array([[100, 100, 200, 200], [10, 10, 50, 50], [300, 10, 350, 60]], np.float32)
     rows = [
         boxes,
@@ -30,7 +30,7 @@ def verdict(change):
     ]
     tolerances = [TOLERANCE[name[2:]] for name in NAMES]
     return (
-        DetectionJudge([rows], NAMES, tolerances, [0.05] * 4, [0.05])
+        DetectionJudge([rows], NAMES, tolerances, [0.05] * 4, [threshold], caps)
         .verdict([change(copy.deepcopy(rows))], False)
         .reason
     )
@@ -55,6 +55,13 @@ def test_rows_are_matched_and_planted_faults_are_rejected():
     assert "0.masks" in verdict(altered(3, 1, 0.5))
     assert "row 0" in verdict(lambda rows: [each[1:] for each in rows])
     assert "extra" in verdict(lambda rows: [each[[0, 0, 1, 2]] for each in rows])
+
+
+def test_the_last_detection_may_be_another_only_at_the_threshold_or_the_cap():
+    elsewhere = altered(0, 2, 500)
+    assert verdict(elsewhere) is None and verdict(elsewhere, 0.01, caps=[3]) is None
+    assert "row 2" in verdict(elsewhere, 0.01) and "row 2" in verdict(elsewhere, 0.01, caps=[100])
+    assert "not finite" in verdict(altered(0, 2, np.nan))
 
 
 class Finds(torch.nn.Module):

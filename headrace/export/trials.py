@@ -20,7 +20,7 @@ from headrace.export.machine import default_threads
 from headrace.export.options import Options, for_each_output
 from headrace.export.runtimes import CANDIDATES, PORTABLE, select
 from headrace.export.tracing import TRACED_BATCH, trace, trace_batch_of_one
-from headrace.export.verification.detections import DetectionJudge, row_groups, stated_thresholds
+from headrace.export.verification.detections import DetectionJudge, row_groups, stated_limits
 from headrace.export.verification.judge import Judge
 from headrace.export.verification.original import run_original
 
@@ -52,7 +52,7 @@ def run_trials(
     drops = for_each_output("metric_drop", options.metric_drop, names)
     judge: Judge | DetectionJudge
     if batch_of_one and row_groups(expected, names):
-        judge = DetectionJudge(expected, names, tolerances, drops, stated_thresholds(model))
+        judge = DetectionJudge(expected, names, tolerances, drops, *stated_limits(model))
     else:
         judge = Judge(expected, swept, probed, samples.labels, names, tolerances, drops)
     log.info("Tracing the model.")

@@ -14,6 +14,7 @@ from headrace.export.verification.judge import ROUNDING, Answers, Judge, Verdict
 from headrace.export.verification.original import describe
 
 THRESHOLD_NAME = re.compile(r"(?i)(score|conf).*thresh|^thresh")
+CAP_NAME = re.compile(r"(?i)detections_per_im|max_(det|objects|boxes)|^top_?k$")
 USUAL_THRESHOLD_STEP = 0.05
 
 
@@ -27,11 +28,13 @@ def row_groups(expected: Answers, names: Sequence[str]) -> list[list[int]]:
     return list(groups.values())
 
 
-def stated_thresholds(model: nn.Module) -> list[float]:
-    values = (
-        v for module in model.modules() for k, v in vars(module).items() if THRESHOLD_NAME.search(k)
+def stated_limits(model: nn.Module) -> tuple[list[float], list[int]]:
+    """The score thresholds, and the caps on detections, among its modules' attributes."""
+    stated = [pair for module in model.modules() for pair in vars(module).items()]
+    return (
+        [v for name, v in stated if THRESHOLD_NAME.search(name) and isinstance(v, float)],
+        [v for name, v in stated if CAP_NAME.search(name) and isinstance(v, int)],
     )
-    return [value for value in values if isinstance(value, float)]
 
 
 class DetectionJudge:
@@ -46,7 +49,10 @@ class DetectionJudge:
         tolerances: Sequence[float],
         drops: Sequence[float],
         thresholds: Sequence[float],
+        caps: Sequence[int] = (),
     ) -> None:
+        """`caps` are lengths at which the model may cut a list off."""
+        self._caps = caps
         self._expected, self._names, self._tolerances = expected, names, tolerances
         self._groups, self._drop, self._thresholds = (
             row_groups(expected, names),
@@ -95,6 +101,8 @@ class DetectionJudge:
                 differs = own.size and original.size and own.shape[1:] != original.shape[1:]
                 if is_ragged or differs or own.dtype != original.dtype:
                     return f"{self._names[index]} is {describe([own])}, not {describe([original])}"
+                if not np.isfinite(own).all() and np.isfinite(original).all():
+                    return f"{self._names[index]} is not finite"
         return None
 
     def _compare(
@@ -138,20 +146,29 @@ class DetectionJudge:
             math.floor(seen.min(initial=1) / USUAL_THRESHOLD_STEP + ROUNDING) * USUAL_THRESHOLD_STEP
         )
         slack, score = self._tolerances[index], own[index][row]
+        at_threshold = any(abs(score - edge) <= slack for edge in self._thresholds or [guessed])
         if len(other[index]) != len(own[index]):
-            return any(abs(score - edge) <= slack for edge in self._thresholds or [guessed])
-        # A full list may have let in a rival with its last score. That is another detection.
-        is_full = len(own[index]) == max(len(answer[index]) for answer in self._expected)
+            return at_threshold
+        # A rival with the same score may have taken its place. That is another detection.
+        lengths = [len(answer[index]) for answer in self._expected]
+        is_full = (
+            len(own[index]) in self._caps or lengths.count(len(own[index])) == len(lengths) > 1
+        )
         is_last = row == own[index].argmin() and abs(score - other[index].min()) <= slack
-        return bool(is_full and is_last and not _overlaps(group, self._names, own, row, other))
+        may_swap = is_last and (at_threshold or is_full)
+        return bool(may_swap and not self._overlaps(group, own, row, other, other[index].argmin()))
 
-
-def _overlaps(
-    group: list[int], names: Sequence[str], own: list[np.ndarray], row: int, other: list[np.ndarray]
-) -> bool:
-    """Whether the other list's last detection is this one, only moved or otherwise labelled."""
-    boxes = next((i for i in group if "box" in names[i].lower() and own[i].shape[1:] == (4,)), None)
-    if boxes is None:
-        return True
-    first, second = own[boxes][row], other[boxes][-1]
-    return bool((np.minimum(first[2:], second[2:]) >= np.maximum(first[:2], second[:2])).all())
+    def _overlaps(
+        self,
+        group: list[int],
+        own: list[np.ndarray],
+        row: int,
+        other: list[np.ndarray],
+        rival: int,
+    ) -> bool:
+        """Whether the rival is this detection, only moved or otherwise labelled."""
+        boxes = [i for i in group if "box" in self._names[i].lower() and own[i].shape[1:] == (4,)]
+        if not boxes:
+            return True
+        first, second = own[boxes[0]][row], other[boxes[0]][rival]
+        return bool((np.minimum(first[2:], second[2:]) >= np.maximum(first[:2], second[:2])).all())
