@@ -14,6 +14,7 @@ from headrace.backends.device import Logits
 from headrace.backends.distributed.cluster import Cluster
 from headrace.config.settings import Config
 from headrace.errors import SettingsError
+from headrace.models.metrics import multi_label_metrics
 from headrace.train import evaluation
 from headrace.train.scores import describe_score, merit, same_samples, warnings_about
 
@@ -132,6 +133,15 @@ def test_multi_label_metrics_equal_scikit_learns(summarise, seed, ranks):
         expected["mean_average_precision"]
     )
     assert "No image here is labelled c0" in warnings_about(found)[-1]
+
+
+def test_a_perfect_ranking_of_few_images_is_still_uncertain():
+    targets = np.array([[1, 0]] * 4 + [[0, 1]] * 4)
+    found = multi_label_metrics("ab", targets, targets * 0.9, 0.5)
+    reach = (
+        1 - pytest.importorskip("scipy.stats").binomtest(4, 4).proportion_ci(method="wilson").low
+    )
+    assert found["mean_average_precision_interval"] == pytest.approx([1 - reach / 2**0.5, 1])
 
 
 def test_chance_is_the_mean_over_every_ranking(summarise):

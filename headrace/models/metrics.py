@@ -13,10 +13,10 @@ THRESHOLD = 0.5
 """The probability from which a multi-label model is taken to say that a class is present."""
 
 
-def wilson_interval(correct: int, samples: int) -> list[float]:
+def wilson_interval(correct: float, samples: int) -> list[float]:
     """The 95% confidence interval of an accuracy. It stays sound at 0%, 100% and few samples."""
     middle = correct + Z_95**2 / 2
-    reach = Z_95 * math.sqrt(correct * (samples - correct) / samples + Z_95**2 / 4)
+    reach = Z_95 * math.sqrt(correct * max(samples - correct, 0) / samples + Z_95**2 / 4)
     return _clipped(middle / (samples + Z_95**2), reach / (samples + Z_95**2))
 
 
@@ -91,9 +91,12 @@ def average_precision(present: np.ndarray, probabilities: np.ndarray) -> float:
 
 
 def _precision_interval(precisions: np.ndarray, samples: np.ndarray) -> list[float]:
-    """Approximate: each class's average precision is taken as a binomial share of its images."""
-    variance = _share(precisions * (1 - precisions), samples).sum() / len(precisions) ** 2
-    return _clipped(float(precisions.mean()), Z_95 * math.sqrt(max(variance, 0)))
+    """Approximate: each class's average precision is taken as a binomial share of its images, and
+    the reaches of their Wilson intervals add in quadrature, as in Newcombe's method."""
+    present = [(p, n) for p, n in zip(precisions.tolist(), samples.tolist()) if n]
+    reaches = np.reshape([np.subtract(wilson_interval(p * n, n), p) for p, n in present], (-1, 2))
+    below, above = np.linalg.norm(reaches, axis=0) / len(precisions)
+    return np.clip(precisions.mean() + np.array([-below, above]), 0, 1).tolist()
 
 
 def _chance_precision(samples: np.ndarray, total: int) -> float:
