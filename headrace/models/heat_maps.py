@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from PIL import Image
-from torch.nn import functional
 
 from headrace.config.sections.preprocessing import PreprocessingSpec
 from headrace.datasets.transforms.presets import shaping_of
@@ -23,6 +22,8 @@ from headrace.models.module_paths import blocks_of
 
 MOST_PREFIX_TOKENS = 8
 LARGEST_STRIDE = 64
+SPREAD = 0.6
+"""Of each cell's Gaussian, in cells. A mark that lies across two then peaks between them."""
 
 
 class NoHeatMap(HeadraceError):
@@ -61,13 +62,20 @@ def explain(trained: Trained, image: Image.Image, label: int | None = None) -> H
     for output, gradient in zip(outputs, gradients):
         grid = None if gradient is None else _as_grid((output.detach() * gradient)[0].relu(), size)
         if grid is not None and grid.sum() > 0:
-            smooth = functional.interpolate(grid[None, None].float(), size, mode="bilinear")[0, 0]
+            down, across = map(_spreading, grid.shape, size)
+            smooth = down @ grid.float().cpu() @ across.T
             maps.append(smooth / smooth.sum())
     if not maps:
         raise NoHeatMap(f"No layer of {trained.config.model} has a grid over the image.")
     heat = torch.stack(maps).mean(dim=0)
     heat -= heat.min()
-    return HeatMap(seen, (heat / heat.max().clamp_min(1e-30)).cpu().numpy(), label)
+    return HeatMap(seen, (heat / heat.max().clamp_min(1e-30)).numpy(), label)
+
+
+def _spreading(cells: int, pixels: int) -> torch.Tensor:
+    """The weight of each cell at each pixel, along one side."""
+    gaps = (torch.arange(pixels)[:, None] + 0.5) * cells / pixels - (torch.arange(cells) + 0.5)
+    return torch.exp(-((gaps / SPREAD) ** 2) / 2)
 
 
 def _traced(
