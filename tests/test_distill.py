@@ -1,6 +1,7 @@
 """A student learns from a teacher."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,9 +14,13 @@ from torch.nn import functional
 
 import headrace
 from headrace.config.sections.preprocessing import PreprocessingSpec
+from headrace.models.checkpoint import load_trained
 from headrace.models.classifier import Classifier
 from headrace.objectives.classification import Classification
 from headrace.objectives.distillation import Distillation
+from headrace.train.choices import choose_settings
+from headrace.train.request import Parts
+from headrace.train.teaching import shared_size
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +67,28 @@ def test_unlabelled_images_teach_a_class_and_the_run_resumes_exactly(photos, tea
         headrace.fit(**{**settings, "teacher": "whole"}, resume=True)
     headrace.fit(run_dir="run", resume=True)
     assert_same_run("run", "whole")
+
+
+def test_a_teacher_that_saw_the_held_out_images_is_pointed_out(photos):
+    data = photos / "train"
+    taught = headrace.fit(**quick(data, "teacher", holdout=0.1, epochs=1)).path
+    for share, is_tainted in ((0.1, False), (0.4, True)):
+        settings = quick(data, f"run{share}", teacher=taught, holdout=share, epochs=1)
+        headrace.fit(**settings, callbacks=[StopAt(1)])
+        run = headrace.fit(run_dir=f"run{share}", resume=True)
+        for text in (str(run.summary["warnings"]), Path(run.path, "report.html").read_text()):
+            assert ("The teacher was trained on another selection" in text) == is_tainted
+
+
+def test_a_student_of_padded_images_has_its_teachers_shape(photos):
+    taught = headrace.fit(**quick(photos, "teacher", image_size="32x128", resize_mode="pad")).path
+    with pytest.raises(headrace.HeadraceError, match=r"16x32 and the teacher's 32x128.*distorted"):
+        headrace.fit(**quick(photos, teacher=taught, image_size="16x32"))
+    teacher = load_trained(taught)
+    assert shared_size((16, 56), teacher.config, teacher) == (37, 128)
+    config = replace(teacher.config, image_size=128, auto_settings=("image_size",))
+    chosen = choose_settings(config, headrace.open_dataset(photos), Parts(teacher=teacher), None)
+    assert chosen.image_size == (64, 256)
 
 
 def test_multi_label():

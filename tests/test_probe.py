@@ -14,6 +14,8 @@ from runs_for_tests import quick, read
 from sklearn.linear_model import LogisticRegression
 
 import headrace
+from headrace.models import transformers_format
+from headrace.models.factory import patch_size
 from headrace.models.regression import assign_folds, fit_regression
 
 
@@ -73,7 +75,10 @@ def test_finetune_without_the_extra_says_what_it_uses(monkeypatch, photos, caplo
         lambda name, *a: None if name == "transformers" else real(name, *a),
     )
     assert headrace.load_config("finetune").model == "resnet50.a1_in1k"
-    monkeypatch.setattr(timm, "create_model", lambda *a, **k: 1 / 0)
+    build = timm.create_model
+    monkeypatch.setattr(
+        timm, "create_model", lambda *a, **k: 1 / 0 if k["pretrained"] else build(*a, **k)
+    )
     with caplog.at_level("INFO"), pytest.raises(headrace.HeadraceError):
         headrace.fit("finetune", data_path=photos)
     assert (
@@ -154,7 +159,17 @@ def test_a_transformers_folder_trains_and_its_checkpoint_needs_it_no_more(photos
     )
     assert headrace.load_model("tuned").heat_map(image).heat.shape == (16, 32)
     assert headrace.fit(data_path=photos, weights="tuned", epochs=1).summary["steps"] == 1
+    transformers_format._published_config.cache_clear()
+    again = headrace.fit("finetune", data_path=photos, weights="tuned", epochs=1, run_dir="again")
+    assert again.metrics[-1]["lr"] == tuned.metrics[-1]["lr"]
     assert tuned.metrics[0]["step"] == 0
+
+
+@pytest.mark.parametrize(
+    ("model", "patch"), [("test_vit", 16), ("test_convnext", None), ("test_resnet", None)]
+)
+def test_a_vit_is_known_by_its_layers(model, patch):
+    assert patch_size(headrace.load_config(model=model), 3, None) == patch
 
 
 @pytest.mark.slow

@@ -108,12 +108,21 @@ def designed_size(name: str) -> int:
     return natural_size(name) if timm_name(name).partition(".")[0] in EFFICIENTNET_SCALES else size
 
 
-def patch_size(name: str) -> int | None:
-    """None unless the model is a ViT."""
-    if is_transformers_model(name):
-        return transformers_format.patch_size(name)
-    found = None if is_user_model(name) else re.search(r"_patch(\d+)", name + timm_name(name))
-    return int(found[1]) if found else None
+def patch_size(
+    config: Config, num_classes: int, architecture: Mapping[str, Any] | None
+) -> int | None:
+    """None unless the model is a ViT: one that cuts images into patches, for attention."""
+    if is_transformers_model(config.model):
+        stored = (architecture or {}).get("transformers")
+        return transformers_format.patch_size(config.model, stored)
+    layers = list(create_model(config, num_classes).modules())
+    first = next((layer for layer in layers if isinstance(layer, nn.Conv2d)), None)
+    attends = any(re.search("Attention|Attn", type(layer).__name__) for layer in layers)
+    return (
+        first.stride[0]
+        if attends and first and first.stride == first.kernel_size != (1, 1)
+        else None
+    )
 
 
 def head_of(model: nn.Module) -> list[nn.Module]:

@@ -72,10 +72,7 @@ def build(
     spec: ModelSpec, num_classes: int, from_hub: bool, architecture: str | None = None
 ) -> TransformersClassifier:
     library = _library(spec.model)
-    if architecture:
-        config = library.AutoConfig.for_model(**json.loads(architecture))
-    else:
-        config = copy.deepcopy(_published_config(spec.model))
+    config = _config(spec.model, architecture)
     _set_dropouts(getattr(config, "vision_config", config), spec)
     with _quiet(library):
         if from_hub:
@@ -166,12 +163,18 @@ def published_preprocessing(name: str) -> dict[str, Any]:
     }
 
 
-def patch_size(name: str) -> int | None:
+def patch_size(name: str, architecture: str | None = None) -> int | None:
     """None for a model that does not cut images into patches for attention."""
-    config = _published_config(name)
+    config = _config(name, architecture)
     config = getattr(config, "vision_config", config)
     attends = hasattr(config, "num_attention_heads")
     return getattr(config, "patch_size", None) if attends else None
+
+
+def _config(name: str, architecture: str | None) -> Any:
+    if architecture:
+        return _library(name).AutoConfig.for_model(**json.loads(architecture))
+    return copy.deepcopy(_published_config(name))
 
 
 def _library(name: str) -> Any:

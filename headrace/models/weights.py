@@ -25,7 +25,6 @@ from headrace.models.factory import (
     create_model,
     designed_size,
     head_of,
-    patch_size,
     published_settings,
 )
 from headrace.models.layers import head_parameters
@@ -72,7 +71,8 @@ def _published_preprocessing(config: Config) -> dict[str, Any]:
     if is_user_model(name) or not (config.pretrained or config.weights):
         return {} if config.image_size else {"image_size": designed_size(name)}
     if is_transformers_model(name):
-        known, is_fixed = dict(transformers_format.published_preprocessing(name)), patch_size(name)
+        known = dict(transformers_format.published_preprocessing(name))
+        is_fixed = transformers_format.patch_size(name)
     else:
         published = published_settings(name)
         known, is_fixed = (
@@ -106,17 +106,12 @@ def _family(model: str) -> str:
     return model.rpartition(":")[2] if is_user_model(model) else timm_name(model).partition(".")[0]
 
 
-def warn_of_seen_validation(
-    weights: WeightsFile, classes: Sequence[str], dataset: Mapping[str, Any]
-) -> None:
-    content = weights.content
-    if not checkpoint.is_ours(content) or not {*content["classes"]} & {*classes}:
-        return
-    if not dataset.items() <= (content.get("dataset") or {}).items():
-        log.warning(
-            f"{weights.path} was trained on another selection of images. If it saw some that "
-            "are now held out, the score will be too high. A val/ folder keeps them apart."
-        )
+def stored_architecture(weights: WeightsFile | None, model: str) -> Mapping[str, Any] | None:
+    return (
+        weights.content.get("architecture")
+        if weights and inherited_settings(weights, model)
+        else None
+    )
 
 
 def starting_model(
@@ -129,9 +124,9 @@ def starting_model(
             f"pretrained is for published models, and model is {name}. "
             "Give its weights as --weights, or pass --no-pretrained."
         )
-    stored = weights.content.get("architecture") if weights and weights.settings else None
-    stored = stored if weights and inherited_settings(weights, name) else None
-    model = create_model(config, len(classes), config.pretrained, stored)
+    model = create_model(
+        config, len(classes), config.pretrained, stored_architecture(weights, name)
+    )
     if weights:
         has_head = _load(model, name, classes, weights)
         if not has_head:

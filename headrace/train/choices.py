@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace.config.sections.preprocessing import height_width, size_text
+from headrace.config.sections.preprocessing import PreprocessingSpec, height_width, size_text
 from headrace.config.settings import Config
 from headrace.datasets.sources.base import Source
 from headrace.datasets.tools.survey import Survey, survey
 from headrace.extras import install_command
 from headrace.models.factory import patch_size
+from headrace.models.weights import WeightsFile, stored_architecture
 from headrace.train.request import Parts
 
 log = logging.getLogger(__name__)
@@ -37,8 +38,10 @@ class Choice(NamedTuple):
     """Those without one go unannounced."""
 
 
-def choose_settings(config: Config, source: Source, parts: Parts, is_continued: bool) -> Config:
-    """The weights of an earlier run, `is_continued`, keep the view of images that they learnt."""
+def choose_settings(
+    config: Config, source: Source, parts: Parts, weights: WeightsFile | None
+) -> Config:
+    """The weights of an earlier run keep the view of images that they learnt."""
     if config.fallback_model == config.model and config.pretrained:
         log.info(
             f"The model is {config.model}. The recipe's first choice is more accurate, and needs "
@@ -46,11 +49,17 @@ def choose_settings(config: Config, source: Source, parts: Parts, is_continued: 
         )
     if not config.auto_settings:
         return config
-    patch = patch_size(config.model)
+    stored = stored_architecture(weights, config.model)
+    patch = patch_size(config, len(source.classes), stored) if parts.model is None else None
+    multiple = patch or CNN_STRIDE
     choices = [*_for_model(config, patch, parts), *_for_classes(source)]
-    has_view = is_continued or parts.pipeline is not None
+    has_view = (weights and weights.settings) or parts.pipeline is not None
     if not has_view and {"resize_mode", "image_size"} & {*config.auto_settings}:
-        choices += _for_images(config, survey(source, config.workers), patch or CNN_STRIDE)
+        if parts.teacher and config.resize_mode != "squash":
+            height, width = parts.teacher.config.spec(PreprocessingSpec).size
+            choices += _rectangle(config, width / height, multiple, "that is the teacher's shape")
+        else:
+            choices += _for_images(config, survey(source, config.workers), multiple)
     chosen = [choice for choice in choices if choice.name in config.auto_settings]
     for name, value, reason in chosen:
         if reason:
@@ -89,12 +98,16 @@ def _for_images(config: Config, found: Survey, multiple: int) -> Iterator[Choice
         yield Choice("resize_mode", "squash", "a crop could cut out what decides the class")
     aspect = min(max(found.aspect, 1 / MOST_OBLONG), MOST_OBLONG)
     is_oblong = (aspect >= OBLONG and tall > 1) or (aspect <= 1 / OBLONG and wide < 1)
-    if is_oblong and config.image_size and not config.quarter_turns:
+    if is_oblong:
+        reason = "a typical image is {1:,} high and {0:,} wide".format(*found.size)
+        yield from _rectangle(config, aspect, multiple, reason)
+
+
+def _rectangle(config: Config, aspect: float, multiple: int, reason: str) -> Iterator[Choice]:
+    """Of the model's own area."""
+    if config.image_size and not config.quarter_turns:
         side = math.sqrt(math.prod(height_width(config.image_size)))
         sides = side / math.sqrt(aspect), side * math.sqrt(aspect)
         size = tuple(max(round(each / multiple), 1) * multiple for each in sides)
-        width, height = found.size
         if size[0] != size[1]:
-            yield Choice(
-                "image_size", size, f"a typical image is {height:,} high and {width:,} wide"
-            )
+            yield Choice("image_size", size, reason)

@@ -52,7 +52,9 @@ class Conclusion:
             "validation": last and last.summary(),
             "best": best and {**best, "chose_epoch": self.chose_epoch},
             "test": self.test and self.test.summary(),
-            "warnings": warnings_about(self.validation.summary()) if self.validation else [],
+            "warnings": [*job.cautions, *warnings_about(self.validation.summary())]
+            if self.validation
+            else [],
             **({"suspects": job.suspects} if job.suspects else {}),
         }
         text = json.dumps(summary, indent=1) + "\n"

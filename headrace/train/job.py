@@ -39,6 +39,7 @@ from headrace.train.request import Parts
 from headrace.train.resuming import storable
 from headrace.train.schedule import Schedule
 from headrace.train.scores import Scores
+from headrace.train.teaching import shared_size
 
 SIZE_MULTIPLE = 8
 
@@ -57,6 +58,8 @@ class Job:
     has_trained_head: bool = False
     suspects: list[dict[str, Any]] = field(default_factory=list)
     """Training images whose labels the linear probe doubts, the most doubtful first."""
+    cautions: Sequence[str] = ()
+    """Why its validation scores may be too high."""
     _streams: dict[object, Stream] = field(default_factory=dict)
 
     @functools.cached_property
@@ -73,8 +76,7 @@ class Job:
         phase, source = schedule.phase, self.data.trained_on
         height, width = schedule.image_size(epoch, _size_multiple(self.model))
         if self.parts.teacher:
-            taught = self.parts.teacher.config.spec(PreprocessingSpec).size
-            height, width = max(height, taught[0]), max(width, taught[1])
+            height, width = shared_size((height, width), phase.config, self.parts.teacher)
         key = phase.name, height, width
         if key not in self._streams:
             if self.parts.pipeline is not None and not phase.fine_tuning:
@@ -150,6 +152,7 @@ class Job:
             "objective": state_beside_model(self.objective),
             "callbacks": {name: state for name, state in callbacks.items() if state},
             "suspects": self.suspects,
+            "cautions": list(self.cautions),
             "parts": self.parts.given(),
         }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import uuid
 from collections.abc import Mapping
@@ -22,7 +23,6 @@ from headrace.errors import SettingsError
 from headrace.models.weights import (
     WeightsFile,
     open_weights,
-    warn_of_seen_validation,
     with_weights_preprocessing,
 )
 from headrace.train import resuming, teaching
@@ -36,9 +36,12 @@ from headrace.train.building import (
 from headrace.train.choices import choose_settings
 from headrace.train.data import RunData, open_run_data
 from headrace.train.job import Job
+from headrace.train.leaks import cautions_about_holdout
 from headrace.train.own_pipeline import adopt_pipeline
 from headrace.train.request import Parts, Request
 from headrace.train.schedule import Schedule, schedules_of
+
+log = logging.getLogger(__name__)
 
 PATH_SETTINGS = ("data_path", "weights", "run_dir", "teacher", "unlabeled_path")
 
@@ -68,17 +71,22 @@ def prepare(
         parts = replace(parts, pipeline=pipeline)
     config = with_weights_preprocessing(config, weights)
     if not checkpoint:
-        config = choose_settings(config, data.train, parts, bool(weights and weights.settings))
+        config = choose_settings(config, data.train, parts, weights)
     config = device.settle(replace(config, auto_settings=(), fallback_model=None))
     schedules = _schedules(config, data.trained_on, device.updates_per_call)
     fingerprints = _fingerprints(data, parts, schedules[0].steps_per_epoch, checkpoint)
-    if weights and data.held_out and _may_have_shifted(config, weights):
-        warn_of_seen_validation(weights, data.train.classes, fingerprints["dataset"])
+    cautions = training.get("cautions", [])
+    if data.held_out and not checkpoint:
+        seen = data.train.classes, fingerprints["dataset"]
+        cautions = list(cautions_about_holdout(config, *seen, weights, parts.teacher))
+    for caution in cautions:
+        log.warning(caution)
 
     model, has_head = build_model(config, data.train.classes, parts.model, checkpoint, weights)
     loss = config.spec(ObjectiveSpec)
     objective = build_objective(model, data.train, parts, loss, config.class_balance)
     if parts.teacher:
+        teaching.require_like_shapes(config.spec(PreprocessingSpec), parts.teacher)
         objective = with_teacher(objective, parts.teacher, config.spec(PreprocessingSpec), loss)
     if checkpoint:
         restore_objective(objective, training.get("objective", {}))
@@ -95,6 +103,7 @@ def prepare(
         run_id,
         has_head,
         suspects,
+        cautions,
     )
 
 
@@ -113,15 +122,6 @@ def _fingerprints(
         teacher = teaching.fingerprint(parts.teacher)
         found["teacher"] = resuming.same_teacher(teacher, data.with_unlabelled, checkpoint)
     return found
-
-
-def _may_have_shifted(config: Config, weights: WeightsFile) -> bool:
-    """The same share of the same folder, held out by name, keeps its members."""
-    names = ("data_path", "holdout", "holdout_by", "group_column", "folds")
-    is_same = all((weights.settings or {}).get(name) == getattr(config, name) for name in names)
-    return not (
-        is_same and config.holdout_by == "name" and not config.folds and not config.group_column
-    )
 
 
 def _sized_for_synthetic_data(

@@ -12,17 +12,20 @@ from typing import Any
 import numpy as np
 
 from headrace.config.sections.pixels import PixelSpec
-from headrace.config.sections.preprocessing import PreprocessingSpec
+from headrace.config.sections.preprocessing import PreprocessingSpec, size_text
 from headrace.config.settings import Config, names_in
 from headrace.datasets.sources.base import Source
 from headrace.datasets.sources.files import FileList
-from headrace.errors import DatasetError, some_of
+from headrace.errors import DatasetError, SettingsError, some_of
 from headrace.export.optimized import OptimizedModel
 from headrace.models.checkpoint import Trained
 from headrace.train.data import RunData
 from headrace.train.evaluation import under_classes
 
 log = logging.getLogger(__name__)
+
+MOST_DISTORTION = 1.35
+"""Between the two models' aspect ratios. Rounding their sides to whole strides stays within it."""
 
 
 def with_teachers_view(config: Config, stated: Collection[str], teacher: Trained) -> Config:
@@ -37,6 +40,26 @@ def with_teachers_view(config: Config, stated: Collection[str], teacher: Trained
     return replace(
         config, **taken, auto_settings=tuple(n for n in config.auto_settings if n not in taken)
     )
+
+
+def shared_size(size: tuple[int, int], config: Config, teacher: Trained) -> tuple[int, int]:
+    """That at which an image is decoded for a student of this size, and then shrunk for each."""
+    taught = teacher.config.spec(PreprocessingSpec).size
+    if config.spec(PreprocessingSpec).resize_mode == "squash":
+        return max(size[0], taught[0]), max(size[1], taught[1])
+    scale = max(taught[0] / size[0], taught[1] / size[1], 1)
+    return round(size[0] * scale), round(size[1] * scale)
+
+
+def require_like_shapes(student: PreprocessingSpec, teacher: Trained) -> None:
+    taught = teacher.config.spec(PreprocessingSpec).size
+    stretch = student.size[0] * taught[1] / (student.size[1] * taught[0])
+    if student.resize_mode != "squash" and max(stretch, 1 / stretch) > MOST_DISTORTION:
+        raise SettingsError(
+            f"The student's image_size is {size_text(student.size)} and the teacher's "
+            f"{size_text(taught)}, so with resize_mode {student.resize_mode} the teacher would see "
+            "distorted images. Give an image_size of the teacher's shape."
+        )
 
 
 def for_teacher(data: RunData, teacher: Trained, unlabeled_path: str | None) -> RunData:

@@ -44,6 +44,7 @@ class Report(Callback):
             metrics=end.metrics,
             step=end.record.best.step,
             chose_epoch=end.chose_epoch,
+            cautions=job.cautions,
             training_set=data.train,
             suspects=job.suspects,
             models={"teacher": teacher, "student": trained} if teacher else {},

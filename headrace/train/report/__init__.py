@@ -35,6 +35,8 @@ def _subtitle(evidence: Evidence) -> str:
     weights = "the weights that predict uses"
     if evidence.step and evidence.metrics:
         weights += f", from update {evidence.step:,} of {evidence.metrics[-1]['step']:,}"
+    elif evidence.step == 0 and evidence.metrics and evidence.metrics[-1]["step"]:
+        weights += ", which are the linear probe's, since no later epoch scored higher"
     elif evidence.step:
         weights = f"the weights from update {evidence.step:,}"
     return f"{config.model} on {data}" + f": {weights}" * bool(evidence.metrics or evidence.step)

@@ -32,6 +32,8 @@ class Evidence:
     """The update that the weights are from."""
     chose_epoch: bool = False
     """Whether they were picked among others by their score on `validation`."""
+    cautions: Sequence[str] = ()
+    """Other reasons why the scores on `validation` may be too high."""
     training_set: Source | None = None
     suspects: Sequence[Mapping[str, Any]] = ()
     """Those of its images whose labels look wrong, as summary.json lists them."""

@@ -52,6 +52,8 @@ def _headline(evidence: Evidence, split: Split) -> str:
         **baseline,
     }
     warnings = wording.warnings_about(summary)
+    if split.name == "validation":
+        warnings[:0] = evidence.cautions
     if split.name == "training":
         warnings.insert(0, "The model trained on these images, so it will score less on new ones.")
     return pages.section(
