@@ -137,7 +137,7 @@ def _require_supported(source: Source, probes: dict[int, Any]) -> None:
 def _range_of(levels: np.ndarray, path: str) -> tuple[float, float] | None:
     is_whole = levels.dtype.kind != "f" or (levels.max() > 1 and not (levels % 1).any())
     kind = "integer" if is_whole else "float"
-    is_unsigned = kind == "integer" and levels.min() >= 0 and levels.max() < 2**16
+    is_unsigned = kind == "integer" and levels.min() >= 0 and float(levels.max()) < 2**16
     if is_unsigned and not (levels.astype(np.int64) % 257).any():  # widened from 8 bits
         return 0, 65535
     levels = _without_fill_values(levels.astype(np.float64))

@@ -156,7 +156,9 @@ class DetectionJudge:
         )
         is_last = row == own[index].argmin() and abs(score - other[index].min()) <= slack
         may_swap = is_last and (at_threshold or is_full)
-        return bool(may_swap and not self._overlaps(group, own, row, other, other[index].argmin()))
+        return bool(may_swap) and not self._overlaps(
+            group, own, row, other, int(other[index].argmin())
+        )
 
     def _overlaps(
         self,
