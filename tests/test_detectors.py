@@ -136,4 +136,5 @@ def test_a_multi_label_vit_on_padded_rectangles_is_exported_in_int8_and_can_teac
     assert served.multi_label and served.evaluate()["samples"] == 16
     graph = onnx.load("out/model.onnx").graph  # TensorRT takes uint8 into nothing else
     assert {node.op_type for node in graph.node if "images" in node.input} == {"Cast"}
-    assert headrace.fit(**quick("set", "student", teacher="out")).summary["steps"] == 12
+    student = quick("set", "student", teacher="out", image_size="16x24")
+    assert headrace.fit(**student).summary["steps"] == 12
