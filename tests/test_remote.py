@@ -31,6 +31,7 @@ from headrace import HeadraceError, open_dataset
 from headrace.datasets.storage import Prefetch, Span, downloading, prefetching, remote, stores
 from headrace.datasets.storage.disk_cache import DiskCache
 from headrace.datasets.storage.prefetching import Backlog
+from headrace.errors import CorruptImage
 
 pytest.importorskip("obstore")
 
@@ -123,6 +124,26 @@ def test_parquet_gives_the_folders_batches_whatever_the_cache_holds(formats, pho
     assert source.classes == list(CLASSES) and list(
         headrace.check(formats / "parquet")["splits"]
     ) == ["train", "validation"]
+
+
+@pytest.mark.parametrize("kind", ["binary", "large_binary"])
+@pytest.mark.parametrize("in_struct", [False, True])
+def test_parquet_rows_keep_their_bytes_among_rows_that_have_none(tmp_path, kind, in_struct):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    a, b, c, d = (jpeg for _, _, jpeg in samples("train", 4))
+    images = [a, None, b, None, None, None, c, b"", d]
+    cells, cell_type = images, getattr(arrow, kind)()
+    if in_struct:
+        cells = [None if row == 1 else {"bytes": image} for row, image in enumerate(images)]
+        cell_type = arrow.struct([("path", arrow.string()), ("bytes", cell_type)])
+    table = arrow.table({"image": arrow.array(cells, cell_type), "label": [0, 1, 2] * 3})
+    parquet.write_table(table, tmp_path / "train.parquet", row_group_size=3)
+    for settings in ({"cache_size": 1}, {}, {}):
+        source = open_dataset(tmp_path / "train.parquet", **settings)
+        for _ in range(2):
+            found = source.read(np.arange(9)[::-1])[::-1]
+            found = [None if isinstance(each, CorruptImage) else bytes(each) for each in found]
+            assert found == [image or None for image in images]
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -74,12 +74,12 @@ class DiskCache:
             for each, part in zip(found, parts)
         ]
 
-    def write(self, name: str, data: Any) -> bool:
+    def write(self, name: str, *pieces: Any) -> bool:
         def fill(path: bytes) -> None:
             with open(path, "wb") as file:
-                file.write(data)
+                file.writelines(pieces)
 
-        return self.add(name, len(data), fill)
+        return self.add(name, sum(map(len, pieces)), fill)
 
     def add(self, name: str, size: int, fill: Callable[[bytes], object]) -> bool:
         """`fill` writes the file at a path. Returns whether there was room: a full disk only ends

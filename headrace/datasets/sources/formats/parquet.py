@@ -25,7 +25,9 @@ from headrace.datasets.sources.base import Source, Splits
 from headrace.datasets.sources.formats.parquet_schema import (
     Columns,
     columns_of,
+    contents_of,
     open_parquet,
+    read_images,
     read_labels,
 )
 from headrace.datasets.sources.formats.shard_files import check_numbering
@@ -197,7 +199,7 @@ class ParquetSource(Source):
 
     def _forget(self) -> None:
         self._ends: dict[int, np.ndarray] = {}
-        self._held: collections.OrderedDict[int, memoryview] = collections.OrderedDict()
+        self._held: collections.OrderedDict[int, Any] = collections.OrderedDict()
         self._locks, self._process = [threading.Lock() for _ in self._groups], os.getpid()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -216,50 +218,55 @@ class ParquetSource(Source):
         if self._process != os.getpid():
             self._forget()
         numbers = self._starts.searchsorted(indices, "right") - 1
-        found = [
-            self._image(*pair)
-            for pair in zip(numbers.tolist(), (indices - self._starts[numbers]).tolist())
-        ]
+        places = list(zip(numbers.tolist(), (indices - self._starts[numbers]).tolist()))
+        cached = self._cached(places)
+        found = [cached[place] if place in cached else self._image(*place) for place in places]
         return [each if len(each) else CorruptImage("its row holds no bytes") for each in found]
 
+    def _cached(self, places: Sequence[tuple[int, int]]) -> dict[tuple[int, int], Any]:
+        """By (row group, row). A cached row group is the end of each image, and then the images."""
+        parts = {}
+        for number, row in places:
+            if number in self._ends:
+                start, end = self._ends[number][row : row + 2].tolist()
+                parts[number, row] = self._groups[number].name, start, end - start
+        images = self._cache.read(list(parts.values()))
+        return {place: image for place, image in zip(parts, images) if image is not None}
+
     def _image(self, number: int, row: int) -> Any:
-        """A cached row group is the end of each image, and then the images."""
         group = self._groups[number]
         with self._locks[number]:
-            block = self._held.get(number)
-            if block is None and number not in self._ends:
+            images = self._held.get(number)
+            if images is None:
                 (header,) = self._cache.read([(group.name, 0, 8 * group.rows + 8)])
                 self._ends.update({} if header is None else {number: np.frombuffer(header, "<i8")})
-            if block is None and number in self._ends:
-                start, end = self._ends[number][row : row + 2].tolist()
-                (image,) = self._cache.read([(group.name, start, end - start)])
-                if image is not None:
-                    return image
-            block = self._decode(number) if block is None else block
-            start, end = self._ends[number][row : row + 2].tolist()
-            return memoryview(bytes(block[start:end]))
+                if cached := self._cached([(number, row)]):
+                    return cached[number, row]
+                images = self._decode(number)
+            return memoryview(images[row].as_py() or b"")
 
-    def _decode(self, number: int) -> memoryview:
+    def _decode(self, number: int) -> Any:
+        """The row group's images, as an Arrow column."""
         group = self._groups[number]
         with open_parquet(group.file) as table:
-            cells = (
-                table.read_row_group(group.number, [self._column], use_threads=False)
-                .column(0)
-                .to_pylist()
-            )
+            images = read_images(table, group.number, self._column)
         now = group.file.stat()
         if not now or now.version != group.version:
             raise FileChanged.at(group.file)
-        images = [(cell["bytes"] if isinstance(cell, dict) else cell) or b"" for cell in cells]
-        ends = self._ends[number] = np.cumsum([8 * len(images) + 8, *map(len, images)], dtype="<i8")
-        block = memoryview(b"".join([ends.tobytes(), *images]))
-        if not self._cache.write(group.name, block):
-            self._held[number] = block
-            while len(self._held) > 1 and sum(map(len, list(self._held.values()))) > MEMORY_BYTES:
-                self._held.popitem(last=False)
-                if not self.shuffle_window:
-                    _warn_of_rereading(self.path)
-        return block
+        sizes, buffers = contents_of(images)
+        ends = np.cumsum([8 * len(sizes) + 8, *sizes], dtype="<i8")
+        if self._cache.write(group.name, ends.tobytes(), *buffers):
+            self._ends[number] = ends
+            return images
+        self._held[number] = images
+        while len(self._held) > 1 and self._held_bytes() > MEMORY_BYTES:
+            self._held.popitem(last=False)
+            if not self.shuffle_window:
+                _warn_of_rereading(self.path)
+        return images
+
+    def _held_bytes(self) -> int:
+        return sum(images.nbytes for images in list(self._held.values()))
 
 
 @functools.lru_cache(maxsize=None)

@@ -1,4 +1,4 @@
-"""Which columns of a Parquet file are its images and its labels."""
+"""Finding and reading the columns of a Parquet file that hold its images and its labels."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import contextlib
 import json
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from headrace.config.sections.data import DataSpec
 from headrace.datasets.sources.tables.reading import LABEL_WORDS, word
@@ -96,6 +98,30 @@ def read_labels(table: Any, columns: Columns) -> tuple[list[Any], list[Any]]:
     ).to_pydict()
     labels = found.get(columns.label, [None] * table.metadata.num_rows)
     return [None if label == -1 else label for label in labels], found.get(columns.group, [])
+
+
+def read_images(table: Any, group: int, column: str) -> Any:
+    """One row group's encoded images, as a binary column. A row that has none is null."""
+    from pyarrow import types
+
+    cells = table.read_row_group(group, [column], use_threads=False).column(0)
+    if types.is_struct(cells.type):
+        return cells.flatten()[cells.type.get_field_index("bytes")]
+    return cells
+
+
+def contents_of(images: Any) -> tuple[list[int], list[memoryview]]:
+    """The size of each, and views that hold them all, end to end."""
+    from pyarrow import types
+
+    offset_type = np.int64 if types.is_large_binary(images.type) else np.int32
+    sizes, buffers = [], []
+    for chunk in filter(len, images.chunks):
+        _, offsets, data = chunk.buffers()
+        edges = np.frombuffer(offsets, offset_type, chunk.offset + len(chunk) + 1)[chunk.offset :]
+        sizes += np.diff(edges).tolist()
+        buffers.append(memoryview(data or b"")[edges[0] : edges[-1]])
+    return sizes, buffers
 
 
 def _class_names(schema: Any) -> dict[str, list[str]]:
