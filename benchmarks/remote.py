@@ -19,12 +19,13 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, List, Tuple
 
 import remote_contenders
-from comparison import copy_photos, find_photos, link_photos
+from comparison import copy_photos, find_photos, in_turn, link_photos
 from contenders import BATCH
 
 import headrace
@@ -32,7 +33,7 @@ import headrace
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import servers_for_tests as servers
 
-DELAY, CONSUMER_RATE, WORKERS, WINDOW = 0.03, 500, 2, 1000
+DELAY, CONSUMER_RATE, WORKERS, WINDOW, ROUNDS = 0.03, 500, 2, 1000, 7
 Figure = Tuple[str, List[str]]
 
 
@@ -83,6 +84,19 @@ def epoch(
     }
 
 
+def later_epochs(ours: object, theirs: object) -> dict[str, list[float]]:
+    def rates(path: object) -> Callable[[], float]:
+        numbers = itertools.count(1)
+        return lambda: epoch(path, next(numbers))["rate"]
+
+    return in_turn({"ours": rates(ours), "theirs": rates(theirs)}, ROUNDS)
+
+
+def share(ours: list[float], theirs: list[float]) -> str:
+    ratios = [a / b for a, b in zip(ours, theirs)]
+    return f"{statistics.median(ratios):.0%} ({min(ratios):.0%} to {max(ratios):.0%})"
+
+
 def write_parquet(folder: Path, file: Path) -> None:
     import datasets
 
@@ -122,11 +136,9 @@ def from_s3(files: Path, work: Path, endpoint: str, sent: Any, peers: bool) -> I
     yield "Its bytes, over the set's", [f"{each:.2f}×" for each in fetched]
     os.sync()
     headrace.open_dataset(packed)
-    local, cached = zip(*((epoch(packed, n), epoch(url, n)) for n in (1, 2)))
-    cpu, rate = (statistics.mean(each[key] for each in local) for key in ("cpu", "rate"))
+    cpu = statistics.mean(epoch(packed, n)["cpu"] for n in (1, 2))
     yield "Its CPU time, over local files'", [f"{each['cpu'] / cpu:.2f}×" for each in first]
-    cached_rate = statistics.mean(each["rate"] for each in cached)
-    yield "A cached epoch's speed, over local files'", [f"{cached_rate / rate:.0%}"]
+    yield "A cached epoch's speed, over local files'", [share(**later_epochs(url, packed))]
     for prepare in (remote_contenders.litdata, remote_contenders.webdataset) * peers:
         name = prepare.__name__
         theirs = prepare(sorted(files.glob("*/*")), work / name, upload, WORKERS)
@@ -139,12 +151,19 @@ def from_s3(files: Path, work: Path, endpoint: str, sent: Any, peers: bool) -> I
 
 
 def from_parquet(files: Path, file: Path) -> Iterator[Figure]:
+    def first_epoch(path: Path) -> float:
+        shutil.rmtree(os.environ["HEADRACE_CACHE"], ignore_errors=True)
+        os.sync()
+        return epoch(path)["rate"]
+
     write_parquet(files, file)
-    os.sync()
-    folders, parquet = ([epoch(path, n)["rate"] for n in range(3)] for path in (files, file))
+    paths = {"ours": file, "theirs": files}
+    first = in_turn({side: partial(first_epoch, path) for side, path in paths.items()}, ROUNDS)
+    epoch(file)
+    later = later_epochs(**paths)
     theirs = remote_contenders.datasets(file, WORKERS)
-    for name, number in (("the first epoch", 0), ("the third", 2)):
-        ratios = f"{parquet[number] / folders[number]:.0%}, {parquet[number] / theirs:.1f}×"
+    for name, rates in (("the first epoch", first), ("later ones", later)):
+        ratios = f"{share(**rates)}, {statistics.median(rates['ours']) / theirs:.1f}×"
         yield f"Local Parquet's speed over folders' and `datasets`', in {name}", [ratios]
 
 
