@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -40,17 +40,10 @@ class Blocks:
         """Never for a whole file, which is cached as it is."""
         return span.size < self._file_size(span.key) and not self.missing(span)
 
-    def has_seen(self, span: Span) -> bool:
-        """Like `has`, but from what is known already, without asking the disk."""
-        return (
-            bool(self._seen)
-            and span.size < self._file_size(span.key)
-            and all(map(self._seen.__contains__, self._under(span)))
-        )
-
-    def read(self, spans: Iterable[Span]) -> dict[Span, Any]:
-        """Of spans that it has."""
-        pairs = [(span, block) for span in {*spans} for block in self._under(span)]
+    def read(self, spans: Sequence[Span]) -> dict[Span, Any]:
+        pairs = [
+            (span, block) for span in {*filter(self.has, spans)} for block in self._under(span)
+        ]
         parts = []
         for span, block in pairs:
             start = max(span.offset - block.offset, 0)

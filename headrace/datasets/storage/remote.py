@@ -106,11 +106,13 @@ class RemoteStorage(Storage):
         sized = [self._sized(span) for span in spans]
         wanted = [span for span in sized if span and 0 < span.size <= MAX_RECORD_BYTES]
         found = self._own_backlog().collect(wanted)
-        rest = wanted
-        for read_cached in (self._from_seen_blocks, self._from_own_entries, self._from_new_blocks):
-            rest = [span for span in rest if found.get(span) is None]
-            found.update(read_cached(rest) if rest else {})
+        rest = [span for span in wanted if found.get(span) is None]
+        found.update(self._blocks.read(rest))
         rest = [span for span in rest if found.get(span) is None]
+        found.update(
+            zip(rest, self.cache.read([(self._name(span), 0, span.size) for span in rest]))
+        )
+        rest = [span for span in rest if found[span] is None]
         self._backlog.take_over(rest)
         runs = merged(rest)
         with ThreadPoolExecutor(CONNECTIONS) as pool:
@@ -152,19 +154,7 @@ class RemoteStorage(Storage):
         span = self._sized(asked)
         if not span or not 0 < span.size <= MAX_RECORD_BYTES:
             return None
-        blocks = self._blocks
-        is_cached = blocks.has_seen(span) or self.cache.has(self._name(span)) or blocks.has(span)
-        return None if is_cached else span
-
-    def _from_seen_blocks(self, spans: list[Span]) -> dict[Span, Any]:
-        return self._blocks.read(filter(self._blocks.has_seen, spans))
-
-    def _from_own_entries(self, spans: list[Span]) -> dict[Span, Any]:
-        parts = [(self._name(span), 0, span.size) for span in spans]
-        return dict(zip(spans, self.cache.read(parts)))
-
-    def _from_new_blocks(self, spans: list[Span]) -> dict[Span, Any]:
-        return self._blocks.read(filter(self._blocks.has, spans))
+        return None if self._blocks.has(span) or self.cache.has(self._name(span)) else span
 
     def _download_block(self, block: Span) -> bool:
         fetch = functools.partial(self._get, block.key, block.offset, block.size)
@@ -212,13 +202,12 @@ class RemoteStorage(Storage):
 
     def _sized(self, span: Span) -> Span | None:
         found = self._object(span.key)
-        if found is None:
-            folder, name = posixpath.split(span.key)
-            if name in self.listings.get(folder, ()):
-                raise StorageError(
-                    f"{self.describe(span.key)} is listed, and is no longer there. Restore it, or "
-                    "take it off the list and start again."
-                )
+        folder, name = posixpath.split(span.key)
+        if found is None and name in self.listings.get(folder, ()):
+            raise StorageError(
+                f"{self.describe(span.key)} is listed, and is no longer there. Restore it, or take "
+                "it off the list and start again."
+            )
         if found is None or found == FOLDER:
             return None
         if span.version and span.version != _version(found):
