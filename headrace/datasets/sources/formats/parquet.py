@@ -237,9 +237,10 @@ class ParquetSource(Source):
         group = self._groups[number]
         with self._locks[number]:
             images = self._held.get(number)
-            if images is None:
+            if images is None and number not in self._ends:
                 (header,) = self._cache.read([(group.name, 0, 8 * group.rows + 8)])
                 self._ends.update({} if header is None else {number: np.frombuffer(header, "<i8")})
+            if images is None:
                 if cached := self._cached([(number, row)]):
                     return cached[number, row]
                 images = self._decode(number)
