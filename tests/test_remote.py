@@ -5,6 +5,7 @@ import functools
 import json
 import pickle
 import shutil
+import threading
 import time
 from pathlib import Path
 
@@ -28,9 +29,17 @@ from test_user_code import epoch_of
 
 import headrace
 from headrace import HeadraceError, open_dataset
-from headrace.datasets.storage import Prefetch, Span, downloading, prefetching, remote, stores
+from headrace.datasets.storage import (
+    Prefetch,
+    Span,
+    cached_spans,
+    downloading,
+    prefetching,
+    remote,
+    stores,
+)
 from headrace.datasets.storage.disk_cache import DiskCache
-from headrace.datasets.storage.prefetching import Backlog
+from headrace.datasets.storage.prefetching import Backlog, Fetcher, Fetching
 from headrace.errors import CorruptImage
 
 pytest.importorskip("obstore")
@@ -179,24 +188,147 @@ def test_a_shuffle_window_is_fetched_in_runs_and_each_sample_once(s3, formats):
     assert 0 < len(s3.requests) - before <= 6
 
 
-def test_prefetching_joins_later_neighbours_and_holds_a_bounded_number_of_bytes(monkeypatch):
-    monkeypatch.setattr(prefetching, "FIRST_REACH", 4)
-    monkeypatch.setattr(prefetching, "AHEAD_BYTES", 2 * 40 * 1000)
-    # Ten runs of four samples in each window of forty, visited in turn.
-    places = [(w * 10 + run) * 100 + i for w in range(5) for i in range(4) for run in range(10)]
-    spans, runs, backlog = [Span("shard", 1000 * at, 1000) for at in places], [], Backlog()
+@contextlib.contextmanager
+def fetching(spans, backlog):
+    """The runs that a fetcher asks for, of a storage that has nothing cached."""
+    runs = []
 
     def fetch(run):
         runs.append(run)
-        return dict.fromkeys(run, b"bytes")
+        return {span: span.offset for span in run}
 
-    with contextlib.closing(prefetching.Fetcher([spans], lambda s: s, fetch, backlog)) as fetcher:
-        for span in spans:
-            wait_until(lambda span=span: span in backlog.requests)
-            assert backlog.collect([span]) == {span: b"bytes"} and len(backlog.requests) <= 80
-            fetcher.advance(1)
+    with contextlib.closing(Fetcher([spans], Fetching(list, list, fetch), backlog)):
+        yield runs
+
+
+def windows_of_runs():
+    """Ten runs of four samples in each window of forty, visited in turn."""
+    places = [(w * 10 + run) * 100 + i for w in range(5) for i in range(4) for run in range(10)]
+    return [Span("shard", 1000 * at, 1000) for at in places]
+
+
+@pytest.mark.parametrize("chunk", [1, 7, 50])
+def test_prefetching_joins_later_neighbours_and_holds_a_bounded_number_of_bytes(monkeypatch, chunk):
+    monkeypatch.setattr(prefetching, "FIRST_REACH", 4)
+    monkeypatch.setattr(prefetching, "AHEAD_BYTES", 2 * 40 * 1000)
+    spans, backlog = windows_of_runs(), Backlog()
+    with fetching(spans, backlog) as runs:
+        for first in range(0, len(spans), chunk):
+            own = spans[first : first + chunk]
+            assert backlog.collect(own) == {span: span.offset for span in own}
+            assert len(backlog.fetchers[0]._requests) <= 80
+        assert not backlog.fetchers[0]._requests
     assert sorted(span for run in runs for span in run) == sorted(spans) and len(runs) == 50
-    wait_until(lambda: not backlog.requests)
+
+
+def test_a_repeated_sample_is_fetched_once_and_one_read_early_is_not_fetched(monkeypatch):
+    monkeypatch.setattr(prefetching, "FIRST_REACH", 8)
+    *spans, last = (Span("shard", 10**6 * n, 1000) for n in range(100))
+    order, backlog = [span for span in spans for _ in range(2)], Backlog()
+    with fetching([*order, last], backlog) as runs:
+        assert backlog.collect([last, Span("other", 0, 1)]) == {}
+        assert all(backlog.collect([span]) == {span: span.offset} for span in order)
+    assert sorted(runs) == [[span] for span in spans]
+
+
+def test_many_workers_need_no_more_requests_than_one(endpoint, s3, tmp_path, monkeypatch):
+    """Together they read further ahead of the consumer than the prefetching may."""
+    write_shards(tmp_path / "many", "webdataset", (400, 400))
+    source = open_dataset(upload(endpoint, "many", "many"), shuffle_window=64, cache_size=1)
+    monkeypatch.setattr(prefetching, "AHEAD_BYTES", 2 * 100 * int(source._index.sizes.max()))
+    pipeline, counts = headrace.get_preprocessing_pipeline(True, 16), []
+    for workers in (1, 12):
+        s3.requests.clear()
+        for _ in headrace.Loader(source, pipeline, 16, shuffle=True, workers=workers):
+            time.sleep(0.005)
+        counts.append(len(s3.requests))
+    assert counts[0] <= 800 / 16 + 2 and counts[1] <= 2 * counts[0]
+
+
+def test_a_web_folders_files_are_asked_about_together(formats):
+    together, turns = threading.Barrier(4), []
+
+    class Server(Quiet):
+        def do_HEAD(self):
+            with contextlib.suppress(IndexError):
+                turns.pop().wait(20)
+            super().do_HEAD()
+
+    with serving(functools.partial(Server, directory=formats)) as server:
+        source, indices = open_dataset(f"{server.url}/folder"), np.arange(48)
+        turns += [together] * 4
+        assert source.read(indices) == open_dataset(formats / "folder").read(indices)
+    assert not turns and not together.broken
+
+
+class Link:
+    """Stands for the requests for samples beside a download, and holds its blocks up."""
+
+    def __init__(self, is_idle, speed):
+        self.is_idle, self.speed = lambda: is_idle, speed
+        self.started, self.gate = [], threading.Semaphore(0)
+
+    def store(self, block):
+        self.started.append(block)
+        return self.gate.acquire()
+
+    def settles_at(self, count):
+        wait_until(lambda: len(self.started) >= count)
+        time.sleep(5 * downloading.POLL_SECONDS)
+        return len(self.started) == count
+
+    @contextlib.contextmanager
+    def download(self):
+        blocks = [Span("shard", n, 1) for n in range(200)]
+        download = downloading.Download(blocks, self.store, threading.Semaphore(), self)
+        try:
+            yield download
+        finally:
+            download.close()
+            self.finish(200)
+
+    def finish(self, count):
+        for _ in range(count):
+            self.gate.release()
+
+
+def starve(download, monkeypatch):
+    monkeypatch.setattr(downloading, "MEMORY_SECONDS", 0.01)
+    for _ in range(2):
+        time.sleep(0.05)
+        download.waited(1)
+
+
+def test_a_download_gives_way_to_samples_until_the_consumer_starves(monkeypatch):
+    link = Link(is_idle=False, speed=0)
+    with link.download() as download:
+        for wait in (100, 0):
+            download.waited(wait)
+        assert link.settles_at(0)
+        starve(download, monkeypatch)
+        assert link.settles_at(4)
+        link.finish(20)
+        assert link.settles_at(20 + 32)
+
+
+def test_a_download_keeps_few_connections_for_a_fed_consumer_and_one_on_a_full_link(monkeypatch):
+    spare, full = Link(is_idle=True, speed=0), Link(is_idle=True, speed=1e12)
+    with spare.download(), full.download() as download:
+        starve(download, monkeypatch)
+        assert spare.settles_at(4) and full.settles_at(4)
+        for link in (spare, full):
+            link.finish(20)
+        assert spare.settles_at(20 + 4) and full.settles_at(20 + 1)
+
+
+@pytest.mark.parametrize("kernel", ["on", "off"])
+def test_cache_entries_are_written_together_and_a_fault_leaves_no_part(monkeypatch, kernel):
+    monkeypatch.setenv("HEADRACE_KERNEL", kernel)
+    cache = DiskCache("set", 1 << 20)
+    assert cache.write_each({"a": b"first", "b": memoryview(b"--second")[2:]})
+    assert cache.read([("a", 0, 5), ("b", 1, 5), ("b", 1, 6)]) == [b"first", b"econd", None]
+    assert not cache.write_each({"no/folder": b"x", "c": b"x"})
+    assert cache.has_each(["a", "c"]) == [True, False] and not [*Path("cache").glob("*/*/.*")]
 
 
 def test_readers_that_outrun_the_prefetching_fetch_nothing_twice(s3, formats, monkeypatch):
@@ -217,13 +349,13 @@ def blocks_in_cache(size):
 @pytest.mark.parametrize("block", [1000, 16384])
 def test_downloaded_shards_serve_every_sample_and_may_be_evicted(s3, formats, monkeypatch, block):
     """A sample lies across several of the small blocks, and mostly within one of the large."""
-    monkeypatch.setattr(downloading, "BLOCK_BYTES", block)
+    monkeypatch.setattr(cached_spans, "BLOCK_BYTES", block)
     source, local = open_dataset("s3://data/sets/webdataset"), open_dataset(formats / "webdataset")
     with contextlib.closing(source.download()) as download:
         assert (
             type(open_dataset("s3://data/sets/webdataset").download()) is Prefetch
         )  # one at a time
-        download._pool.shutdown()
+        download._thread.join()
     assert blocks_in_cache(block) > 2
     with monkeypatch.context() as patch:
         patch.setattr(stores.Store, "get", None)

@@ -4,6 +4,9 @@ from typing import Any
 
 import numpy as np
 
+def write(files: tuple[tuple[bytes, Any], ...], partial: bytes, /) -> None:
+    """Write each (path, contents) at `partial`, and then rename it. Stops at an OSError."""
+
 def read(spans: tuple[tuple[bytes, int, int], ...], limit: int, /) -> list[memoryview | int]:
     """The bytes at each (path, offset, size), or an errno. A size of -1 is the whole file."""
 

@@ -58,6 +58,17 @@ def read_spans(spans: Sequence[tuple[bytes, int, int]]) -> list[Any]:
     return [_read_span(*span) for span in spans]
 
 
+def write_files(files: Sequence[tuple[bytes, Any]], partial: bytes) -> None:
+    """Each (path, contents) is written at `partial` first, so that it appears whole."""
+    if kernel():
+        kernel().write(tuple(files), partial)
+        return
+    for path, contents in files:
+        with open(partial, "wb") as file:
+            file.write(contents)
+        os.replace(partial, path)
+
+
 def _read_span(path: bytes, offset: int, size: int) -> memoryview | int:
     try:
         with open(path, "rb", opener=lambda p, flags: os.open(p, flags | os.O_NONBLOCK)) as file:
@@ -78,7 +89,7 @@ def _load() -> tuple[Any, str]:
         return None, "is not built"
     except ImportError as error:
         return None, f"does not load ({error})"
-    if not hasattr(module, "crops"):
+    if not hasattr(module, "write"):
         return None, "was built from an earlier release"
     return (module, "") if _agrees_with_pillow(module) else (None, "does not fit this libjpeg")
 

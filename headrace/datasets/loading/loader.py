@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import logging
+import time
 import weakref
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from numbers import Integral
@@ -144,23 +145,27 @@ class BaseLoader:
         self._repeating = epoch == self._epoch
 
     def _fill(self, epoch: int, spans: Iterable[range]) -> Generator[Batch, None, None]:
-        stream, prefetch, download = self._stream, Prefetch(), Prefetch()
-        if stream.source.is_remote:
-            spans = list(spans)
-            prefetch = stream.source.prefetch(
-                each.indices for each in requests(stream, epoch, spans)
-            )
-            if stream.shuffle and not stream.source.shuffle_window:  # or requests are large already
-                download = stream.source.download()
+        stream, download = self._stream, Prefetch()
+        with contextlib.ExitStack() as stack:
+            if stream.source.is_remote:
+                spans = list(spans)
+                upcoming = (each.indices for each in requests(stream, epoch, spans))
+                stack.callback(stream.source.prefetch(upcoming).close)
+                if stream.shuffle and not stream.source.shuffle_window:  # or requests are large
+                    download = stack.enter_context(contextlib.closing(stream.source.download()))
+            batches = self._from_workers(epoch, spans)
+            stack.callback(batches.close)
+            asked = time.perf_counter()
+            for batch in batches:
+                download.waited(time.perf_counter() - asked)
+                yield batch
+                asked = time.perf_counter()
+
+    def _from_workers(self, epoch: int, spans: Iterable[range]) -> Generator[Batch, None, None]:
+        stream = self._stream
         work = stream, epoch, requests(stream, epoch, spans), self._workers, self._chunk_size
         is_native = self.plan.views and stream.source.thread_safe
-        batches = fill_with_threads(*work, self._pool) if is_native else fill_with_processes(*work)
-        with contextlib.closing(batches), contextlib.closing(prefetch), contextlib.closing(
-            download
-        ):
-            for batch in batches:
-                prefetch.advance(len(batch.labels))
-                yield batch
+        return fill_with_threads(*work, self._pool) if is_native else fill_with_processes(*work)
 
 
 class Loader(BaseLoader):

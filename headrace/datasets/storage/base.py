@@ -75,8 +75,8 @@ class Span(NamedTuple):
 class Prefetch:
     """Fetches samples before they are read. This one, for storage that is near, does nothing."""
 
-    def advance(self, count: int) -> None:
-        """Say that `count` more samples have been read. One thread at a time may call this."""
+    def waited(self, seconds: float) -> None:
+        """Say how long the consumer has waited for the batch that it is now given."""
 
     def close(self) -> None:
         """Stop fetching."""
@@ -116,7 +116,7 @@ class Storage:
         raise NotImplementedError
 
     def prefetch(self, upcoming: Iterable[Sequence[Span]]) -> Prefetch:
-        """Start on spans, one for each sample, in the order in which they will be read."""
+        """Start on spans, in the order in which this process will read them."""
         return Prefetch()
 
     def download(self, keys: Sequence[str], examples: Sequence[Span]) -> Prefetch:

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import functools
 import os
 import shutil
 import threading
+import uuid
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -24,6 +26,8 @@ from headrace.datasets.storage.base import StorageError
 from headrace.datasets.storage.cache_folder import cache_folder, locked
 from headrace.files import write_text
 
+LAYOUT = 2
+"""Raise it when entries are named anew. The old ones are then evicted as another dataset's."""
 BLOCK = 4096
 LARGEST_RESERVATION = 32 << 20
 
@@ -32,10 +36,12 @@ class DiskCache:
     def __init__(self, dataset: str, limit: int | None) -> None:
         self._root, self._limit = cache_folder() / "remote", limit
         self._dataset = dataset
-        self._home = self._root / f"{derive(ascii(dataset)):016x}"
+        self._home = self._root / f"{derive(ascii(dataset), LAYOUT):016x}"
         self._prefix = os.fsencode(self._home) + b"/"
         self._reserved, self._process, self._is_full = 0, os.getpid(), False
         self._lock = threading.Lock()
+        self._token = uuid.uuid4().hex
+        """Containers that share the folder may have the same process and thread numbers."""
         self._lease: IO[bytes] | None = None
         """Locked, shared, for as long as this object may spend its reservation."""
         with contextlib.suppress(OSError):
@@ -46,6 +52,9 @@ class DiskCache:
 
     def has(self, name: str) -> bool:
         return os.access(self._prefix + name.encode(), os.F_OK)
+
+    def has_each(self, names: Sequence[str]) -> list[bool]:
+        return [each is not None for each in self.read([(name, 0, 0) for name in names])]
 
     def open(self, name: str) -> IO[bytes] | None:
         with contextlib.suppress(FileNotFoundError):
@@ -66,6 +75,8 @@ class DiskCache:
 
     def read(self, parts: Sequence[tuple[str, int, int]]) -> list[Any]:
         """For each (name, offset, size), a memoryview; or None if that entry is not here whole."""
+        if not parts:
+            return []
         found = native.read_spans(
             [(self._prefix + name.encode(), at, size) for name, at, size in parts]
         )
@@ -81,15 +92,29 @@ class DiskCache:
 
         return self.add(name, sum(map(len, pieces)), fill)
 
+    def write_each(self, entries: Mapping[str, Any]) -> bool:
+        """All of them, or none if there is no room for all."""
+        files = [(self._prefix + name.encode(), data) for name, data in entries.items()]
+        size = sum(_on_disk(len(data)) for data in entries.values())
+        return self._spend(size, functools.partial(native.write_files, files))
+
     def add(self, name: str, size: int, fill: Callable[[bytes], object]) -> bool:
-        """`fill` writes the file at a path. Returns whether there was room: a full disk only ends
-        the caching."""
-        partial = self._prefix + f".{name}.{os.getpid()}.{threading.get_ident()}".encode()
-        try:
-            if not self._take(_on_disk(size)):
-                return False
+        """`fill` writes the file at a path."""
+
+        def write(partial: bytes) -> None:
             fill(partial)
             os.replace(partial, self._prefix + name.encode())
+
+        return self._spend(_on_disk(size), write)
+
+    def _spend(self, size: int, write: Callable[[bytes], object]) -> bool:
+        """`write` is given a path of its own to work at. Returns whether there was room: a full
+        disk only ends the caching."""
+        partial = self._prefix + f".{os.getpid()}.{threading.get_ident()}.{self._token}".encode()
+        try:
+            if not self._take(size):
+                return False
+            write(partial)
         except BaseException as error:
             with contextlib.suppress(OSError):
                 os.unlink(partial)

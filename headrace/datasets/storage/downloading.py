@@ -6,72 +6,33 @@ bandwidth that the epoch leaves spare goes to blocks, and ever fewer samples nee
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import filelock
 
 from headrace.datasets.storage.base import Prefetch, Span
-from headrace.datasets.storage.disk_cache import DiskCache
 from headrace.datasets.storage.prefetching import Backlog
 from headrace.errors import DatasetError
 
-BLOCK_BYTES = 8 << 20
-CONNECTIONS = 8
-"""Few, so that on a slow link the samples that are needed now get most of it."""
-
-
-class Blocks:
-    """Reading ranges from those of a storage's blocks that any process has put in the cache."""
-
-    def __init__(
-        self, cache: DiskCache, name: Callable[[Span], str], file_size: Callable[[str], int]
-    ) -> None:
-        self._cache, self._name, self._file_size = cache, name, file_size
-        self._seen: dict[Span, str] = {}
-
-    def missing(self, span: Span) -> list[Span]:
-        return [block for block in self._under(span) if not self._cached_as(block)]
-
-    def has(self, span: Span) -> bool:
-        """Never for a whole file, which is cached as it is."""
-        return span.size < self._file_size(span.key) and not self.missing(span)
-
-    def read(self, spans: Sequence[Span]) -> dict[Span, Any]:
-        pairs = [
-            (span, block) for span in {*filter(self.has, spans)} for block in self._under(span)
-        ]
-        parts = []
-        for span, block in pairs:
-            start = max(span.offset - block.offset, 0)
-            end = min(span.offset + span.size - block.offset, block.size)
-            parts.append((self._seen.get(block, ""), start, end - start))
-        pieces: dict[Span, list[Any]] = {}
-        for (span, _), piece in zip(pairs, self._cache.read(parts)):
-            if piece is None:  # another dataset has evicted them
-                self._seen.clear()
-                return {}
-            pieces.setdefault(span, []).append(piece)
-        return {
-            span: own[0] if len(own) == 1 else memoryview(b"".join(own))
-            for span, own in pieces.items()
-        }
-
-    def _under(self, span: Span) -> Iterator[Span]:
-        first, size = span.offset - span.offset % BLOCK_BYTES, self._file_size(span.key)
-        for offset in range(first, span.offset + span.size, BLOCK_BYTES):
-            yield Span(span.key, offset, min(BLOCK_BYTES, size - offset))
-
-    def _cached_as(self, block: Span) -> str | None:
-        if block not in self._seen and self._cache.has(name := self._name(block)):
-            self._seen[block] = name
-        return self._seen.get(block)
+SPARE_CONNECTIONS, MOST_CONNECTIONS = 4, 32
+WORTHWHILE_SPEED = 4
+"""A block earns more connections if it comes this many times as fast as samples do. On a link that
+is full, all connections are equally slow, and blocks would only take from the samples."""
+STARVED_SHARE, MEMORY_SECONDS = 1 / 3, 2.0
+"""Of a consumer's recent time. If it waits for more, requests for samples cannot keep up."""
+POLL_SECONDS = 0.02
 
 
 class Download(Prefetch):
+    """While the consumer is fed, a block starts only when no sample is being fetched. Once it
+    starves, blocks are the quickest way to feed it, and they stop giving way."""
+
     def __init__(
         self,
         blocks: Sequence[Span],
@@ -79,25 +40,53 @@ class Download(Prefetch):
         lock: filelock.BaseFileLock,
         backlog: Backlog,
     ) -> None:
-        """`store` returns whether there was room. `lock` is held, and is let go on closing.
-        The `backlog` goes first."""
-        self._blocks, self._store, self._lock, self._backlog = iter(blocks), store, lock, backlog
-        self._is_over = False
-        self._pool = ThreadPoolExecutor(CONNECTIONS, "headrace-download")
-        for _ in range(CONNECTIONS):
-            self._pool.submit(self._run)
+        """`store` returns whether there was room. `lock` is held, and is let go on closing."""
+        self._blocks, self._store = collections.deque(blocks), store
+        self._lock, self._backlog = lock, backlog
+        self._earned = SPARE_CONNECTIONS
+        self._waiting_share = 0.0
+        self._last_batch: float | None = None
+        self._thread = threading.Thread(target=self._run, name="headrace-download")
+        self._thread.start()
+
+    def waited(self, seconds: float) -> None:
+        now = time.perf_counter()
+        if self._last_batch and now > self._last_batch:  # everyone waits for the first
+            elapsed = now - self._last_batch
+            weight = 1 - math.exp(-elapsed / MEMORY_SECONDS)
+            self._waiting_share += weight * (seconds / elapsed - self._waiting_share)
+        self._last_batch = now
 
     def close(self) -> None:
-        self._is_over = True
-        self._pool.shutdown(wait=False)
+        self._blocks.clear()
         self._lock.release()
 
+    def _connections(self) -> int:
+        if self._waiting_share > STARVED_SHARE:
+            return self._earned
+        return min(self._earned, SPARE_CONNECTIONS) if self._backlog.is_idle() else 0
+
     def _run(self) -> None:
+        running: list[Future[None]] = []
+        # The pool takes no work once the program is ending, and closing empties the queue.
+        with contextlib.suppress(RuntimeError, IndexError), ThreadPoolExecutor(
+            MOST_CONNECTIONS, "headrace-download"
+        ) as pool:
+            # A loader that is never closed must not hold up the program's exit.
+            while self._blocks and threading.main_thread().is_alive():
+                running = [each for each in running if not each.done()]
+                if len(running) < self._connections():
+                    running.append(pool.submit(self._copy, self._blocks.popleft()))
+                else:
+                    time.sleep(POLL_SECONDS)
+
+    def _copy(self, block: Span) -> None:
+        began, is_stored = time.perf_counter(), False
         # A fault that matters is met again, and reported, by the reader of a sample.
         with contextlib.suppress(DatasetError, OSError):
-            for block in self._blocks:
-                self._backlog.give_way()
-                # A loader that is never closed must not hold up the program's exit.
-                is_wanted = not self._is_over and threading.main_thread().is_alive()
-                if not (is_wanted and self._store(block)):
-                    return
+            is_stored = self._store(block)
+        if not is_stored:
+            self._blocks.clear()
+        speed = block.size / (time.perf_counter() - began)
+        change = 2 if speed > WORTHWHILE_SPEED * self._backlog.speed else -1
+        self._earned = min(max(self._earned + change, 1), MOST_CONNECTIONS)

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import itertools
 import os
 import threading
-import time
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Dict, NamedTuple
 
 from headrace.datasets.storage.base import WHOLE, Prefetch, Span
-from headrace.errors import DatasetError
 
 CONNECTIONS = 48
 AHEAD_BYTES = 256 << 20
@@ -21,7 +18,8 @@ AHEAD_BYTES = 256 << 20
 FIRST_REACH, LARGEST_REACH = 256, 4096
 """In samples. It grows as they are read, so that a burst of requests does not delay the first."""
 MERGED_GAP, MERGED_BYTES = 8192, 8 << 20
-PATIENCE_SECONDS = 1.5
+
+Fetched = Dict[Span, Any]
 
 
 def merged(spans: Sequence[Span]) -> list[list[Span]]:
@@ -45,132 +43,161 @@ def merged(spans: Sequence[Span]) -> list[list[Span]]:
     return sorted(runs, key=lambda run: min(map(ranks.__getitem__, run)))
 
 
+class Fetching(NamedTuple):
+    """What a storage does for its fetchers."""
+
+    sized: Callable[[Sequence[Span]], list[Span]]
+    """The spans that can be read, with their sizes filled in."""
+    uncached: Callable[[Sequence[Span]], list[Span]]
+    fetch: Callable[[list[Span]], Fetched]
+
+
 class Backlog:
-    """One process's requests, by span, each held until the consumer has passed it."""
+    """One process's requests for one storage's samples."""
 
     def __init__(self) -> None:
-        self.requests: dict[Span, Future[dict[Span, Any]]] = {}
-        self.process, self.last_in_time = os.getpid(), time.monotonic()
-        self.fetchers: set[Fetcher] = set()
+        self.process = os.getpid()
+        self.fetchers: list[Fetcher] = []
+        self.speed = 0.0
+        """The bytes a second of a recent request, its latency included."""
 
-    def collect(self, spans: Sequence[Span]) -> dict[Span, Any]:
-        """The bytes of those that have been asked for."""
-        known = {span: each for span, each in zip(spans, map(self.requests.get, spans)) if each}
-        if all(request.done() for request in known.values()):
-            self.last_in_time = time.monotonic()
-        return {span: request.result().get(span) for span, request in known.items()}
+    def collect(self, spans: Sequence[Span]) -> Fetched:
+        """The bytes of those that have been asked for. The caller reads the others itself."""
+        fetchers, requests, rest = list(self.fetchers), {}, list(spans)
+        for fetcher in fetchers:
+            claimed, rest = fetcher.claim(rest)
+            requests.update(claimed)
+        for fetcher in fetchers:
+            fetcher.skip(rest)
+        return {span: request.result().get(span) for span, request in requests.items()}
 
-    def take_over(self, spans: Sequence[Span]) -> None:
-        """Say that a reader, having run ahead of the requests, fetches these by itself."""
-        if self.fetchers:
-            nothing: Future[dict[Span, Any]] = Future()
-            nothing.set_result({})
-            for span in spans:
-                self.requests.setdefault(span, nothing)
+    def record(self, size: int, seconds: float) -> None:
+        self.speed += (size / seconds - self.speed) / (CONNECTIONS if self.speed else 1)
 
-    def give_way(self) -> None:
-        """Wait until no request is open, or until it is plain that they cannot keep up."""
-        while open_requests := [each for each in list(self.requests.values()) if not each.done()]:
-            left = self.last_in_time + PATIENCE_SECONDS - time.monotonic()
-            if left <= 0:
-                return
-            wait(open_requests[-1:], left)
+    def is_idle(self) -> bool:
+        return all(fetcher.is_idle() for fetcher in list(self.fetchers))
 
 
 class Fetcher(Prefetch):
-    """Only its own thread plans, so that the consumer never waits for that."""
+    """It stays ahead of the furthest reader, however many there are, because each read plans the
+    requests that follow it. So each upcoming span must be read once, in roughly that order."""
 
     def __init__(
-        self,
-        upcoming: Iterable[Sequence[Span]],
-        wanted: Callable[[Span], Span | None],
-        fetch: Callable[[list[Span]], dict[Span, Any]],
-        backlog: Backlog,
+        self, upcoming: Iterable[Sequence[Span]], storage: Fetching, backlog: Backlog
     ) -> None:
-        """`wanted` gives a span with its size filled in, or None for one that is cached."""
-        self._wanted, self._fetch, self._requests = wanted, fetch, backlog.requests
-        self._backlog, backlog.last_in_time = backlog, time.monotonic()
-        self._pool = ThreadPoolExecutor(CONNECTIONS, "headrace-fetch")
-        self._spans = itertools.chain.from_iterable(upcoming)
-        self._near, self._far = _Stretch(), _Stretch()
-        self._passed = self._released = 0
-        self._has_moved, self._is_closed = threading.Event(), False
-        self._plan()  # before any reader starts, or it would ask for its samples itself
-        backlog.fetchers.add(self)
-        threading.Thread(target=self._run, name="headrace-prefetch", daemon=True).start()
+        self._order, self._storage = itertools.chain.from_iterable(upcoming), storage
+        self._backlog, self._pool = backlog, ThreadPoolExecutor(CONNECTIONS, "headrace-fetch")
+        self._due: collections.Counter[Span] = collections.Counter()
+        """Cached or asked for, and not yet read."""
+        self._due_count = self._due_bytes = self._read_count = 0
+        self._later: collections.deque[Span] = collections.deque()
+        self._skipped: set[Span] = set()
+        self._requests: dict[Span, Future[Fetched]] = {}
+        self._newest: Future[Fetched] | None = None
+        self._has_neighbours = self._is_planning = self._is_closed = False
+        self._lock = threading.RLock()  # a zip reads its headers in order to give its spans
+        self._plan([])
+        backlog.fetchers.append(self)
 
-    def advance(self, count: int) -> None:
-        self._passed += count
-        self._has_moved.set()
+    def claim(self, spans: Sequence[Span]) -> tuple[dict[Span, Future[Fetched]], list[Span]]:
+        """Count these as read. Returns their requests, and those of them that were not due."""
+        with self._lock:
+            if self._is_planning or self._is_closed:
+                return {}, list(spans)
+            self._plan(spans)
+            requests = {span: self._requests[span] for span in spans if span in self._requests}
+            rest = []
+            for span in spans:
+                if span in self._due:
+                    self._count(span, -1)
+                    self._read_count += 1
+                else:
+                    rest.append(span)
+                if span not in self._due:
+                    self._requests.pop(span, None)
+            return requests, rest
+
+    def skip(self, spans: Sequence[Span]) -> None:
+        """Say that a reader has come to these early, so that they are not fetched again."""
+        with self._lock:
+            self._skipped.update(spans)
+
+    def is_idle(self) -> bool:
+        return self._newest is None or self._newest.done()
 
     def close(self) -> None:
-        self._is_closed = True
-        self._has_moved.set()
-        self._pool.shutdown(wait=False)
+        if not self._is_closed:
+            self._is_closed = True
+            self._backlog.fetchers.remove(self)
+            self._pool.shutdown(wait=False)
 
-    def _run(self) -> None:
-        # A fault here is met again, and reported, by the reader of that sample.
-        with contextlib.suppress(DatasetError, OSError, RuntimeError):
-            while not self._is_closed:
-                self._has_moved.clear()
-                self._release()
-                if not self._plan():
-                    self._has_moved.wait()
-        self._backlog.fetchers.discard(self)
-        for span in filter(None, (*self._near.spans, *self._far.spans)):
-            self._requests.pop(span, None)
-        if not self._backlog.fetchers:
-            self._requests.clear()
+    def _count(self, span: Span, change: int) -> None:
+        self._due[span] += change
+        self._due_count += change
+        self._due_bytes += change * span.size
+        if not self._due[span]:
+            del self._due[span]
 
-    def _release(self) -> None:
-        for _ in range(self._passed - self._released):
-            stretch = self._near if self._near.spans else self._far
-            span = stretch.pop() if stretch.spans else next(self._spans, None)
-            self._released += 1
-            if span:
-                self._requests.pop(span, None)
+    def _plan(self, reading: Sequence[Span]) -> None:
+        """Requests go in bursts, since finding neighbours costs the same for one as for many."""
+        reach = min(FIRST_REACH + self._read_count // 4, LARGEST_REACH)
+        count, size = len(reading), sum(span.size for span in reading)
 
-    def _plan(self) -> bool:
-        """Ask for the next samples, with their neighbours among those that follow."""
-        near, far = self._near, self._far
-        reach = min(FIRST_REACH + self._released // 4, LARGEST_REACH)
-        if not near.has_room(reach * 3 // 4, AHEAD_BYTES * 3 // 8):
-            return False
-        sight = LARGEST_REACH
-        while far.has_room(sight, AHEAD_BYTES // 2) and (asked := next(self._spans, None)):
-            far.push(self._wanted(asked))
-            if asked.size == WHOLE:  # it has no neighbours, and its size may have cost a request
-                sight = FIRST_REACH // 8
-        candidates = [span for span in far.spans if span and span not in self._requests]
-        count = len(near.spans)
-        while far.spans and near.has_room(reach, AHEAD_BYTES // 2):
-            near.push(far.pop())
-        due = {span for span in itertools.islice(near.spans, count, None) if span}
-        for run in merged(candidates) if due.intersection(candidates) else ():
-            if due.intersection(run) and any(map(self._wanted, run)):  # a download may have come
-                request = self._pool.submit(self._fetch_unless_closed, run)
-                self._requests.update(dict.fromkeys(run, request))
-        return len(near.spans) > count
+        def has_room(share: float) -> bool:
+            is_within_reach = self._due_count < count + share * reach
+            return is_within_reach and self._due_bytes < size + share * AHEAD_BYTES / 2
 
-    def _fetch_unless_closed(self, run: list[Span]) -> dict[Span, Any]:
-        return {} if self._is_closed else self._fetch(run)
+        if not has_room(3 / 4):
+            return
+        self._is_planning, fresh = True, []
+        try:
+            while has_room(1) and (self._later or self._look_further()):
+                span = self._later.popleft()
+                if span in self._skipped:
+                    self._skipped.remove(span)
+                else:
+                    self._count(span, 1)
+                    fresh.append(span)
+            self._request(self._storage.uncached([s for s in fresh if s not in self._requests]))
+        finally:
+            self._is_planning = False
 
+    def _look_further(self) -> bool:
+        while asked := list(itertools.islice(self._order, CONNECTIONS)):
+            self._has_neighbours = asked[0].size != WHOLE
+            if sized := self._storage.sized(asked):
+                self._later.extend(sized)
+                return True
+        return False
 
-class _Stretch:
-    """Consecutive samples of the order. One that needs no request is None."""
+    def _request(self, spans: list[Span]) -> None:
+        """Each with its neighbours among the samples that follow."""
+        if not spans:
+            return
+        needed = set(spans)
 
-    def __init__(self) -> None:
-        self.spans: collections.deque[Span | None] = collections.deque()
-        self._bytes = 0
+        def runs(candidates: list[Span]) -> list[list[Span]]:
+            return [run for run in merged(candidates) if not needed.isdisjoint(run)]
 
-    def has_room(self, count: int, size: int) -> bool:
-        return len(self.spans) < count and self._bytes < size
+        beside = [s for run in runs(spans + self._following()) for s in run if s not in needed]
+        for run in runs(spans + self._storage.uncached(beside)):
+            try:
+                self._newest = self._pool.submit(self._fetch, run)
+            except RuntimeError:  # it has been closed meanwhile
+                return
+            self._requests.update(dict.fromkeys(run, self._newest))
 
-    def push(self, span: Span | None) -> None:
-        self.spans.append(span)
-        self._bytes += span.size if span else 0
+    def _following(self) -> list[Span]:
+        while self._has_neighbours and len(self._later) < LARGEST_REACH and self._look_further():
+            pass
+        ends = itertools.accumulate(span.size for span in self._later)
+        return [
+            span
+            for span, end in zip(self._later, ends)
+            if end <= AHEAD_BYTES // 2 and span not in self._requests and span not in self._skipped
+        ]
 
-    def pop(self) -> Span | None:
-        span = self.spans.popleft()
-        self._bytes -= span.size if span else 0
-        return span
+    def _fetch(self, run: list[Span]) -> Fetched:
+        """A download may have cached a lone sample while it was queued."""
+        is_needed = not self._is_closed and (len(run) > 1 or self._storage.uncached(run))
+        return self._storage.fetch(run) if is_needed else {}

@@ -8,7 +8,8 @@ import functools
 import io
 import os
 import posixpath
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
@@ -28,11 +29,13 @@ from headrace.datasets.storage.base import (
     StorageError,
     os_error,
 )
+from headrace.datasets.storage.cached_spans import CachedSpans
 from headrace.datasets.storage.disk_cache import DiskCache
-from headrace.datasets.storage.downloading import Blocks, Download
-from headrace.datasets.storage.prefetching import CONNECTIONS, Backlog, Fetcher, merged
+from headrace.datasets.storage.downloading import Download
+from headrace.datasets.storage.prefetching import CONNECTIONS, Backlog, Fetcher, Fetching, merged
 from headrace.datasets.storage.stores import (
     FOLDER,
+    MANIFEST,
     AccessDenied,
     Listing,
     Object,
@@ -65,7 +68,7 @@ class RemoteStorage(Storage):
         self._store, self.cache, self._root = store, cache, root
         self.listings: dict[str, Listing] = {}
         self._objects: dict[str, Object | None] = {}
-        self._blocks = Blocks(cache, self._name, self._file_size)
+        self._cached = CachedSpans(cache, self._objects)
         self._backlog = Backlog()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -97,27 +100,18 @@ class RemoteStorage(Storage):
         if whole.size > STREAM_BUFFER and self.has_ranges(key):
             stream = RangeStream(lambda offset, size: self._get(key, offset, size), whole.size)
             return io.BufferedReader(stream, STREAM_BUFFER)
-        name = self._name(whole)
+        name = self._cached.name(whole)
         if whole.size > STREAM_BUFFER and not self.cache.has(name):
-            self._download_block(whole)
+            self.cache.add(name, whole.size, functools.partial(self._get, key, 0, whole.size))
         return self.cache.open(name) or io.BytesIO(self._get(key, 0, whole.size))
 
     def read(self, spans: Sequence[Span]) -> list[Any]:
-        sized = [self._sized(span) for span in spans]
-        wanted = [span for span in sized if span and 0 < span.size <= MAX_RECORD_BYTES]
+        sized = self._each_sized(spans)
+        wanted = _readable(sized)
         found = self._own_backlog().collect(wanted)
-        rest = [span for span in wanted if found.get(span) is None]
-        found.update(self._blocks.read(rest))
-        rest = [span for span in rest if found.get(span) is None]
-        found.update(
-            zip(rest, self.cache.read([(self._name(span), 0, span.size) for span in rest]))
-        )
-        rest = [span for span in rest if found[span] is None]
-        self._backlog.take_over(rest)
-        runs = merged(rest)
-        with ThreadPoolExecutor(CONNECTIONS) as pool:
-            for fetched in (pool.map if len(runs) > 1 else map)(self._fetch, runs):
-                found.update(fetched)
+        found.update(self._cached.read([span for span in wanted if found.get(span) is None]))
+        for fetched in _at_once(self._fetch, merged([s for s in wanted if found.get(s) is None])):
+            found.update(fetched)
         return [
             found[span]
             if span in found
@@ -128,13 +122,14 @@ class RemoteStorage(Storage):
         ]
 
     def prefetch(self, upcoming: Iterable[Sequence[Span]]) -> Prefetch:
-        return Fetcher(upcoming, self._uncached, self._fetch, self._own_backlog())
+        work = Fetching(self._readable, self._cached.uncached, self._fetch)
+        return Fetcher(upcoming, work, self._own_backlog())
 
     def download(self, keys: Sequence[str], examples: Sequence[Span]) -> Prefetch:
-        if not any(map(self._uncached, examples)):
+        if not self._cached.uncached(self._readable(examples)):
             return Prefetch()
         files = [file for key in keys if self.has_ranges(key) and (file := self._sized(Span(key)))]
-        missing = [block for file in files for block in self._blocks.missing(file)]
+        missing = self._cached.uncached_blocks(files)
         # Samples that are needed before their block comes are cached by themselves too.
         with contextlib.suppress(StorageError, OSError):  # a cache that fails is only not used
             fits = missing and self.cache.could_hold(2 * sum(file.size for file in files))
@@ -149,21 +144,19 @@ class RemoteStorage(Storage):
             self._backlog = Backlog()
         return self._backlog
 
-    def _uncached(self, asked: Span) -> Span | None:
-        """With its size filled in, if it has to be fetched."""
-        span = self._sized(asked)
-        if not span or not 0 < span.size <= MAX_RECORD_BYTES:
-            return None
-        return None if self._blocks.has(span) or self.cache.has(self._name(span)) else span
+    def _readable(self, spans: Sequence[Span]) -> list[Span]:
+        return _readable(self._each_sized(spans))
+
+    def _each_sized(self, spans: Sequence[Span]) -> list[Span | None]:
+        """A web server's listing gives no sizes, so each file takes a request."""
+        places = map(posixpath.split, {span.key for span in spans}.difference(self._objects))
+        unknown = [(a, b) for a, b in places if not self.listings.get(a, {}).get(b)]
+        _at_once(self._object, [posixpath.join(*place) for place in unknown])
+        return [self._sized(span) for span in spans]
 
     def _download_block(self, block: Span) -> bool:
-        fetch = functools.partial(self._get, block.key, block.offset, block.size)
-        return self.cache.add(self._name(block), block.size, fetch)
-
-    def _file_size(self, key: str) -> int:
-        known = self._objects[key]
-        assert known
-        return known.size
+        data = self._get(block.key, block.offset, block.size)
+        return self.cache.write_each({self._cached.name(block): data})
 
     def _is_below_nothing(self, key: str) -> bool:
         """Whether a listing that is known already rules out one of the folders above it."""
@@ -173,7 +166,7 @@ class RemoteStorage(Storage):
 
     def _listing(self, key: str) -> Listing:
         if key not in self.listings:
-            listing = manifest_of(self._store, key[1:]) if key == self._root else {}
+            listing = self._manifest(key) if key == self._root else {}
             try:
                 self.listings[key] = listing or self._store.list(key[1:])
             except AccessDenied:
@@ -181,6 +174,16 @@ class RemoteStorage(Storage):
                     raise
                 return {}  # a key may be good for one folder only
         return self.listings[key]
+
+    def _manifest(self, key: str) -> Listing:
+        """It is read again as the pack's metadata, which then takes no request."""
+        listing, data = manifest_of(self._store, key[1:])
+        if listing:
+            whole = Span(posixpath.join(key, MANIFEST), 0, len(data))
+            self._objects[whole.key] = listing[MANIFEST]
+            if not self.cache.has(name := self._cached.name(whole)):
+                self.cache.write(name, data)
+        return listing
 
     def _object(self, key: str) -> Object | None:
         if key not in self._objects:
@@ -202,8 +205,7 @@ class RemoteStorage(Storage):
 
     def _sized(self, span: Span) -> Span | None:
         found = self._object(span.key)
-        folder, name = posixpath.split(span.key)
-        if found is None and name in self.listings.get(folder, ()):
+        if found is None and self._is_listed(span.key):
             raise StorageError(
                 f"{self.describe(span.key)} is listed, and is no longer there. Restore it, or take "
                 "it off the list and start again."
@@ -215,15 +217,16 @@ class RemoteStorage(Storage):
         left = max(found.size - span.offset, 0)
         return Span(span.key, span.offset, left if span.size == WHOLE else min(span.size, left))
 
-    def _name(self, span: Span) -> str:
-        return f"{derive(ascii(span.key), span.offset, self._objects[span.key]):016x}-{span.size}"
+    def _is_listed(self, key: str) -> bool:
+        folder, name = posixpath.split(key)
+        return name in self.listings.get(folder, ())
 
     def _fetch(self, run: list[Span]) -> dict[Span, Any]:
-        start = run[0].offset
+        start, began = run[0].offset, time.perf_counter()
         data = self._get(run[0].key, start, run[-1].offset + run[-1].size - start)
+        self._backlog.record(len(data), time.perf_counter() - began)
         parts = {span: data[span.offset - start :][: span.size] for span in run}
-        for span, part in parts.items():
-            self.cache.write(self._name(span), part)
+        self.cache.write_each({self._cached.name(span): part for span, part in parts.items()})
         return parts
 
     def _get(self, key: str, offset: int, size: int, into: bytes | None = None) -> Any:
@@ -242,6 +245,17 @@ class RemoteStorage(Storage):
         if found != known:
             raise FileChanged.at(self.describe(key))
         return memoryview(data)[offset * is_whole :][:size]
+
+
+def _readable(spans: Iterable[Span | None]) -> list[Span]:
+    return [span for span in spans if span and 0 < span.size <= MAX_RECORD_BYTES]
+
+
+def _at_once(request: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    if len(items) < 2:
+        return list(map(request, items))
+    with ThreadPoolExecutor(CONNECTIONS) as pool:
+        return list(pool.map(request, items))
 
 
 @functools.lru_cache(maxsize=4096)

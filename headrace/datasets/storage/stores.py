@@ -332,10 +332,12 @@ def open_store(url: str) -> tuple[Store, str]:
     return HubDataset(found[1]), found[2].strip("/")
 
 
-def manifest_of(store: Store, path: str) -> Listing:
-    """The files that `pack` has listed in a folder, which then needs no listing by the store."""
+def manifest_of(store: Store, path: str) -> tuple[Listing, Any]:
+    """The files that `pack` has listed in a folder, which then needs no listing by the store; and
+    the bytes of that list."""
     try:
-        names = json.loads(bytes(store.get(f"{path}/{MANIFEST}".lstrip("/"))[0]))["files"]
-        return {MANIFEST: None, **{name: None for name in names if "/" not in name}}
+        data, found = store.get(f"{path}/{MANIFEST}".lstrip("/"))
+        names = json.loads(bytes(data))["files"]
+        return {**{name: None for name in names if "/" not in name}, MANIFEST: found}, data
     except (FileNotFoundError, AccessDenied, ValueError, KeyError, TypeError):
-        return {}
+        return {}, b""

@@ -1,11 +1,12 @@
-/* Reading a chunk's files in one call. Python would drop and retake the GIL several times per
- * file, and each retaking can wait milliseconds for the training thread. */
+/* Reading or writing many files in one call. Python would drop and retake the GIL several times
+ * per file, and each retaking can wait milliseconds for the training thread. */
 #define PY_SSIZE_T_CLEAN
 #include "module.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -106,4 +107,51 @@ PyObject *read_files(PyObject *module, PyObject *args) {
     }
     PyMem_Free(requests);
     return results;
+}
+
+typedef struct {
+    const char *path;
+    Py_buffer contents;
+} Entry;
+
+static int write_open_file(int file, const Py_buffer *contents) {
+    for (Py_ssize_t done = 0; done < contents->len;) {
+        ssize_t put = write(file, (const char *)contents->buf + done, contents->len - done);
+        if (put < 0 && errno != EINTR) return errno;
+        if (put > 0) done += put;
+    }
+    return 0;
+}
+
+static int write_entry(const char *partial, const Entry *entry) {
+    int file;
+    do file = open(partial, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+    while (file < 0 && errno == EINTR);
+    if (file < 0) return errno;
+    int error = write_open_file(file, &entry->contents);
+    if (close(file) && !error) error = errno;
+    return error || !rename(partial, entry->path) ? error : errno;
+}
+
+PyObject *write_files(PyObject *module, PyObject *args) {
+    PyObject *files;
+    const char *partial;
+    if (!PyArg_ParseTuple(args, "O!y", &PyTuple_Type, &files, &partial)) return NULL;
+    Py_ssize_t count = PyTuple_GET_SIZE(files), parsed = 0;
+    Entry *entries = PyMem_Calloc(count + 1, sizeof(Entry));
+    if (!entries) return PyErr_NoMemory();
+    for (Entry *e = entries; parsed < count; parsed++, e++)
+        if (!PyArg_ParseTuple(PyTuple_GET_ITEM(files, parsed), "yy*", &e->path, &e->contents)) break;
+    int error = 0;
+    if (parsed == count) {
+        Py_BEGIN_ALLOW_THREADS
+        for (Py_ssize_t i = 0; i < count && !error; i++) error = write_entry(partial, &entries[i]);
+        Py_END_ALLOW_THREADS
+    }
+    for (Py_ssize_t i = 0; i < parsed; i++) PyBuffer_Release(&entries[i].contents);
+    PyMem_Free(entries);
+    if (parsed < count) return NULL;
+    if (!error) Py_RETURN_NONE;
+    errno = error;
+    return PyErr_SetFromErrno(PyExc_OSError);
 }

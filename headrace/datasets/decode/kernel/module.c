@@ -234,12 +234,12 @@ static PyObject *formats(PyObject *module, PyObject *unused) {
 }
 
 static PyMethodDef methods[] = {
-    {"read", read_files, METH_VARARGS, NULL}, {"measure", measure, METH_VARARGS, NULL},
+    {"read", read_files, METH_VARARGS, NULL}, {"write", write_files, METH_VARARGS, NULL},
     {"render", render, METH_VARARGS, NULL},   {"adjust", adjust, METH_VARARGS, NULL},
     {"look_up", look_up, METH_VARARGS, NULL}, {"tile", tile, METH_VARARGS, NULL},
     {"simd", simd, METH_NOARGS, NULL},        {"augment", augment, METH_VARARGS, NULL},
     {"forget", forget, METH_NOARGS, NULL},    {"formats", formats, METH_NOARGS, NULL},
-    {NULL},
+    {"measure", measure, METH_VARARGS, NULL}, {NULL},
 };
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernel", NULL, -1, methods};

@@ -12,6 +12,7 @@ static inline bool require(bool condition, const char *message) {
 
 extern PyTypeObject ContentsType;
 PyObject *read_files(PyObject *module, PyObject *args);
+PyObject *write_files(PyObject *module, PyObject *args);
 extern PyMethodDef random_methods[];
 
 #endif
