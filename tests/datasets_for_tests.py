@@ -108,3 +108,21 @@ def contents(source):
 
 def expected_contents(split="train", count=12):
     return [(label, jpeg) for _, label, jpeg in samples(split, count)]
+
+
+def write_parquet(folder, **counts):
+    datasets = pytest.importorskip("datasets")
+    features = datasets.Features(
+        img=datasets.Image(), label=datasets.ClassLabel(names=list(CLASSES))
+    )
+    for split, count in counts.items():
+        rows = [
+            {
+                "img": {"bytes": jpeg, "path": f"{key}.jpg"},
+                "label": -1 if split == "test" else label,
+            }
+            for key, label, jpeg in samples(split, count)
+        ]
+        file = write(Path(folder, "data", f"{split}-00000-of-00001.parquet"), b"")
+        datasets.Dataset.from_list(rows, features).to_parquet(file, batch_size=10)
+    return folder

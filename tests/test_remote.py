@@ -1,4 +1,4 @@
-"""URLs and Parquet give the batches of the same files on disk."""
+"""URLs give the batches of the same files on disk."""
 
 import contextlib
 import functools
@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from datasets_for_tests import CLASSES, samples, write, write_folder, write_shards
+from datasets_for_tests import CLASSES, samples, write, write_folder, write_parquet, write_shards
 from runs_for_tests import (
     HEADRACE,
     assert_same_run,
@@ -40,27 +40,8 @@ from headrace.datasets.storage import (
 )
 from headrace.datasets.storage.disk_cache import DiskCache
 from headrace.datasets.storage.prefetching import Backlog, Fetcher, Fetching
-from headrace.errors import CorruptImage
 
 pytest.importorskip("obstore")
-
-
-def write_parquet(folder, **counts):
-    datasets = pytest.importorskip("datasets")
-    features = datasets.Features(
-        img=datasets.Image(), label=datasets.ClassLabel(names=list(CLASSES))
-    )
-    for split, count in counts.items():
-        rows = [
-            {
-                "img": {"bytes": jpeg, "path": f"{key}.jpg"},
-                "label": -1 if split == "test" else label,
-            }
-            for key, label, jpeg in samples(split, count)
-        ]
-        file = write(Path(folder, "data", f"{split}-00000-of-00001.parquet"), b"")
-        datasets.Dataset.from_list(rows, features).to_parquet(file, batch_size=10)
-    return folder
 
 
 @pytest.fixture(scope="module")
@@ -124,35 +105,6 @@ def assert_same_batches(found, expected, **options):
     torch.testing.assert_close(
         epoch_of(found, workers=2, **options), epoch_of(expected, **options), atol=0, rtol=0
     )
-
-
-def test_parquet_gives_the_folders_batches_whatever_the_cache_holds(formats, photos):
-    for settings in ({"cache_size": 1}, {}, {}):
-        source = open_dataset(formats / "parquet", **settings)
-        assert_same_batches(source, open_dataset(photos))
-    assert source.classes == list(CLASSES) and list(
-        headrace.check(formats / "parquet")["splits"]
-    ) == ["train", "validation"]
-
-
-@pytest.mark.parametrize("kind", ["binary", "large_binary"])
-@pytest.mark.parametrize("in_struct", [False, True])
-def test_parquet_rows_keep_their_bytes_among_rows_that_have_none(tmp_path, kind, in_struct):
-    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
-    a, b, c, d = (jpeg for _, _, jpeg in samples("train", 4))
-    images = [a, None, b, None, None, None, c, b"", d]
-    cells, cell_type = images, getattr(arrow, kind)()
-    if in_struct:
-        cells = [None if row == 1 else {"bytes": image} for row, image in enumerate(images)]
-        cell_type = arrow.struct([("path", arrow.string()), ("bytes", cell_type)])
-    table = arrow.table({"image": arrow.array(cells, cell_type), "label": [0, 1, 2] * 3})
-    parquet.write_table(table, tmp_path / "train.parquet", row_group_size=3)
-    for settings in ({"cache_size": 1}, {}, {}):
-        source = open_dataset(tmp_path / "train.parquet", **settings)
-        for _ in range(2):
-            found = source.read(np.arange(9)[::-1])[::-1]
-            found = [None if isinstance(each, CorruptImage) else bytes(each) for each in found]
-            assert found == [image or None for image in images]
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -1,8 +1,4 @@
-"""Hugging Face's Parquet files: a struct of `bytes` and `path` for each image, and a label.
-
-A row group can only be decoded whole. So each is decoded once, into the disk cache, from where
-its images are read like any others.
-"""
+"""Hugging Face's Parquet files: a struct of `bytes` and `path` for each image, and a label."""
 
 from __future__ import annotations
 
@@ -10,11 +6,9 @@ import collections
 import functools
 import itertools
 import logging
-import os
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -22,37 +16,24 @@ from headrace.config.sections.data import DataSpec
 from headrace.datasets.order import derive
 from headrace.datasets.sources import tree
 from headrace.datasets.sources.base import Source, Splits
+from headrace.datasets.sources.formats.parquet_pages import plain_chunks
 from headrace.datasets.sources.formats.parquet_schema import (
     Columns,
     columns_of,
-    contents_of,
     open_parquet,
-    read_images,
     read_labels,
 )
+from headrace.datasets.sources.formats.parquet_source import ParquetSource, RowGroup, index_of
 from headrace.datasets.sources.formats.shard_files import check_numbering
 from headrace.datasets.sources.splits import UNLABELLED, split_in, visible
-from headrace.datasets.storage import FileChanged, Location
+from headrace.datasets.storage import Location
 from headrace.datasets.storage.disk_cache import DiskCache
-from headrace.errors import CorruptImage, DatasetError, some_of
+from headrace.errors import DatasetError, some_of
 
 log = logging.getLogger(__name__)
 
 MOST_FOLDERS, DEPTH = 64, 2
-MEMORY_BYTES = 1 << 30
-"""For row groups that the disk cache has no room for."""
 THREADS = 16
-
-
-class RowGroup(NamedTuple):
-    file: Location
-    version: int
-    number: int
-    rows: int
-
-    @property
-    def name(self) -> str:
-        return f"{derive(ascii(str(self.file)), self.version, self.number):016x}"
 
 
 def find(root: Location, spec: DataSpec) -> Splits:
@@ -108,7 +89,8 @@ class _Parquet:
     def open(self, split: str) -> Source:
         columns, groups, labels, members = self._contents(split)
         cache = DiskCache(f"{self._root} {columns.image}", self._spec.cache_size)
-        source = ParquetSource(self._root, groups, columns.image, cache)
+        index = index_of(self._root, split, groups, columns.image)
+        source = ParquetSource(self._root, groups, columns.image, cache, index)
         if split == "test" and self.is_unlabelled(split):
             source.classes, source.labels = [""], np.zeros(len(labels), np.int32)
             return source
@@ -170,8 +152,11 @@ class _Parquet:
             with open_parquet(file) as table:
                 columns, about = columns_of(table.schema_arrow, self._spec, file), table.metadata
                 counts = [about.row_group(n).num_rows for n in range(about.num_row_groups)]
+                plain = plain_chunks(table, columns.image) if file.local else {}
                 groups = [
-                    RowGroup(file, stat.version, n, rows) for n, rows in enumerate(counts) if rows
+                    RowGroup(file, stat.version, number, rows, plain.get(number))
+                    for number, rows in enumerate(counts)
+                    if rows
                 ]
                 return (columns, groups, *read_labels(table, columns))
 
@@ -185,94 +170,3 @@ class _Parquet:
                 )
         groups, labels, members = (list(itertools.chain(*parts)) for parts in [*zip(*found)][1:])
         return found[0][0], groups, labels, members if found[0][0].group else None
-
-
-class ParquetSource(Source):
-    format = "parquet"
-
-    def __init__(
-        self, root: Location, groups: Sequence[RowGroup], column: str, cache: DiskCache
-    ) -> None:
-        self.path, self._groups, self._column, self._cache = str(root), groups, column, cache
-        self._starts = self.block_starts = np.cumsum([0, *(group.rows for group in groups)])[:-1]
-        self._forget()
-
-    def _forget(self) -> None:
-        self._ends: dict[int, np.ndarray] = {}
-        self._held: collections.OrderedDict[int, Any] = collections.OrderedDict()
-        self._locks, self._process = [threading.Lock() for _ in self._groups], os.getpid()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_ends": None, "_held": None, "_locks": None, "_process": None}
-
-    def name(self, index: int) -> str:
-        group = int(self._starts.searchsorted(index, "right")) - 1
-        file = self._groups[group].file
-        first = next(start for start, each in zip(self._starts, self._groups) if each.file == file)
-        return f"{file}, row {index - first}"
-
-    def id(self, index: int) -> str:
-        return str(index)
-
-    def read(self, indices: np.ndarray) -> list[Any]:
-        if self._process != os.getpid():
-            self._forget()
-        numbers = self._starts.searchsorted(indices, "right") - 1
-        places = list(zip(numbers.tolist(), (indices - self._starts[numbers]).tolist()))
-        cached = self._cached(places)
-        found = [cached[place] if place in cached else self._image(*place) for place in places]
-        return [each if len(each) else CorruptImage("its row holds no bytes") for each in found]
-
-    def _cached(self, places: Sequence[tuple[int, int]]) -> dict[tuple[int, int], Any]:
-        """By (row group, row). A cached row group is the end of each image, and then the images."""
-        parts = {}
-        for number, row in places:
-            if number in self._ends:
-                start, end = self._ends[number][row : row + 2].tolist()
-                parts[number, row] = self._groups[number].name, start, end - start
-        images = self._cache.read(list(parts.values()))
-        return {place: image for place, image in zip(parts, images) if image is not None}
-
-    def _image(self, number: int, row: int) -> Any:
-        group = self._groups[number]
-        with self._locks[number]:
-            images = self._held.get(number)
-            if images is None and number not in self._ends:
-                (header,) = self._cache.read([(group.name, 0, 8 * group.rows + 8)])
-                self._ends.update({} if header is None else {number: np.frombuffer(header, "<i8")})
-            if images is None:
-                if cached := self._cached([(number, row)]):
-                    return cached[number, row]
-                images = self._decode(number)
-            return memoryview(images[row].as_py() or b"")
-
-    def _decode(self, number: int) -> Any:
-        """The row group's images, as an Arrow column."""
-        group = self._groups[number]
-        with open_parquet(group.file) as table:
-            images = read_images(table, group.number, self._column)
-        now = group.file.stat()
-        if not now or now.version != group.version:
-            raise FileChanged.at(group.file)
-        sizes, buffers = contents_of(images)
-        ends = np.cumsum([8 * len(sizes) + 8, *sizes], dtype="<i8")
-        if self._cache.write(group.name, ends.tobytes(), *buffers):
-            self._ends[number] = ends
-            return images
-        self._held[number] = images
-        while len(self._held) > 1 and self._held_bytes() > MEMORY_BYTES:
-            self._held.popitem(last=False)
-            if not self.shuffle_window:
-                _warn_of_rereading(self.path)
-        return images
-
-    def _held_bytes(self) -> int:
-        return sum(images.nbytes for images in list(self._held.values()))
-
-
-@functools.lru_cache(maxsize=None)
-def _warn_of_rereading(path: str) -> None:
-    log.warning(
-        f"{path} does not fit in the cache, so a full shuffle reads its row groups many times. "
-        "Raise cache_size, or set shuffle_window to a few thousand."
-    )

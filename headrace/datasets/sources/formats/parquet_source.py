@@ -1,0 +1,190 @@
+"""Reading single rows of Parquet files.
+
+Local images that are stored uncompressed are read where they lie. Any other row group can only be
+decoded whole. So it is decoded once, into the disk cache, from where its images are read.
+"""
+
+from __future__ import annotations
+
+import collections
+import errno
+import functools
+import itertools
+import logging
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from headrace.config.launch import cores_per_process, detect_launch
+from headrace.datasets.order import derive
+from headrace.datasets.parallel import in_processes, progress
+from headrace.datasets.sources.base import Source
+from headrace.datasets.sources.files import as_stored
+from headrace.datasets.sources.formats.parquet_pages import PlainChunk, values_in
+from headrace.datasets.sources.formats.parquet_schema import contents_of, open_parquet, read_images
+from headrace.datasets.sources.index import Build, Index, Rows, cached_index
+from headrace.datasets.storage import LOCAL, FileChanged, Location, Span
+from headrace.datasets.storage.disk_cache import DiskCache
+from headrace.errors import CorruptImage, DatasetError, first_line
+
+log = logging.getLogger(__name__)
+
+MEMORY_BYTES = 1 << 30
+"""For row groups that the disk cache has no room for."""
+ENCODED = (0, 0)
+"""In the index, the offset and the size of a row that cannot be read in place."""
+
+
+class RowGroup(NamedTuple):
+    file: Location
+    version: int
+    number: int
+    rows: int
+    plain: PlainChunk | None
+
+    @property
+    def name(self) -> str:
+        return f"{derive(ascii(str(self.file)), self.version, self.number):016x}"
+
+
+def index_of(root: Location, split: str, groups: Sequence[RowGroup], column: str) -> Index | None:
+    """Where each row's image lies in its file, unless none can be read in place."""
+    if not any(group.plain for group in groups):
+        return None
+    files = [list(own) for _, own in itertools.groupby(groups, lambda group: group.file)]
+
+    def scan(build: Build) -> Iterator[Rows]:
+        found = in_processes(_scan, files, cores_per_process() * detect_launch().local_size)
+        yield from progress(found, len(files), f"Indexing {split}", "file")
+
+    inputs = [column, [(own[0].file.key, own[0].version) for own in files]]
+    return cached_index(root, inputs, scan, f"parquet {split}")
+
+
+def _scan(groups: Sequence[RowGroup]) -> Rows:
+    places = []
+    with groups[0].file.open() as file:
+        for group in groups:
+            found = values_in(file, group.plain, group.rows) if group.plain else None
+            places += found or [ENCODED] * group.rows
+    return Rows(offsets=[offset for offset, _ in places], sizes=[size for _, size in places])
+
+
+class ParquetSource(Source):
+    format = "parquet"
+
+    def __init__(
+        self,
+        root: Location,
+        groups: Sequence[RowGroup],
+        column: str,
+        cache: DiskCache,
+        index: Index | None,
+    ) -> None:
+        self.path, self._groups, self._column, self._cache = str(root), groups, column, cache
+        self._index = index
+        self._starts = self.block_starts = np.cumsum([0, *(group.rows for group in groups)])[:-1]
+        self._forget()
+
+    def _forget(self) -> None:
+        self._ends: dict[int, np.ndarray] = {}
+        self._held: collections.OrderedDict[int, Any] = collections.OrderedDict()
+        self._locks, self._process = [threading.Lock() for _ in self._groups], os.getpid()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_ends": None, "_held": None, "_locks": None, "_process": None}
+
+    def name(self, index: int) -> str:
+        group = int(self._starts.searchsorted(index, "right")) - 1
+        file = self._groups[group].file
+        first = next(start for start, each in zip(self._starts, self._groups) if each.file == file)
+        return f"{file}, row {index - first}"
+
+    def id(self, index: int) -> str:
+        return str(index)
+
+    def read(self, indices: np.ndarray) -> list[Any]:
+        if self._process != os.getpid():
+            self._forget()
+        numbers = self._starts.searchsorted(indices, "right") - 1
+        places = list(zip(numbers.tolist(), (indices - self._starts[numbers]).tolist()))
+        at_hand = self._in_place(places, indices)
+        at_hand.update(self._cached([place for place in places if place not in at_hand]))
+        found = [at_hand[place] if place in at_hand else self._image(*place) for place in places]
+        return [each or CorruptImage("its row holds no bytes") for each in found]
+
+    def _in_place(
+        self, places: Sequence[tuple[int, int]], indices: np.ndarray
+    ) -> dict[tuple[int, int], Any]:
+        if self._index is None:
+            return {}
+        offsets, sizes = self._index.offsets[indices].tolist(), self._index.sizes[indices].tolist()
+        spans = {}
+        for place, offset, size in zip(places, offsets, sizes):
+            if (offset, size) != ENCODED:
+                group = self._groups[place[0]]
+                spans[place] = Span(group.file.key, offset, size, group.version)
+        found = LOCAL.read(list(spans.values()))
+        for span, each in zip(spans.values(), found):
+            if isinstance(each, OSError) and each.errno != errno.EFBIG:
+                raise DatasetError(
+                    f"Cannot read {span.key}: {first_line(each)}. Restore it, and start again."
+                )
+        return dict(zip(spans, as_stored(found)))
+
+    def _cached(self, places: Sequence[tuple[int, int]]) -> dict[tuple[int, int], Any]:
+        """By (row group, row). A cached row group is the end of each image, and then the images."""
+        parts = {}
+        for number, row in places:
+            if number in self._ends:
+                start, end = self._ends[number][row : row + 2].tolist()
+                parts[number, row] = self._groups[number].name, start, end - start
+        images = self._cache.read(list(parts.values()))
+        return {place: image for place, image in zip(parts, images) if image is not None}
+
+    def _image(self, number: int, row: int) -> Any:
+        group = self._groups[number]
+        with self._locks[number]:
+            images = self._held.get(number)
+            if images is None and number not in self._ends:
+                (header,) = self._cache.read([(group.name, 0, 8 * group.rows + 8)])
+                self._ends.update({} if header is None else {number: np.frombuffer(header, "<i8")})
+            if images is None:
+                if cached := self._cached([(number, row)]):
+                    return cached[number, row]
+                images = self._decode(number)
+            return memoryview(images[row].as_py() or b"")
+
+    def _decode(self, number: int) -> Any:
+        """The row group's images, as an Arrow column."""
+        group = self._groups[number]
+        with open_parquet(group.file) as table:
+            images = read_images(table, group.number, self._column)
+        now = group.file.stat()
+        if not now or now.version != group.version:
+            raise FileChanged.at(group.file)
+        sizes, buffers = contents_of(images)
+        ends = np.cumsum([8 * len(sizes) + 8, *sizes], dtype="<i8")
+        if self._cache.write(group.name, ends.tobytes(), *buffers):
+            self._ends[number] = ends
+            return images
+        self._held[number] = images
+        while len(self._held) > 1 and self._held_bytes() > MEMORY_BYTES:
+            self._held.popitem(last=False)
+            if not self.shuffle_window:
+                _warn_of_rereading(self.path)
+        return images
+
+    def _held_bytes(self) -> int:
+        return sum(images.nbytes for images in list(self._held.values()))
+
+
+@functools.lru_cache(maxsize=None)
+def _warn_of_rereading(path: str) -> None:
+    log.warning(
+        f"{path} does not fit in the cache, so a full shuffle reads its row groups many times. "
+        "Raise cache_size, or set shuffle_window to a few thousand."
+    )
