@@ -19,22 +19,24 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, List, Tuple
+from typing import Any, Dict, List, Tuple
 
 import remote_contenders
-from comparison import copy_photos, find_photos, in_turn, link_photos
+from comparison import copy_photos, find_photos, in_turn
 from contenders import BATCH
 
 import headrace
+from headrace.datasets.decode import native
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import servers_for_tests as servers
 
-DELAY, CONSUMER_RATE, WORKERS, WINDOW, ROUNDS = 0.03, 500, 2, 1000, 7
+DELAY, CONSUMER_RATE, WORKERS, WINDOW, ROUNDS = 0.03, 500, 2, 1000, 5
 Figure = Tuple[str, List[str]]
+Measures = Dict[str, float]
 
 
 def delaying_proxy(port: int, target: int, sent: Any) -> None:
@@ -57,16 +59,15 @@ def delaying_proxy(port: int, target: int, sent: Any) -> None:
     asyncio.run(serve())
 
 
-def epoch(
-    path: object, number: int = 0, rate: float | None = None, **settings: Any
-) -> dict[str, float]:
-    began, computed = time.perf_counter(), time.process_time()
+def epoch(path: object, number: int = 0, rate: float | None = None, **settings: Any) -> Measures:
+    began, before = time.perf_counter(), os.times()
     pipeline = headrace.get_preprocessing_pipeline(True, eightbit=True)
     loader = headrace.Loader(
         headrace.open_dataset(str(path), **settings), pipeline, BATCH, True, workers=WORKERS
     )
     loader.set_epoch(number)
-    waits, asked, count = [], began, 0
+    waits, count = [], 0
+    opened = asked = time.perf_counter()
     for _, labels in loader:
         count += len(labels)
         waits.append(time.perf_counter() - asked)
@@ -75,38 +76,33 @@ def epoch(
     for thread in threading.enumerate():  # the last blocks count, and must not meet the next run
         if thread.name.startswith("headrace-download"):
             thread.join()
-    seconds = asked - began - waits[0]
+    after = os.times()
     return {
-        "first": waits[0],
-        "waiting": sum(waits[1:]) / seconds,
+        "first": opened - began + waits[0],
+        "waiting": sum(waits[1:]) / (asked - opened - waits[0]),
         "rate": count / (asked - began),
-        "cpu": time.process_time() - computed,
+        "rate once open": count / (asked - opened),
+        "cpu": after.user - before.user + after.system - before.system,
+        "user": after.user - before.user,
     }
 
 
-def later_epochs(ours: object, theirs: object) -> dict[str, list[float]]:
-    def rates(path: object) -> Callable[[], float]:
-        numbers = itertools.count(1)
-        return lambda: epoch(path, next(numbers))["rate"]
-
-    return in_turn({"ours": rates(ours), "theirs": rates(theirs)}, ROUNDS)
+def use_cache(folder: Path) -> None:
+    os.environ["HEADRACE_CACHE"] = str(folder)
+    os.sync()
 
 
-def share(ours: list[float], theirs: list[float]) -> str:
-    ratios = [a / b for a, b in zip(ours, theirs)]
-    return f"{statistics.median(ratios):.0%} ({min(ratios):.0%} to {max(ratios):.0%})"
+def start_afresh(cache: Path) -> None:
+    """As before a first epoch: with no index, no cached bytes and no seek points."""
+    shutil.rmtree(cache, ignore_errors=True)
+    native.kernel().forget()
+    use_cache(cache)
 
 
-def write_parquet(folder: Path, file: Path) -> None:
-    import datasets
-
-    files = sorted(folder.glob("*/*"))
-    columns = {
-        "image": [{"bytes": f.read_bytes(), "path": f.name} for f in files],
-        "label": [int(f.parent.name) for f in files],
-    }
-    features = datasets.Features(image=datasets.Image(), label=datasets.ClassLabel(10))
-    datasets.Dataset.from_dict(columns, features).to_parquet(file, batch_size=100)
+def spread(values: Iterable[float], form: str) -> str:
+    values = list(values)
+    middle, low, high = (form.format(f(values)) for f in (statistics.median, min, max))
+    return f"{middle} ({low} to {high})"
 
 
 def from_s3(files: Path, work: Path, endpoint: str, sent: Any, peers: bool) -> Iterator[Figure]:
@@ -117,54 +113,92 @@ def from_s3(files: Path, work: Path, endpoint: str, sent: Any, peers: bool) -> I
         os.sync()
         return url
 
-    def first_epoch(**settings: Any) -> dict[str, float]:
-        shutil.rmtree(os.environ["HEADRACE_CACHE"])
+    def first_epoch(**settings: Any) -> Measures:
+        start_afresh(work / "remote-cache")
         sent.value = 0
-        return epoch(url, **settings)
+        return {**epoch(url, **settings), "bytes": sent.value / size}
+
+    def one_round(number: int, window: int | None) -> dict[str, Measures]:
+        found = {"paced": first_epoch(rate=CONSUMER_RATE, shuffle_window=window)}
+        use_cache(work / "cache")
+        native.kernel().forget()
+        found["local first"] = epoch(packed, shuffle_window=window)
+        found["first"] = first_epoch(shuffle_window=window)
+        later = [("cached", url, "remote-cache"), ("local", packed, "cache")]
+        for name, path, cache in later[:: -1 if number % 2 else 1]:
+            use_cache(work / cache)
+            found[name] = epoch(path, number + 1, shuffle_window=window)
+        return found
+
+    def figure(run: str, measure: str, form: str, over: float = 1) -> list[str]:
+        return [spread((each[run][measure] / over for each in own), form) for own in rounds]
+
+    def ratio(run: str, other: str, measure: str, form: str) -> list[str]:
+        return [spread((e[run][measure] / e[other][measure] for e in own), form) for own in rounds]
 
     packed = work / "packed"
     size, url = headrace.pack(files, packed)["bytes"], upload(packed)
     epoch(packed)
-    paced, first, fetched = [], [], []
-    for window in (None, WINDOW):
-        paced.append(first_epoch(rate=CONSUMER_RATE, shuffle_window=window))
-        first.append(first_epoch(shuffle_window=window))
-        fetched.append(sent.value / size)
-    yield "From opening to the first batch", [f"{each['first']:.1f} s" for each in paced]
-    yield "A consumer of 500 images/s waits", [f"{each['waiting']:.1%}" for each in paced]
-    yield "The first epoch's images/s", [f"{each['rate']:,.0f}" for each in first]
-    yield "Its bytes, over the set's", [f"{each:.2f}×" for each in fetched]
-    os.sync()
-    headrace.open_dataset(packed)
-    cpu = statistics.mean(epoch(packed, n)["cpu"] for n in (1, 2))
-    yield "Its CPU time, over local files'", [f"{each['cpu'] / cpu:.2f}×" for each in first]
-    yield "A cached epoch's speed, over local files'", [share(**later_epochs(url, packed))]
+    rounds = [*zip(*([one_round(n, w) for w in (None, WINDOW)] for n in range(ROUNDS)))]
+    yield "From opening to the first batch", figure("paced", "first", "{:.1f} s")
+    yield "A consumer of 500 images/s waits", figure("paced", "waiting", "{:.1%}")
+    yield "The first epoch's images/s", figure("first", "rate", "{:,.0f}")
+    yield "Its bytes, over the set's", figure("first", "bytes", "{:.2f}×")
+    yield "Its CPU time, over local files'", ratio("first", "local first", "cpu", "{:.2f}×")
+    yield "The same, in user space alone", ratio("first", "local first", "user", "{:.2f}×")
+    yield (
+        "A cached epoch's speed, over local files'",
+        ratio("cached", "local", "rate once open", "{:.0%}"),
+    )
+    yield "The same, with opening the dataset", ratio("cached", "local", "rate", "{:.0%}")
     for prepare in (remote_contenders.litdata, remote_contenders.webdataset) * peers:
         name = prepare.__name__
         theirs = prepare(sorted(files.glob("*/*")), work / name, upload, WORKERS)
+        yield f"The first epoch's speed, over {name}'s", figure("first", "rate", "{:.2f}×", theirs)
+    tenths = [first_epoch(cache_size=size // 10, shuffle_window=w) for w in (None, WINDOW)]
+    yield "An epoch's bytes, with a cache of a tenth", [f"{e['bytes']:.2f}×" for e in tenths]
+
+
+def write_parquet(folder: Path, plain: Path, compressed: Path) -> None:
+    """As `datasets` writes it, and again with pyarrow's defaults: Snappy and a dictionary."""
+    import datasets
+    from pyarrow import parquet
+
+    files = sorted(folder.glob("*/*"))
+    columns = {
+        "image": [{"bytes": f.read_bytes(), "path": f.name} for f in files],
+        "label": [int(f.parent.name) for f in files],
+    }
+    features = datasets.Features(image=datasets.Image(), label=datasets.ClassLabel(10))
+    datasets.Dataset.from_dict(columns, features).to_parquet(plain, batch_size=100)
+    parquet.write_table(parquet.read_table(plain), compressed, row_group_size=100)
+
+
+def from_parquet(files: Path, work: Path) -> Iterator[Figure]:
+    def rate(path: Path, is_first: bool) -> float:
+        (start_afresh if is_first else use_cache)(work / f"cache-{path.name}")
+        return epoch(path, 0 if is_first else next(numbers))["rate"]
+
+    paths, numbers = [work / "plain.parquet", work / "snappy.parquet"], itertools.count(1)
+    write_parquet(files, *paths)
+    epoch(files)
+    theirs = statistics.median(remote_contenders.datasets(paths[0], WORKERS) for _ in range(3))
+    for name, is_first in (("The first epoch", True), ("A later epoch", False)):
+        sides = {path.name: partial(rate, path, is_first) for path in (*paths, files)}
+        *ours, folders = in_turn(sides, 2 * ROUNDS).values()
+        shares = [spread((a / b for a, b in zip(own, folders)), "{:.0%}") for own in ours]
+        yield f"{name}'s speed, over folders'", shares
         yield (
-            f"The first epoch's speed, over {name}'s",
-            [f"{e['rate'] / theirs:.2f}×" for e in first],
+            "The same, over that of `datasets`",
+            [spread((each / theirs for each in own), "{:.1f}×") for own in ours],
         )
-    first_epoch(cache_size=size // 10)
-    yield "An epoch's bytes, with a cache of a tenth", [f"{sent.value / size:.2f}×"]
 
 
-def from_parquet(files: Path, file: Path) -> Iterator[Figure]:
-    def first_epoch(path: Path) -> float:
-        shutil.rmtree(os.environ["HEADRACE_CACHE"], ignore_errors=True)
-        os.sync()
-        return epoch(path)["rate"]
-
-    write_parquet(files, file)
-    paths = {"ours": file, "theirs": files}
-    first = in_turn({side: partial(first_epoch, path) for side, path in paths.items()}, ROUNDS)
-    epoch(file)
-    later = later_epochs(**paths)
-    theirs = remote_contenders.datasets(file, WORKERS)
-    for name, rates in (("the first epoch", first), ("later ones", later)):
-        ratios = f"{share(**rates)}, {statistics.median(rates['ours']) / theirs:.1f}×"
-        yield f"Local Parquet's speed over folders' and `datasets`', in {name}", [ratios]
+def print_table(columns: list[str], figures: Iterator[Figure]) -> None:
+    print(f"| Measure | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
+    for measure, results in figures:
+        print(f"| {measure} | {' | '.join(results)} |", flush=True)
+    print()
 
 
 def main() -> None:
@@ -186,14 +220,12 @@ def main() -> None:
             AWS_DEFAULT_REGION="us-east-1",
             HEADRACE_CACHE=f"{name}/cache",
         )
-        files = link_photos(photos, work / "files", arguments.images)
+        files = copy_photos(photos, work / "files", arguments.images)
         figures = from_s3(files, work, endpoint, sent, not arguments.alone)
+        print_table(["Full shuffle", f"`shuffle_window: {WINDOW}`"], figures)
         if not arguments.alone:
             few = copy_photos(photos, work / "few", arguments.images // 4)
-            figures = itertools.chain(figures, from_parquet(few, work / "train.parquet"))
-        print(f"| Measure | Full shuffle | `shuffle_window: {WINDOW}` |\n|---|--:|--:|")
-        for measure, results in figures:
-            print(f"| {measure} | {' | '.join(results)} |", flush=True)
+            print_table(["Uncompressed", "Snappy"], from_parquet(few, work))
 
 
 if __name__ == "__main__":
