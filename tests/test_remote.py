@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import io
 import json
+import os
 import pickle
 import shutil
 import threading
@@ -33,6 +35,7 @@ from headrace.datasets.storage import (
     Prefetch,
     Span,
     cached_spans,
+    clients,
     downloading,
     prefetching,
     remote,
@@ -395,7 +398,7 @@ def test_an_object_that_changes_is_an_error_and_never_a_corrupt_image(s3, endpoi
 
 
 def test_each_fault_has_its_own_message(s3, monkeypatch):
-    monkeypatch.setitem(stores.RETRIES, "max_retries", 1)
+    monkeypatch.setitem(clients.RETRIES, "max_retries", 1)
     for url, cause in (
         ("s3://absent/x", "no bucket"),
         ("s3://data/x", "does not exist"),
@@ -411,6 +414,57 @@ def test_each_fault_has_its_own_message(s3, monkeypatch):
         monkeypatch.setenv(name, value)
         with pytest.raises(HeadraceError, match=cause):
             open_dataset("s3://data/sets/folder")
+
+
+class Container(Quiet):
+    """Ranges of files, and no listing."""
+
+    def send_head(self):
+        file = Path(self.translate_path(self.path))
+        if not file.is_file():
+            return self.send_error(404)
+        data = file.read_bytes()
+        first, last = map(int, self.headers.get("Range", f"bytes=0-{len(data) - 1}")[6:].split("-"))
+        self.send_response(206 if "Range" in self.headers else 200)
+        self.send_header("Content-Range", f"bytes {first}-{last}/{len(data)}")
+        self.send_header("Content-Length", last + 1 - first)
+        self.send_header("ETag", '"1"')
+        self.send_header("Last-Modified", self.date_time_string(0))
+        self.end_headers()
+        return io.BytesIO(data[first : last + 1])
+
+
+@pytest.fixture
+def other_clouds(formats, monkeypatch):
+    """One server on loopback is their endpoint, and the metadata service that has no token."""
+    for name in [name for name in os.environ if name.startswith(("GOOGLE_", "AZURE_"))]:
+        monkeypatch.delenv(name)
+    with serving(functools.partial(Container, directory=formats)) as server:
+        for name in ("GOOGLE_BASE_URL", "AZURE_STORAGE_ENDPOINT", "IDENTITY_ENDPOINT"):
+            monkeypatch.setenv(name, server.url)
+        for name in ("GCE_METADATA_HOST", "GCE_METADATA_IP"):
+            monkeypatch.setenv(name, f"127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("HOME", os.getcwd())
+        monkeypatch.setenv("AZURE_STORAGE_ACCOUNT_NAME", "testing")
+        yield
+
+
+@pytest.mark.parametrize(("scheme", "cloud"), [("gs", "GOOGLE"), ("az", "AZURE")])
+def test_other_clouds_ask_for_credentials_and_take_an_http_endpoint(
+    other_clouds, formats, monkeypatch, scheme, cloud
+):
+    url = f"{scheme}://packed-webdataset"
+    with pytest.raises(HeadraceError, match=f"no usable credentials.*{cloud}_SKIP_SIGNATURE=true"):
+        open_dataset(url)
+    monkeypatch.setenv(f"{cloud}_SKIP_SIGNATURE", "true")
+    assert_same_batches(open_dataset(url), open_dataset(formats / "packed-webdataset"))
+
+
+def test_a_key_that_is_given_in_place_of_its_file_is_not_shown(other_clouds, monkeypatch):
+    monkeypatch.setenv("GOOGLE_SERVICE_ACCOUNT", '{"private_key": "hunter2",\n"type": "x"}')
+    with pytest.raises(HeadraceError, match=r"no usable.*\$GOOGLE_SERVICE_ACCOUNT") as raised:
+        open_dataset("gs://packed-webdataset")
+    assert "hunter2" not in str(raised.value)
 
 
 def test_a_signed_urls_query_is_sent_and_never_kept(cli, formats):

@@ -30,13 +30,13 @@ from headrace.datasets.storage.base import (
     os_error,
 )
 from headrace.datasets.storage.cached_spans import CachedSpans
+from headrace.datasets.storage.clients import AccessDenied
 from headrace.datasets.storage.disk_cache import DiskCache
 from headrace.datasets.storage.downloading import Download
 from headrace.datasets.storage.prefetching import CONNECTIONS, Backlog, Fetcher, Fetching, merged
 from headrace.datasets.storage.stores import (
     FOLDER,
     MANIFEST,
-    AccessDenied,
     Listing,
     Object,
     Store,

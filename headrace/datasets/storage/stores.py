@@ -1,9 +1,8 @@
-"""Opening an object store or a web server through obstore, and saying why that failed."""
+"""Requests to an object store or a web server, and saying why one failed."""
 
 from __future__ import annotations
 
 import contextlib
-import datetime
 import html.parser
 import json
 import os
@@ -13,21 +12,17 @@ from typing import Any, Dict, NamedTuple, Optional
 from urllib.parse import quote, unquote, urlsplit
 
 from headrace.datasets.storage.base import StorageError
+from headrace.datasets.storage.clients import (
+    AccessDenied,
+    bucket_client,
+    no_credentials,
+    obstore,
+    web_client,
+)
 from headrace.datasets.storage.relay import fork_safe
 from headrace.errors import DatasetError
-from headrace.extras import import_extra
 from headrace.urls import without_secrets
 
-RETRIES = {
-    "max_retries": 8,
-    "retry_timeout": datetime.timedelta(seconds=120),
-    "backoff": {
-        "init_backoff": datetime.timedelta(milliseconds=50),
-        "max_backoff": datetime.timedelta(seconds=4),
-        "base": 2,
-    },
-}
-PATIENCE = {"timeout": "1h", "read_timeout": "60s"}
 STREAMED_BYTES = 1 << 19
 MANIFEST = "metadata.json"
 
@@ -45,10 +40,6 @@ class Object(NamedTuple):
 Listing = Dict[str, Optional[Object]]
 """By name: FOLDER, a file's Object, or None for a file that has yet to be asked about."""
 FOLDER = Object(-1, "")
-
-
-def obstore() -> Any:
-    return import_extra("obstore", "remote", "Reading a URL")
 
 
 class Store:
@@ -120,6 +111,8 @@ class Store:
             yield
         except (obstore().exceptions.BaseError, FileNotFoundError, PermissionError) as error:
             text, place = str(error), f"{self.name}/{path}"
+            if "Error performing token request" in text:
+                raise no_credentials(self.name, "no access token could be had") from None
             if re.search("NoSuchBucket|ContainerNotFound|bucket does not exist", text):
                 raise StorageError(f"There is no bucket {self.name}. Check its name.") from None
             if isinstance(error, FileNotFoundError):
@@ -146,49 +139,11 @@ class Store:
             ) from None
 
     def _connect(self) -> Any:
-        stores, options = obstore().store, {"retry_config": RETRIES, "client_options": PATIENCE}
-        if self.top.startswith("s3"):
-            return stores.S3Store.from_url(self.top, **{**options, **_s3_options()})
-        return stores.from_url(self.top, **options)
-
-
-class AccessDenied(StorageError):
-    pass
+        return bucket_client(self.top)
 
 
 class NoRanges(StorageError):
     pass
-
-
-def _s3_options() -> dict[str, Any]:
-    """obstore reads keys from the environment. Profiles, SSO and roles take boto3."""
-    endpoint = next(
-        filter(
-            None, map(os.environ.get, ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"))
-        ),
-        None,
-    )
-    options: dict[str, Any] = {}
-    if "AWS_ACCESS_KEY_ID" not in os.environ:
-        boto3 = import_extra("boto3", "remote", "Finding S3 credentials")
-        from botocore.exceptions import BotoCoreError
-        from obstore.auth.boto3 import Boto3CredentialProvider
-
-        try:
-            session = boto3.Session()
-            is_known = session.get_credentials() is not None
-        except BotoCoreError as error:
-            raise AccessDenied(
-                f"Cannot find the S3 credentials: {error}. Check AWS_PROFILE."
-            ) from None
-        options = (
-            {"credential_provider": Boto3CredentialProvider(session)}
-            if is_known
-            else {"skip_signature": True}
-        )
-    if endpoint:
-        options.update(endpoint=endpoint, client_options={**PATIENCE, "allow_http": True})
-    return options
 
 
 class WebServer(Store):
@@ -234,10 +189,7 @@ class WebServer(Store):
             )
 
     def _connect(self) -> Any:
-        options = {**PATIENCE, "allow_http": True}
-        return obstore().store.HTTPStore.from_url(
-            self.top, client_options=options, retry_config=RETRIES
-        )
+        return web_client(self.top)
 
 
 class _Links(html.parser.HTMLParser):
@@ -293,9 +245,8 @@ class HubDataset(WebServer):
         import huggingface_hub as hub
 
         url = f"{hub.constants.ENDPOINT}/datasets/{self._repository}/resolve/{quote(self._commit)}"
-        headers = {"authorization": f"Bearer {hub.get_token()}"} if hub.get_token() else {}
-        options = {**PATIENCE, "allow_http": True, "default_headers": headers}
-        return obstore().store.HTTPStore.from_url(url, client_options=options, retry_config=RETRIES)
+        token = hub.get_token()
+        return web_client(url, {"authorization": f"Bearer {token}"} if token else None)
 
     @contextlib.contextmanager
     def _asking_hub(self) -> Iterator[Any]:
