@@ -93,6 +93,20 @@ def test_rows_keep_their_bytes_among_rows_that_have_none(kind, in_struct, option
         assert stored(source) == stored(source) == [image or None for image in images]
 
 
+def test_padding_after_a_pages_values_is_not_taken_for_its_null_rows():
+    """fastparquet ends each page with zeros, and each four of them look like an empty value."""
+    a, b = jpegs(2)
+    options = {**PLAIN, "write_statistics": False, "data_page_version": "1.0"}
+    file = Path(write_rows([a, b, b"", b"", None], **options))
+    four_then_a_null = b"\2\0\0\0\3\x0f"
+    data = file.read_bytes().replace(four_then_a_null, b"\2\0\0\0\3\x0a", 1)
+    # Five rows need five values for the page to seem full, so the last image gives up four bytes.
+    shorter = len(b[:-4]).to_bytes(4, "little") + b[:-4] + bytes(4)
+    file.write_bytes(data.replace(len(b).to_bytes(4, "little") + b, shorter))
+    expected = parquet.read_table(file)["image"].to_pylist()
+    assert stored(open_dataset(file)) == expected == [None, a, None, b[:-4], None]
+
+
 @pytest.mark.parametrize("options", [{}, PLAIN])
 def test_a_file_that_is_written_again_is_an_error_and_then_opens_anew(options):
     images = jpegs(12)

@@ -10,10 +10,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
+import numpy as np
+
 # From parquet.thrift: the numbers of a PageHeader's fields, and then of its inner headers'.
 PAGE_SIZE, DATA_PAGE, DATA_PAGE_V2 = 3, 5, 8
 COUNT, ENCODING, LEVEL_ENCODING = 1, 2, 3
-V2_ENCODING, V2_DEFINITION_BYTES, V2_REPETITION_BYTES = 4, 5, 6
+V2_NULLS, V2_ENCODING, V2_DEFINITION_BYTES, V2_REPETITION_BYTES = 2, 4, 5, 6
 PLAIN, RLE = 0, 3
 # From Thrift's compact protocol: the types of fields.
 BOOLEANS, INTEGERS, BINARY, STRUCT = (1, 2), (4, 5, 6), 8, 12
@@ -25,7 +27,8 @@ class PlainChunk(NamedTuple):
 
     start: int
     size: int
-    is_nullable: bool
+    full_level: int
+    """The definition level of a row that has a value. If it is 0, no levels are stored."""
 
 
 class _NotPlain(Exception):
@@ -40,9 +43,9 @@ def plain_chunks(table: Any, column: str) -> dict[int, PlainChunk]:
         return {}
     (number, leaf), about = leaves[0], table.metadata
     chunks = (about.row_group(group).column(number) for group in range(about.num_row_groups))
-    is_nullable = leaf.max_definition_level > 0
+    level = leaf.max_definition_level
     return {
-        group: PlainChunk(chunk.data_page_offset, chunk.total_compressed_size, is_nullable)
+        group: PlainChunk(chunk.data_page_offset, chunk.total_compressed_size, level)
         for group, chunk in enumerate(chunks)
         if chunk.compression == "UNCOMPRESSED" and not chunk.has_dictionary_page
     }
@@ -54,31 +57,50 @@ def values_in(file: IO[bytes], chunk: PlainChunk, rows: int) -> list[tuple[int, 
     try:
         file.seek(chunk.start)
         while file.tell() < chunk.start + chunk.size and len(found) < rows:
-            found += _page_values(file, chunk.is_nullable, rows - len(found))
+            found += _page_values(file, chunk.full_level, rows - len(found))
     except (_NotPlain, KeyError, TypeError, ValueError, OSError):  # such as an offset of 2**70
         return None
     return found if (len(found), file.tell()) == (rows, chunk.start + chunk.size) else None
 
 
-def _page_values(file: IO[bytes], is_nullable: bool, most: int) -> Iterator[tuple[int, int]]:
+def _page_values(file: IO[bytes], level: int, most: int) -> Iterator[tuple[int, int]]:
     header = _struct(file, DEEPEST_STRUCT)
     at = file.tell()
     end = at + header[PAGE_SIZE]
+    page = header.get(DATA_PAGE_V2) or header[DATA_PAGE]
+    _require(page[COUNT] <= most)
     if DATA_PAGE_V2 in header:
-        page = header[DATA_PAGE_V2]
-        _require(page[V2_ENCODING] == PLAIN)
+        _require(page[V2_ENCODING] == PLAIN and not page[V2_NULLS])
         at += page[V2_DEFINITION_BYTES] + page[V2_REPETITION_BYTES]
     else:
-        page = header[DATA_PAGE]
-        _require(page[ENCODING] == PLAIN and (page[LEVEL_ENCODING] == RLE or not is_nullable))
-        at += 4 + _length(file, at, end) if is_nullable else 0
-    _require(page[COUNT] <= most)
-    for _ in range(page[COUNT]):  # a null counts, and has no value, so the page then ends early
+        _require(page[ENCODING] == PLAIN and (page[LEVEL_ENCODING] == RLE or not level))
+        if level:
+            at += 4 + _length(file, at, end)
+            _require(_has_no_nulls(file, page[COUNT], level) and file.tell() <= at)
+    for _ in range(page[COUNT]):
         size = _length(file, at, end)
         yield at + 4, size
         at += 4 + size
     _require(at == end)
     file.seek(end)
+
+
+def _has_no_nulls(file: IO[bytes], count: int, level: int) -> bool:
+    """The definition levels are runs of one level, and groups of eight that are packed in bits."""
+    width = level.bit_length()
+    while count > 0:
+        length, is_packed = divmod(_varint(file), 2)
+        if is_packed:
+            _require(0 < 8 * length < count + 8)
+            bits = np.frombuffer(_take(file, length * width), np.uint8)
+            rows = np.unpackbits(bits, bitorder="little").reshape(-1, width)[:count]
+            is_full = bool((rows @ 2 ** np.arange(width) == level).all())
+        else:
+            is_full = length > 0 and _take(file, 1)[0] == level
+        if not is_full:
+            return False
+        count -= 8 * length if is_packed else length
+    return True
 
 
 def _length(file: IO[bytes], at: int, end: int) -> int:
