@@ -26,7 +26,7 @@ from runs_for_tests import (
     tiny,
     wait_until,
 )
-from servers_for_tests import KEYS, Quiet, free_port, minio, proxy, serving, upload
+from servers_for_tests import KEYS, Proxy, Quiet, free_port, minio, proxy, serving, upload
 from test_user_code import epoch_of
 
 import headrace
@@ -180,10 +180,64 @@ def test_a_repeated_sample_is_fetched_once_and_one_read_early_is_not_fetched(mon
     monkeypatch.setattr(prefetching, "FIRST_REACH", 8)
     *spans, last = (Span("shard", 10**6 * n, 1000) for n in range(100))
     order, backlog = [span for span in spans for _ in range(2)], Backlog()
-    with fetching([*order, last], backlog) as runs:
-        assert backlog.collect([last, Span("other", 0, 1)]) == {}
+    with fetching([*order, last, last], backlog) as runs:
+        assert backlog.collect([last, last, Span("other", 0, 1)]) == {}
         assert all(backlog.collect([span]) == {span: span.offset} for span in order)
     assert sorted(runs) == [[span] for span in spans]
+
+
+def test_a_paused_loader_keeps_its_requests_while_another_reads_the_same_samples(monkeypatch):
+    monkeypatch.setattr(prefetching, "FIRST_REACH", 16)
+    spans, backlog = [Span("shard", 10**6 * n, 1000) for n in range(200)], Backlog()
+    shuffled = [spans[n * 37 % 200] for n in range(200)]
+
+    def is_all_prefetched(order):
+        chunks = [order[first : first + 10] for first in range(0, 200, 10)]
+        return all(backlog.collect(own) == {s: s.offset for s in own} for own in chunks)
+
+    with fetching(shuffled, backlog):
+        with fetching(spans, backlog):
+            assert is_all_prefetched(spans)
+        assert is_all_prefetched(shuffled)
+
+
+def test_two_loaders_may_plan_at_once_though_planning_reads_as_a_zips_does(monkeypatch):
+    monkeypatch.setattr(prefetching, "FIRST_REACH", 1)
+    monkeypatch.setattr(prefetching, "CONNECTIONS", 1)
+    backlog, storage = Backlog(), Fetching(list, list, dict.fromkeys)
+
+    def upcoming(spans):
+        for span in spans:
+            time.sleep(0.001)
+            backlog.collect([Span("header", 0, 1)])
+            yield [span]
+
+    def read(spans):
+        for span in spans:
+            backlog.collect([span])
+
+    threads = []
+    for name in "ab":
+        spans = [Span(f"{name}{n}") for n in range(200)]
+        Fetcher(upcoming(spans), storage, backlog)
+        threads += [threading.Thread(None, read, args=[spans[n::3]], daemon=True) for n in range(3)]
+    for thread in threads:
+        thread.start()
+    wait_until(lambda: not any(thread.is_alive() for thread in threads))
+    assert [fetcher._due_count for fetcher in backlog.fetchers] == [0, 0]
+
+
+def test_an_outage_is_reported_after_one_round_of_retries(endpoint, s3, monkeypatch):
+    monkeypatch.setitem(clients.RETRIES, "max_retries", 1)
+    monkeypatch.setattr(prefetching, "CONNECTIONS", 2)
+    source = open_dataset(
+        upload(endpoint, write_folder(Path("set"), train=60), "outage"), cache_size=1
+    )
+    s3.requests.clear()
+    monkeypatch.setattr(Proxy, "do_GET", lambda self: self.send_error(503))
+    with pytest.raises(HeadraceError, match="keeps failing"):
+        epoch_of(source, workers=2, on_damage="skip")
+    assert {line.split()[0] for line in s3.requests} == {"GET"} and len(set(s3.requests)) <= 2
 
 
 def test_many_workers_need_no_more_requests_than_one(endpoint, s3, tmp_path, monkeypatch):

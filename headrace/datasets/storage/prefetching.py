@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
 import os
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Dict, NamedTuple
 
-from headrace.datasets.storage.base import WHOLE, Prefetch, Span
+from headrace.datasets.storage.base import WHOLE, Prefetch, Span, StorageError
 
 CONNECTIONS = 48
 AHEAD_BYTES = 256 << 20
@@ -60,15 +61,31 @@ class Backlog:
         self.fetchers: list[Fetcher] = []
         self.speed = 0.0
         """The bytes a second of a recent request, its latency included."""
+        self._lock, self._is_planning = threading.RLock(), False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process starts with none."""
+        return Backlog, ()
+
+    def add(self, fetcher: Fetcher) -> None:
+        with self._planning():
+            fetcher.plan([])
+            self.fetchers.insert(0, fetcher)
 
     def collect(self, spans: Sequence[Span]) -> Fetched:
         """The bytes of those that have been asked for. The caller reads the others itself."""
-        fetchers, requests, rest = list(self.fetchers), {}, list(spans)
-        for fetcher in fetchers:
-            claimed, rest = fetcher.claim(rest)
-            requests.update(claimed)
-        for fetcher in fetchers:
-            fetcher.skip(rest)
+        with self._lock:
+            fetchers = list(self.fetchers)
+            if self._is_planning or not fetchers:  # a zip reads its headers to give its spans
+                return {}
+            with self._planning():
+                for fetcher in fetchers:
+                    fetcher.plan(spans)
+            # A read does not name its loader. If it is due in none, it may be early in any.
+            likeliest = max(fetchers, key=lambda fetcher: fetcher.count_due(spans))
+            requests = {}
+            for fetcher in [likeliest] if likeliest.count_due(spans) else fetchers:
+                requests.update(fetcher.claim(spans))
         return {span: request.result().get(span) for span, request in requests.items()}
 
     def record(self, size: int, seconds: float) -> None:
@@ -77,10 +94,20 @@ class Backlog:
     def is_idle(self) -> bool:
         return all(fetcher.is_idle() for fetcher in list(self.fetchers))
 
+    @contextlib.contextmanager
+    def _planning(self) -> Iterator[None]:
+        with self._lock:
+            self._is_planning = True
+            try:
+                yield
+            finally:
+                self._is_planning = False
+
 
 class Fetcher(Prefetch):
     """It stays ahead of the furthest reader, however many there are, because each read plans the
-    requests that follow it. So each upcoming span must be read once, in roughly that order."""
+    requests that follow it. So each upcoming span must be read once, in roughly that order. Its
+    backlog lets one thread at a time plan or claim."""
 
     def __init__(
         self, upcoming: Iterable[Sequence[Span]], storage: Fetching, backlog: Backlog
@@ -91,54 +118,14 @@ class Fetcher(Prefetch):
         """Cached or asked for, and not yet read."""
         self._due_count = self._due_bytes = self._read_count = 0
         self._later: collections.deque[Span] = collections.deque()
-        self._skipped: set[Span] = set()
+        self._read_early: collections.Counter[Span] = collections.Counter()
         self._requests: dict[Span, Future[Fetched]] = {}
         self._newest: Future[Fetched] | None = None
-        self._has_neighbours = self._is_planning = self._is_closed = False
-        self._lock = threading.RLock()  # a zip reads its headers in order to give its spans
-        self._plan([])
-        backlog.fetchers.append(self)
+        self._failure: StorageError | None = None
+        self._has_neighbours = self._is_closed = False
+        backlog.add(self)
 
-    def claim(self, spans: Sequence[Span]) -> tuple[dict[Span, Future[Fetched]], list[Span]]:
-        """Count these as read. Returns their requests, and those of them that were not due."""
-        with self._lock:
-            if self._is_planning or self._is_closed:
-                return {}, list(spans)
-            self._plan(spans)
-            requests = {span: self._requests[span] for span in spans if span in self._requests}
-            rest = []
-            for span in spans:
-                if span in self._due:
-                    self._count(span, -1)
-                    self._read_count += 1
-                else:
-                    rest.append(span)
-                if span not in self._due:
-                    self._requests.pop(span, None)
-            return requests, rest
-
-    def skip(self, spans: Sequence[Span]) -> None:
-        """Say that a reader has come to these early, so that they are not fetched again."""
-        with self._lock:
-            self._skipped.update(spans)
-
-    def is_idle(self) -> bool:
-        return self._newest is None or self._newest.done()
-
-    def close(self) -> None:
-        if not self._is_closed:
-            self._is_closed = True
-            self._backlog.fetchers.remove(self)
-            self._pool.shutdown(wait=False)
-
-    def _count(self, span: Span, change: int) -> None:
-        self._due[span] += change
-        self._due_count += change
-        self._due_bytes += change * span.size
-        if not self._due[span]:
-            del self._due[span]
-
-    def _plan(self, reading: Sequence[Span]) -> None:
+    def plan(self, reading: Sequence[Span]) -> None:
         """Requests go in bursts, since finding neighbours costs the same for one as for many."""
         reach = min(FIRST_REACH + self._read_count // 4, LARGEST_REACH)
         count, size = len(reading), sum(span.size for span in reading)
@@ -149,18 +136,42 @@ class Fetcher(Prefetch):
 
         if not has_room(3 / 4):
             return
-        self._is_planning, fresh = True, []
-        try:
-            while has_room(1) and (self._later or self._look_further()):
-                span = self._later.popleft()
-                if span in self._skipped:
-                    self._skipped.remove(span)
-                else:
-                    self._count(span, 1)
-                    fresh.append(span)
-            self._request(self._storage.uncached([s for s in fresh if s not in self._requests]))
-        finally:
-            self._is_planning = False
+        fresh = []
+        while has_room(1) and (self._later or self._look_further()):
+            span = self._later.popleft()
+            if span in self._read_early:
+                _take_one(self._read_early, span)
+            else:
+                self._due[span] += 1
+                self._due_count, self._due_bytes = self._due_count + 1, self._due_bytes + span.size
+                fresh.append(span)
+        self._request(self._storage.uncached([s for s in fresh if s not in self._requests]))
+
+    def count_due(self, spans: Sequence[Span]) -> int:
+        return sum(map(self._due.__contains__, spans))
+
+    def claim(self, spans: Sequence[Span]) -> dict[Span, Future[Fetched]]:
+        """Count these as read, and hand over the requests for them."""
+        requests = {span: self._requests[span] for span in spans if span in self._requests}
+        self._read_count += len(spans)
+        for span in spans:
+            if span in self._due:
+                _take_one(self._due, span)
+                self._due_count, self._due_bytes = self._due_count - 1, self._due_bytes - span.size
+            else:
+                self._read_early[span] += 1
+            if span not in self._due:
+                self._requests.pop(span, None)
+        return requests
+
+    def is_idle(self) -> bool:
+        return self._newest is None or self._newest.done()
+
+    def close(self) -> None:
+        if not self._is_closed:
+            self._is_closed = True
+            self._backlog.fetchers.remove(self)
+            self._pool.shutdown(wait=False)
 
     def _look_further(self) -> bool:
         while asked := list(itertools.islice(self._order, CONNECTIONS)):
@@ -191,13 +202,25 @@ class Fetcher(Prefetch):
         while self._has_neighbours and len(self._later) < LARGEST_REACH and self._look_further():
             pass
         ends = itertools.accumulate(span.size for span in self._later)
-        return [
-            span
-            for span, end in zip(self._later, ends)
-            if end <= AHEAD_BYTES // 2 and span not in self._requests and span not in self._skipped
-        ]
+        near = (span for span, end in zip(self._later, ends) if end <= AHEAD_BYTES // 2)
+        return [s for s in near if s not in self._requests and s not in self._read_early]
 
     def _fetch(self, run: list[Span]) -> Fetched:
-        """A download may have cached a lone sample while it was queued."""
-        is_needed = not self._is_closed and (len(run) > 1 or self._storage.uncached(run))
-        return self._storage.fetch(run) if is_needed else {}
+        if self._failure:  # or each request in the queue would go through its retries first
+            raise type(self._failure)(*self._failure.args)
+        # A loader that is never closed must not hold up the program's exit.
+        is_wanted = not self._is_closed and threading.main_thread().is_alive()
+        # A download may have cached a lone sample while it was queued.
+        if not is_wanted or (len(run) == 1 and not self._storage.uncached(run)):
+            return {}
+        try:
+            return self._storage.fetch(run)
+        except StorageError as error:
+            self._failure = error
+            raise
+
+
+def _take_one(counts: collections.Counter[Span], span: Span) -> None:
+    counts[span] -= 1
+    if not counts[span]:
+        del counts[span]

@@ -39,6 +39,7 @@ from headrace.datasets.storage.stores import (
     MANIFEST,
     Listing,
     Object,
+    ServerDown,
     Store,
     manifest_of,
     open_store,
@@ -70,9 +71,6 @@ class RemoteStorage(Storage):
         self._objects: dict[str, Object | None] = {}
         self._cached = CachedSpans(cache, self._objects)
         self._backlog = Backlog()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_backlog": Backlog()}
 
     def describe(self, key: str) -> str:
         return self._store.name + key.rstrip("/")
@@ -238,6 +236,8 @@ class RemoteStorage(Storage):
             data, found = self._store.get(key[1:], wanted, into)
         except FileNotFoundError:
             found = None
+        except ServerDown:
+            raise
         except StorageError:  # such as a range past the end of a file that has shrunk
             if self._store.head(key[1:]) == known:
                 raise

@@ -127,19 +127,23 @@ class Store:
                     f"{self.name} cannot send part of a file. Download {place}."
                 ) from None
             if re.search("(?i)ConnectError|ConnectionRefused|dns error|kind: Connect", text):
-                raise StorageError(
+                raise ServerDown(
                     f"Cannot reach the server of {place}. Check the address, the endpoint and the "
                     "network."
                 ) from None
             cause = re.sub(
                 r"\w+://\S+", lambda url: without_secrets(url[0]), text.partition("\n")[0]
             )
-            raise StorageError(
+            raise (ServerDown if re.search(r"after \d+ retries", text) else StorageError)(
                 f"The server of {place} keeps failing: {cause[:300]}. Try again later."
             ) from None
 
     def _connect(self) -> Any:
         return bucket_client(self.top)
+
+
+class ServerDown(StorageError):
+    """Every retry has failed."""
 
 
 class NoRanges(StorageError):
