@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
+from headrace.config.launch import cores_per_process, detect_launch
 from headrace.errors import DatasetError
 
 T = TypeVar("T")
@@ -57,6 +58,11 @@ def in_processes(job: Callable[[Any], T], items: list[Any], workers: int) -> Ite
             yield from in_order(pool, job, items, 4 * workers)
     except BrokenExecutor:
         raise DatasetError("A worker process was killed. Check that memory is not short.") from None
+
+
+def indexing_workers() -> int:
+    """The machine's other ranks wait for the one that indexes, so it takes their cores too."""
+    return cores_per_process() * detect_launch().local_size
 
 
 def _follow_parent(parent: int) -> None:

@@ -16,7 +16,7 @@ from PIL import Image
 from headrace.config.sections.pixels import PixelSpec
 from headrace.datasets.decode.pillow import decode
 from headrace.datasets.storage import Prefetch
-from headrace.errors import CorruptImage, DatasetError, SettingsError
+from headrace.errors import CorruptImage, DatasetError, SettingsError, first_line
 
 NO_BOXES = np.zeros((0, 4), np.float32)
 FINGERPRINT_PROBES = 256
@@ -236,6 +236,10 @@ def image_at(source: Source, index: int) -> Image.Image:
 
 def nothing_readable(source: Source) -> DatasetError:
     return DatasetError(f"No image could be read. `headrace check {source.path}` says why.")
+
+
+def unreadable_shard(shard: object, error: OSError) -> DatasetError:
+    return DatasetError(f"Cannot read {shard}: {first_line(error)}. Restore it, and start again.")
 
 
 def with_pixels(source: Source, pixels: PixelSpec) -> Source:

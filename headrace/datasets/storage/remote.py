@@ -120,11 +120,11 @@ class RemoteStorage(Storage):
         ]
 
     def prefetch(self, upcoming: Iterable[Sequence[Span]]) -> Prefetch:
-        work = Fetching(self._readable, self._cached.uncached, self._fetch)
+        work = Fetching(self._sized_if_readable, self._cached.uncached, self._fetch)
         return Fetcher(upcoming, work, self._own_backlog())
 
     def download(self, keys: Sequence[str], examples: Sequence[Span]) -> Prefetch:
-        if not self._cached.uncached(self._readable(examples)):
+        if not self._cached.uncached(self._sized_if_readable(examples)):
             return Prefetch()
         files = [file for key in keys if self.has_ranges(key) and (file := self._sized(Span(key)))]
         missing = self._cached.uncached_blocks(files)
@@ -142,7 +142,7 @@ class RemoteStorage(Storage):
             self._backlog = Backlog()
         return self._backlog
 
-    def _readable(self, spans: Sequence[Span]) -> list[Span]:
+    def _sized_if_readable(self, spans: Sequence[Span]) -> list[Span]:
         return _readable(self._each_sized(spans))
 
     def _each_sized(self, spans: Sequence[Span]) -> list[Span | None]:

@@ -18,17 +18,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace.config.launch import cores_per_process, detect_launch
 from headrace.datasets.order import derive
-from headrace.datasets.parallel import in_processes, progress
-from headrace.datasets.sources.base import Source
+from headrace.datasets.parallel import in_processes, indexing_workers, progress
+from headrace.datasets.sources.base import Source, unreadable_shard
 from headrace.datasets.sources.files import as_stored
 from headrace.datasets.sources.formats.parquet_pages import PlainChunk, values_in
 from headrace.datasets.sources.formats.parquet_schema import contents_of, open_parquet, read_images
 from headrace.datasets.sources.index import Build, Index, Rows, cached_index
 from headrace.datasets.storage import LOCAL, FileChanged, Location, Span
 from headrace.datasets.storage.disk_cache import DiskCache
-from headrace.errors import CorruptImage, DatasetError, first_line
+from headrace.errors import CorruptImage
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +56,7 @@ def index_of(root: Location, split: str, groups: Sequence[RowGroup], column: str
     files = [list(own) for _, own in itertools.groupby(groups, lambda group: group.file)]
 
     def scan(build: Build) -> Iterator[Rows]:
-        found = in_processes(_scan, files, cores_per_process() * detect_launch().local_size)
+        found = in_processes(_scan, files, indexing_workers())
         yield from progress(found, len(files), f"Indexing {split}", "file")
 
     inputs = [column, [(own[0].file.key, own[0].version) for own in files]]
@@ -130,9 +129,7 @@ class ParquetSource(Source):
         found = LOCAL.read(list(spans.values()))
         for span, each in zip(spans.values(), found):
             if isinstance(each, OSError) and each.errno != errno.EFBIG:
-                raise DatasetError(
-                    f"Cannot read {span.key}: {first_line(each)}. Restore it, and start again."
-                )
+                raise unreadable_shard(span.key, each)
         return dict(zip(spans, as_stored(found)))
 
     def _cached(self, places: Sequence[tuple[int, int]]) -> dict[tuple[int, int], Any]:

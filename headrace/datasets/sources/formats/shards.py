@@ -13,16 +13,15 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from headrace.config.launch import cores_per_process, detect_launch
 from headrace.datasets.decode.pillow import MAX_RECORD_BYTES
-from headrace.datasets.parallel import in_order, in_processes, progress
+from headrace.datasets.parallel import in_order, in_processes, indexing_workers, progress
 from headrace.datasets.sources import unpacking
-from headrace.datasets.sources.base import Source, Splits
+from headrace.datasets.sources.base import Source, Splits, unreadable_shard
 from headrace.datasets.sources.formats import shard_files, shipped_index
 from headrace.datasets.sources.index import REMOTE_THREADS, Build, Index, Rows, cached_index
 from headrace.datasets.sources.metadata import MAX_CLASSES, Metadata, read_metadata
 from headrace.datasets.storage import LOCAL, FileChanged, Location, Prefetch, Span
-from headrace.errors import DatasetError, first_line, some_of
+from headrace.errors import DatasetError, some_of
 
 log = logging.getLogger(__name__)
 
@@ -94,9 +93,7 @@ class ShardSource(Source):
         found = self._storage.read(spans)
         for index, shard, span, data in zip(indices.tolist(), shards, spans, found):
             if isinstance(data, OSError):
-                raise DatasetError(
-                    f"Cannot read {shard}: {first_line(data)}. Restore it, and start again."
-                )
+                raise unreadable_shard(shard, data)
             if len(data) != span.size:
                 raise FileChanged.at(shard)
             images.append(self._extract(data, os.fsdecode(self._index.name(index)), shard))
@@ -234,8 +231,7 @@ def _in_parallel(
         with ThreadPoolExecutor(REMOTE_THREADS) as pool:
             yield from in_order(pool, scan, jobs, REMOTE_THREADS)
     else:
-        # The machine's other ranks wait for this one, so it takes their cores too.
-        yield from in_processes(scan, jobs, cores_per_process() * detect_launch().local_size)
+        yield from in_processes(scan, jobs, indexing_workers())
 
 
 def _scan(kind: ShardFormat, known: dict[str, Rows], job: _Scan) -> Rows:
