@@ -7,6 +7,7 @@ from runs_for_tests import (
     assert_same_run,
     eventful,
     finish,
+    flat,
     launch,
     metrics_of,
     read,
@@ -79,7 +80,7 @@ def test_the_gpu_takes_the_cpus_updates(cli, photos, flags, tolerance):
         read("run")["model"], read("cpu")["model"], atol=tolerance, rtol=tolerance
     )
     last = cli("validate", "--checkpoint", "run/checkpoints/last.pt", *GPU, "--json").json
-    assert last == pytest.approx(summary["validation"], abs=1e-3)
+    assert flat(last) == pytest.approx(flat(summary["validation"]), abs=1e-3)
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "16.32"])
