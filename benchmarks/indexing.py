@@ -21,7 +21,7 @@ from PIL import Image
 import headrace
 from headrace.datasets.sources.formats import shards, tars
 from headrace.datasets.sources.index import Rows
-from headrace.datasets.storage import locate
+from headrace.storage import locate
 
 SHARDS = 1300
 MANY = 14_000_000

@@ -12,7 +12,7 @@ from typing import IO, TYPE_CHECKING
 from headrace.errors import HeadraceError, first_line
 
 if TYPE_CHECKING:
-    from headrace.datasets.storage import Location
+    from headrace.storage import Location
 
 MAX_TEXT_BYTES = 2_000_000_000
 

@@ -1,6 +1,10 @@
 """Small images and datasets, written without any of Headrace's own code."""
 
+import csv
 import io
+import os
+import pickle
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +12,9 @@ import pytest
 from PIL import Image
 
 CLASSES = ("ant", "bee", "cat")
-SHARED = Path(__file__).parents[2] / "shared"
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
+SHARED = ROOT.parent / "shared"
 
 needs_shared = pytest.mark.skipif(
     not (SHARED / "data").is_dir(),
@@ -111,7 +117,7 @@ def expected_contents(split="train", count=12):
 
 
 def write_parquet(folder, **counts):
-    datasets = pytest.importorskip("datasets")
+    datasets = pytest.importorskip("datasets", "3")
     features = datasets.Features(
         img=datasets.Image(), label=datasets.ClassLabel(names=list(CLASSES))
     )
@@ -126,3 +132,80 @@ def write_parquet(folder, **counts):
         file = write(Path(folder, "data", f"{split}-00000-of-00001.parquet"), b"")
         datasets.Dataset.from_list(rows, features).to_parquet(file, batch_size=10)
     return folder
+
+
+def cifar_files(hundred, protocol=2):
+    random, prefix = np.random.default_rng(0), "fine_" * hundred
+    names = (
+        ["train", "test"] if hundred else [*(f"data_batch_{i}" for i in range(1, 6)), "test_batch"]
+    )
+    files = {"meta" if hundred else "batches.meta": {f"{prefix}label_names": list(CLASSES)}}
+    for name in names:
+        pixels = random.integers(0, 256, (4, 3072), dtype=np.uint8)
+        files[name] = {"data": pixels, f"{prefix}labels": random.integers(0, 3, 4).tolist()}
+    folder = "cifar-100-python" if hundred else "cifar-10-batches-py"
+    return {f"{folder}/{name}": pickle.dumps(content, protocol) for name, content in files.items()}
+
+
+def tar_of(members, format=tarfile.GNU_FORMAT):
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w", format=format) as archive:
+        for name, data in members:
+            info = tarfile.TarInfo(name)
+            if isinstance(data, str):
+                info.type, info.linkname, data = tarfile.LNKTYPE, data, b""
+            info.size = len(data)
+            archive.addfile(info, io.BytesIO(data))
+    return buffer.getvalue()
+
+
+class Trap:
+    def __reduce__(self):
+        return os.mkdir, ("sprung",)
+
+
+def table(rows, separator=",", **options):
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator, **options).writerows(rows)
+    return text.getvalue()
+
+
+def multi_label_set():
+    rows = [("id", "labels", "split")]
+    for n in range(64):
+        colour = [220 * (n >> bit & 1) for bit in range(3)]
+        write(
+            Path(f"set/{n}.jpg"),
+            encode(
+                picture(n, (24, 24))
+                .point(lambda v: v // 8)
+                .convert("RGB")
+                .point([min(v + c, 255) for c in colour for v in range(256)])
+            ),
+        )
+        rows.append(
+            (n, "|".join(name for name, c in zip("rgb", colour) if c), "train" if n < 48 else "val")
+        )
+    write(Path("set/t.csv"), table(rows))
+    return "set"
+
+
+MANY = """
+shared: &shared
+  model: resnet50
+  data: imagenet
+  precision: 16.16
+  epoch: 90
+  batch_size: 8
+  weight_decay: 1e-4
+  eight_bit_io: off
+  normalization_location: ipu
+  recompute_checkpoints: [add, add/1]
+slow: &slow {lr: 0.5, epochs: 7}
+My-Recipe:
+  <<: [*slow, *shared]
+  micro_batch_size: 4
+  validation_mode: off
+  precision: "16.32"
+  precision: 16.32
+"""

@@ -16,6 +16,8 @@ import warnings
 from pathlib import Path
 
 from datasets_for_tests import (
+    MANY,
+    cifar_files,
     encode,
     imagenet_record,
     picture,
@@ -25,8 +27,6 @@ from datasets_for_tests import (
     write_webdataset,
 )
 from PIL import Image
-from test_cifar import cifar_files
-from test_settings import MANY
 from tfrecord import TFRecordWriter
 
 import headrace

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+import headrace
 from headrace.config.sections.preprocessing import PreprocessingSpec
 from headrace.models.classifier import Classifier
 from headrace.objectives.classification import Classification
@@ -124,3 +125,28 @@ def quick(data, run_dir="run", **settings):
     """What `tiny` says, as keywords."""
     own = {"model": f"{MODELS}:plain", "image_size": 16, "epochs": 2, "micro_batch_size": 8}
     return {"data_path": data, "run_dir": run_dir, "device": "cpu", **own, **settings}
+
+
+class StopAt(headrace.Callback):
+    def __init__(self, step):
+        self.step, self.seen = step, []
+
+    def on_step(self, state, metrics):
+        self.seen.append(state.step)
+        if state.step == self.step:
+            state.stop()
+
+    def state_dict(self):
+        return {"seen": self.seen}
+
+    def load_state_dict(self, saved):
+        self.seen = saved["seen"]
+
+
+TRAIN = headrace.get_preprocessing_pipeline(True, 16)
+
+
+def epoch_of(dataset, pipeline=TRAIN, epoch=0, **options):
+    loader = headrace.Loader(dataset, pipeline, 7, **{"shuffle": True, "workers": 0, **options})
+    loader.set_epoch(epoch)
+    return [torch.cat(part) for part in zip(*loader)]

@@ -11,9 +11,9 @@ from headrace.api.settings import load_config
 from headrace.config.phases import with_preprocessing
 from headrace.config.sections.preprocessing import PreprocessingSpec
 from headrace.datasets.factory import data_spec
-from headrace.datasets.storage import without_secrets
 from headrace.datasets.tools.checking import Checked, check_dataset
 from headrace.datasets.transforms.presets import make_pipeline
+from headrace.storage import without_secrets
 
 
 def check(

@@ -11,10 +11,10 @@ from headrace.config.sections.data import SYNTHETIC_DATA
 from headrace.datasets.sources.files import FileList
 from headrace.datasets.sources.splits import visible
 from headrace.datasets.sources.tree import is_image
-from headrace.datasets.storage import locate
 from headrace.export.inputs.images import read_images
 from headrace.export.inputs.samples import Data
 from headrace.models.checkpoint import Trained
+from headrace.storage import locate
 from headrace.train.evaluation import under_classes
 
 log = logging.getLogger(__name__)

@@ -10,10 +10,10 @@ from typing import Any
 from headrace.config.launch import cores_per_process
 from headrace.datasets.decode import native
 from headrace.datasets.factory import Dataset, data_spec
-from headrace.datasets.storage import is_url
 from headrace.datasets.tools.packing import WRITERS, PackOptions, write_pack
 from headrace.errors import SettingsError
 from headrace.files import user_path
+from headrace.storage import is_url
 
 log = logging.getLogger(__name__)
 

@@ -17,9 +17,9 @@ from headrace.datasets.sources.base import Source, with_pixels
 from headrace.datasets.sources.files import FileList
 from headrace.datasets.sources.fingerprints import run_fingerprint, same_images
 from headrace.datasets.sources.tables.reading import is_table
-from headrace.datasets.storage import is_url, locate
 from headrace.errors import DatasetError, SettingsError
 from headrace.models.checkpoint import Trained
+from headrace.storage import is_url, locate
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from headrace.config.recipes import to_yaml
 from headrace.config.sections.preprocessing import PreprocessingSpec
 from headrace.config.settings import Config
 from headrace.datasets.sources.metadata import read_metadata
-from headrace.datasets.storage import locate
 from headrace.datasets.transforms.presets import make_plan
+from headrace.storage import locate
 from headrace.train.request import Request
 from headrace.urls import is_url
 

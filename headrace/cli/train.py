@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any] | None:
         return dry_run(request, show=not arguments.json)
 
     from headrace.api.fit import launch
-    from headrace.datasets.storage import is_url, without_secrets
+    from headrace.storage import is_url, without_secrets
     from headrace.train.request import Parts
     from headrace.train.resuming import resume_command
 

@@ -29,8 +29,8 @@ from headrace.datasets.sources.holdout import hold_out, take_fold
 from headrace.datasets.sources.index import cache_folder
 from headrace.datasets.sources.pixel_range import has_unusual_pixels, settle_pixels, without_heic
 from headrace.datasets.sources.splits import SPLIT_WORDS, SPLITS, UNLABELLED
-from headrace.datasets.storage import locate, without_secrets
 from headrace.errors import CorruptImage, DatasetError, SettingsError
+from headrace.storage import locate, without_secrets
 
 if TYPE_CHECKING:
     from headrace.datasets.loading.stream import Stream

@@ -15,8 +15,6 @@ import headrace
 from headrace.config.recipes import from_stored
 from headrace.config.sections.preprocessing import PreprocessingSpec
 from headrace.config.settings import Config
-from headrace.datasets.storage import is_url
-from headrace.datasets.storage.mirror import Mirror
 from headrace.datasets.transforms.presets import describe_validation
 from headrace.errors import HeadraceError
 from headrace.files import user_path
@@ -24,6 +22,8 @@ from headrace.models.architecture import rebuild_architecture
 from headrace.models.classifier import Classifier
 from headrace.models.factory import create_model
 from headrace.models.transformers_format import TransformersClassifier, with_current_names
+from headrace.storage import is_url
+from headrace.storage.mirror import Mirror
 
 CHECKPOINT_VERSION = 1
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from headrace.backends.distributed.cluster import Cluster
-from headrace.datasets.storage import is_url
-from headrace.datasets.storage.mirror import Mirror
+from headrace.storage import is_url
+from headrace.storage.mirror import Mirror
 from headrace.train.request import Request
 from headrace.train.run_folder import FolderTaken, RunFolder, holds_a_run, newest_path, unused_paths
 

@@ -14,8 +14,8 @@ from headrace.config.recipes import from_stored
 from headrace.config.settings import FIELDS, Config
 from headrace.datasets.sources.base import Source
 from headrace.datasets.sources.fingerprints import differences, run_fingerprint
-from headrace.datasets.storage import is_url, without_secrets
 from headrace.errors import SettingsError
+from headrace.storage import is_url, without_secrets
 
 
 def continued_settings(

@@ -16,10 +16,10 @@ from typing import Any
 import filelock
 import torch
 
-from headrace.datasets.storage.mirror import Mirror
 from headrace.errors import HeadraceError, SettingsError, first_line
 from headrace.files import replacing, write_text
 from headrace.models.checkpoint import CorruptCheckpoint, read_checkpoint
+from headrace.storage.mirror import Mirror
 
 log = logging.getLogger(__name__)
 

@@ -23,9 +23,9 @@ from headrace.datasets.loading.sampler import BatchSampler, Sampler
 from headrace.datasets.loading.stream import CorruptionLog, Stream
 from headrace.datasets.loading.threads import fill_with_threads, sample_bytes
 from headrace.datasets.sources.map_style import as_source
-from headrace.datasets.storage import Prefetch
 from headrace.datasets.transforms.plan import Plan
 from headrace.errors import SettingsError
+from headrace.storage import Prefetch
 
 log = logging.getLogger(__name__)
 

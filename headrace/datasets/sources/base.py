@@ -15,8 +15,8 @@ from PIL import Image
 
 from headrace.config.sections.pixels import PixelSpec
 from headrace.datasets.decode.pillow import decode
-from headrace.datasets.storage import Prefetch
 from headrace.errors import CorruptImage, DatasetError, SettingsError, first_line
+from headrace.storage import Prefetch
 
 NO_BOXES = np.zeros((0, 4), np.float32)
 FINGERPRINT_PROBES = 256

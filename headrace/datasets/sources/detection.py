@@ -18,8 +18,8 @@ from headrace.datasets.sources.formats import (
 )
 from headrace.datasets.sources.splits import SPLIT_WORDS, UNLABELLED, visible
 from headrace.datasets.sources.tables.reading import is_table
-from headrace.datasets.storage import Location, locate, unzipped, without_secrets
 from headrace.errors import DatasetError, first_line
+from headrace.storage import Location, locate, unzipped, without_secrets
 
 FORMATS: dict[str, Callable[[Location, DataSpec], Splits]] = {
     "cifar10": cifar.find_cifar10,

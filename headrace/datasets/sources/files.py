@@ -15,8 +15,8 @@ from headrace.datasets.decode.pillow import MAX_RECORD_BYTES
 from headrace.datasets.sources.base import Source
 from headrace.datasets.sources.index import Build, Index
 from headrace.datasets.sources.tree import walk
-from headrace.datasets.storage import LOCAL, Location, Prefetch, Span, locate, without_secrets
 from headrace.errors import CorruptImage, DatasetError, first_line, some_of
+from headrace.storage import LOCAL, Location, Prefetch, Span, locate, without_secrets
 
 log = logging.getLogger(__name__)
 

@@ -18,9 +18,9 @@ import crc32c
 import numpy as np
 
 from headrace.datasets.order import derive
-from headrace.datasets.storage import LOCAL, Location, is_url, locate
-from headrace.datasets.storage.cache_folder import cache_folder, locked
 from headrace.files import sync, write_text
+from headrace.storage import LOCAL, Location, is_url, locate
+from headrace.storage.cache_folder import cache_folder, locked
 
 INDEX_VERSION = 4
 COLUMNS = {

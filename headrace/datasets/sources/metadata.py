@@ -9,9 +9,9 @@ from typing import Any
 
 from headrace.config.values import parse_settings
 from headrace.datasets.sources.splits import split_in
-from headrace.datasets.storage import Location
 from headrace.errors import DatasetError, first_line, some_of
 from headrace.files import read_text
+from headrace.storage import Location
 
 PACK_FORMAT_VERSION = 2
 """Only multi-label packs have it. Others are written as version 1."""

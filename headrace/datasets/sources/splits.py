@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from headrace.datasets.storage import Entry, Location
+from headrace.storage import Entry, Location
 
 SPLITS = ("train", "validation", "test")
 UNLABELLED = "unlabelled"

@@ -15,8 +15,8 @@ from headrace.datasets.sources.splits import (
     split_in,
     visible,
 )
-from headrace.datasets.storage import Location
 from headrace.errors import DatasetError, some_of
+from headrace.storage import Location
 
 KAGGLE_IMAGENET = "ILSVRC/Data/CLS-LOC"
 COMPANION_EXTENSIONS = frozenset(

@@ -13,9 +13,9 @@ from typing import IO, TYPE_CHECKING
 
 from headrace.datasets.order import derive
 from headrace.datasets.sources.index import stamp
-from headrace.datasets.storage import Location, StorageError
 from headrace.errors import DatasetError, first_line
 from headrace.files import replacing
+from headrace.storage import Location, StorageError
 
 PIECE = 1 << 20
 RESERVE_BYTES = 64 << 20

@@ -19,9 +19,9 @@ from headrace.config.sections.data import DataSpec
 from headrace.datasets.decode.pillow import MAX_RECORD_BYTES
 from headrace.datasets.sources import unpacking
 from headrace.datasets.sources.base import Source, Splits
-from headrace.datasets.storage import Location, locate
-from headrace.datasets.storage.cache_folder import locked
 from headrace.errors import DatasetError, first_line, some_of
+from headrace.storage import Location, locate
+from headrace.storage.cache_folder import locked
 
 log = logging.getLogger(__name__)
 

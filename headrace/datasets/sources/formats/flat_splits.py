@@ -17,8 +17,8 @@ from headrace.datasets.sources.tables.boxes import file_key, read_solution
 from headrace.datasets.sources.tables.joining import Tables, counted, tables_among
 from headrace.datasets.sources.tables.lookup import Lookup
 from headrace.datasets.sources.tables.merging import describe
-from headrace.datasets.storage import Location
 from headrace.errors import DatasetError
+from headrace.storage import Location
 
 SOLUTION_FILE = "loc_val_solution.csv"
 MOST_COMPARED = 50_000

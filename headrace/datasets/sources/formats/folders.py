@@ -20,8 +20,8 @@ from headrace.datasets.sources.index import Build, Rows, cached_index
 from headrace.datasets.sources.naming import class_of, leaf_names, normalised, pattern_for
 from headrace.datasets.sources.splits import SPLIT_WORDS, UNLABELLED, is_generic, visible
 from headrace.datasets.sources.tables.boxes import file_key, read_boxes
-from headrace.datasets.storage import Location
 from headrace.errors import DatasetError, some_of
+from headrace.storage import Location
 
 log = logging.getLogger(__name__)
 

@@ -24,8 +24,8 @@ from headrace.datasets.sources.tables.lookup import Lookup
 from headrace.datasets.sources.tables.merging import Described, describe
 from headrace.datasets.sources.tables.reading import is_table
 from headrace.datasets.sources.tables.spelling import note_on_look_alikes
-from headrace.datasets.storage import Location, is_url, locate
 from headrace.errors import DatasetError, some_of
+from headrace.storage import Location, is_url, locate
 
 log = logging.getLogger(__name__)
 

@@ -26,9 +26,9 @@ from headrace.datasets.sources.formats.parquet_schema import (
 from headrace.datasets.sources.formats.parquet_source import ParquetSource, RowGroup, index_of
 from headrace.datasets.sources.formats.shard_files import check_numbering
 from headrace.datasets.sources.splits import UNLABELLED, split_in, visible
-from headrace.datasets.storage import Location
-from headrace.datasets.storage.disk_cache import DiskCache
 from headrace.errors import DatasetError, some_of
+from headrace.storage import Location
+from headrace.storage.disk_cache import DiskCache
 
 log = logging.getLogger(__name__)
 

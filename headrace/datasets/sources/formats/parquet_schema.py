@@ -11,9 +11,9 @@ import numpy as np
 
 from headrace.config.sections.data import DataSpec
 from headrace.datasets.sources.tables.reading import LABEL_WORDS, word
-from headrace.datasets.storage import Location
 from headrace.errors import DatasetError, first_line, some_of
 from headrace.extras import import_extra
+from headrace.storage import Location
 
 
 class Columns(NamedTuple):

@@ -25,9 +25,9 @@ from headrace.datasets.sources.files import as_stored
 from headrace.datasets.sources.formats.parquet_pages import PlainChunk, values_in
 from headrace.datasets.sources.formats.parquet_schema import contents_of, open_parquet, read_images
 from headrace.datasets.sources.index import Build, Index, Rows, cached_index
-from headrace.datasets.storage import LOCAL, FileChanged, Location, Span
-from headrace.datasets.storage.disk_cache import DiskCache
 from headrace.errors import CorruptImage
+from headrace.storage import LOCAL, FileChanged, Location, Span
+from headrace.storage.disk_cache import DiskCache
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator, Sequence
 
 from headrace.datasets.sources.splits import SPLIT_WORDS, split_in, visible
-from headrace.datasets.storage import Location
 from headrace.errors import DatasetError, some_of
+from headrace.storage import Location
 
 COMPRESSED = r"(?:\.(?:gz|gzip|bz2|xz|zz|zlib|z))?"
 UNREAD = r"\.(?:zst|zstd|lz4|lz|br|7z|zip|part|partial|crdownload|incomplete|tmp)"

@@ -20,8 +20,8 @@ from headrace.datasets.sources.base import Source, Splits, unreadable_shard
 from headrace.datasets.sources.formats import shard_files, shipped_index
 from headrace.datasets.sources.index import REMOTE_THREADS, Build, Index, Rows, cached_index
 from headrace.datasets.sources.metadata import MAX_CLASSES, Metadata, read_metadata
-from headrace.datasets.storage import LOCAL, FileChanged, Location, Prefetch, Span
 from headrace.errors import DatasetError, some_of
+from headrace.storage import LOCAL, FileChanged, Location, Prefetch, Span
 
 log = logging.getLogger(__name__)
 

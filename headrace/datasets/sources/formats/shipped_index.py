@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import IO
 
 from headrace.datasets.sources.index import Rows
-from headrace.datasets.storage import Location, locate
 from headrace.files import replacing
+from headrace.storage import Location, locate
 
 log = logging.getLogger(__name__)
 

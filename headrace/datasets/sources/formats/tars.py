@@ -19,8 +19,8 @@ from headrace.datasets.sources.formats.shards import (
 from headrace.datasets.sources.index import Rows
 from headrace.datasets.sources.splits import is_clutter
 from headrace.datasets.sources.tables.boxes import checked_box
-from headrace.datasets.storage import Location
 from headrace.errors import CorruptImage, DatasetError, first_line
+from headrace.storage import Location
 
 MAX_TEXT_BYTES = 16 << 20
 """For a tar header, a label or a .json member."""

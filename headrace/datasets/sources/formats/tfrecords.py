@@ -22,8 +22,8 @@ from headrace.datasets.sources.formats.shards import (
 )
 from headrace.datasets.sources.index import Rows
 from headrace.datasets.sources.tables.boxes import checked_box
-from headrace.datasets.storage import Location
 from headrace.errors import DatasetError, some_of
+from headrace.storage import Location
 
 IMAGE_FEATURES = ("image/encoded", "image", "image_raw")
 LABEL_FEATURES = {"image/class/label": 1, "label": 0, "class": 0}

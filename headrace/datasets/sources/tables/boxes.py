@@ -12,9 +12,9 @@ from typing import Any
 
 from headrace.datasets.decode.pillow import EXTENSIONS
 from headrace.datasets.sources.tables.reading import word
-from headrace.datasets.storage import Location
 from headrace.errors import DatasetError
 from headrace.files import read_text
+from headrace.storage import Location
 
 SEPARATORS = ",;\t| "
 CORNER_NAMES = (

@@ -13,8 +13,8 @@ from headrace.datasets.sources.splits import split_in
 from headrace.datasets.sources.tables import columns
 from headrace.datasets.sources.tables.lookup import Lookup, split_of
 from headrace.datasets.sources.tables.reading import Table, is_table, read_table, word
-from headrace.datasets.storage import Location
 from headrace.errors import DatasetError, some_of
+from headrace.storage import Location
 
 MOST_TABLES_IN_A_FOLDER = 24
 """More than this are a file for each image, such as captions."""

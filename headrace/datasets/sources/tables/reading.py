@@ -15,9 +15,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from headrace.datasets.decode.pillow import EXTENSIONS
-from headrace.datasets.storage import Location
 from headrace.errors import DatasetError, first_line, some_of, suggest
 from headrace.files import decode_text, read_text
+from headrace.storage import Location
 
 SAMPLE_BYTES = 1 << 16
 SAMPLE_ROWS = 300

@@ -1,0 +1,298 @@
+"""Requests to an object store or a web server, and saying why one failed."""
+
+from __future__ import annotations
+
+import contextlib
+import html.parser
+import json
+import os
+import re
+from collections.abc import Iterator
+from typing import Any, Dict, NamedTuple, Optional
+from urllib.parse import quote, unquote, urlsplit
+
+from headrace.errors import DatasetError
+from headrace.storage.base import StorageError
+from headrace.storage.clients import (
+    AccessDenied,
+    bucket_client,
+    no_credentials,
+    obstore,
+    web_client,
+)
+from headrace.storage.relay import fork_safe
+from headrace.urls import without_secrets
+
+STREAMED_BYTES = 1 << 19
+MANIFEST = "metadata.json"
+
+
+class Object(NamedTuple):
+    size: int
+    tag: str
+    """Changes whenever the bytes do."""
+
+    @classmethod
+    def of(cls, meta: Any) -> Object:
+        return cls(meta["size"], (meta["e_tag"] or str(meta["last_modified"])).strip('"'))
+
+
+Listing = Dict[str, Optional[Object]]
+"""By name: FOLDER, a file's Object, or None for a file that has yet to be asked about."""
+FOLDER = Object(-1, "")
+
+
+class Store:
+    """A bucket. Paths have no leading slash."""
+
+    def __init__(self, top: str) -> None:
+        self.top, self.name = top, without_secrets(top)
+        self._client: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_client": None}
+
+    @property
+    def client(self) -> Any:
+        if self._client is None:
+            self._client = self._connect()
+        return self._client
+
+    @fork_safe
+    def list(self, path: str) -> Listing:
+        """Empty where there is no such folder."""
+        with self.explaining(path):
+            found = obstore().list_with_delimiter(self.client, path or None)
+        files = {
+            m["path"].rpartition("/")[2]: Object.of(m)
+            for m in found["objects"]
+            if m["path"] != path
+        }
+        return {
+            **files,
+            **{prefix.rpartition("/")[2]: FOLDER for prefix in found["common_prefixes"]},
+        }
+
+    @fork_safe
+    def head(self, path: str) -> Object | None:
+        with contextlib.suppress(FileNotFoundError), self.explaining(path):
+            return Object.of(obstore().head(self.client, path))
+        return None
+
+    @fork_safe
+    def get(
+        self, path: str, span: tuple[int, int] | None = None, into: bytes | None = None
+    ) -> tuple[Any, Object]:
+        """The bytes from the first offset up to the second, and what they are part of.
+
+        With `into`, they go to that file in their place, and are never held whole.
+        """
+        with self.explaining(path):
+            answer = obstore().get(self.client, path, options={"range": span} if span else None)
+            found = Object.of(answer.meta)
+            if into is None:
+                return memoryview(answer.bytes()), found
+            with open(into, "wb") as file:
+                file.writelines(answer.stream(min_chunk_size=STREAMED_BYTES))
+            return memoryview(b""), found
+
+    def put(self, path: str, file: os.PathLike[str]) -> None:
+        """The object appears whole or not at all."""
+        with self.explaining(path), open(file, "rb") as stream:
+            obstore().put(self.client, path, stream)
+
+    def has_ranges(self, path: str) -> bool:
+        return True
+
+    @contextlib.contextmanager
+    def explaining(self, path: str) -> Iterator[None]:
+        """obstore has one type for most faults, so the store's own code in the text must tell."""
+        try:
+            yield
+        except (obstore().exceptions.BaseError, FileNotFoundError, PermissionError) as error:
+            text, place = str(error), f"{self.name}/{path}"
+            if "Error performing token request" in text:
+                raise no_credentials(self.name, "no access token could be had") from None
+            if re.search("NoSuchBucket|ContainerNotFound|bucket does not exist", text):
+                raise StorageError(f"There is no bucket {self.name}. Check its name.") from None
+            if isinstance(error, FileNotFoundError):
+                raise FileNotFoundError(2, "No such object", place) from None
+            if re.search(r"\b(401 Unauthorized|403 Forbidden)", text):
+                raise AccessDenied(
+                    f"Access to {place} is denied. Check the credentials, and that they may read "
+                    "it."
+                ) from None
+            if "Range request not supported" in text:
+                raise NoRanges(
+                    f"{self.name} cannot send part of a file. Download {place}."
+                ) from None
+            if re.search("(?i)ConnectError|ConnectionRefused|dns error|kind: Connect", text):
+                raise ServerDown(
+                    f"Cannot reach the server of {place}. Check the address, the endpoint and the "
+                    "network."
+                ) from None
+            cause = re.sub(
+                r"\w+://\S+", lambda url: without_secrets(url[0]), text.partition("\n")[0]
+            )
+            raise (ServerDown if re.search(r"after \d+ retries", text) else StorageError)(
+                f"The server of {place} keeps failing: {cause[:300]}. Try again later."
+            ) from None
+
+    def _connect(self) -> Any:
+        return bucket_client(self.top)
+
+
+class ServerDown(StorageError):
+    """Every retry has failed."""
+
+
+class NoRanges(StorageError):
+    pass
+
+
+class WebServer(Store):
+    """Its folders are those with a pack's list of files, or with an index page."""
+
+    @fork_safe
+    def list(self, path: str) -> Listing:
+        with contextlib.suppress(FileNotFoundError, AccessDenied):
+            page = bytes(self._get_page(path)).decode(errors="replace")
+            links = _Links()
+            links.feed(page)
+            if links.names:
+                return links.names
+        return {}
+
+    @fork_safe
+    def head(self, path: str) -> Object | None:
+        """A folder's index page is no file, and may not state its length."""
+        if "." not in path.rpartition("/")[2] and not re.search(r"\d-of-\d", path):
+            return None
+        with contextlib.suppress(FileNotFoundError), self.explaining(path):
+            answer = obstore().get(self.client, path, options={"head": True})
+            is_page = "text/html" in answer.attributes.get("Content-Type", "")
+            return None if is_page else Object.of(answer.meta)
+        return None
+
+    def put(self, path: str, file: os.PathLike[str]) -> None:
+        raise DatasetError(f"{self.name} cannot be written to. Give an s3://, gs:// or az:// URL.")
+
+    def has_ranges(self, path: str) -> bool:
+        if not hasattr(self, "_has_ranges"):
+            try:
+                self._has_ranges = bool(self.get(path, (0, 1)))
+            except NoRanges:
+                self._has_ranges = False
+        return self._has_ranges
+
+    def _get_page(self, path: str) -> Any:
+        with self.explaining(path):
+            answer = obstore().get(self.client, path)
+            return (
+                answer.bytes() if "text/html" in answer.attributes.get("Content-Type", "") else b""
+            )
+
+    def _connect(self) -> Any:
+        return web_client(self.top)
+
+
+class _Links(html.parser.HTMLParser):
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: Listing = {}
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        found = re.fullmatch(r"(?:\./)?([^/?#:]+)(/?)", dict(attrs).get("href") or "")
+        if tag == "a" and found and not re.search(r"/|^\.\.?$", unquote(found[1])):
+            self.names[unquote(found[1])] = FOLDER if found[2] else None
+
+
+class HubDataset(WebServer):
+    """A dataset repository on the Hugging Face Hub, held to the commit that it had when opened."""
+
+    def __init__(self, top: str) -> None:
+        super().__init__(top)
+        self.name = top
+        self._repository, _, revision = top[len("hf://datasets/") :].partition("@")
+        with self._asking_hub() as api:
+            self._commit = api.dataset_info(
+                self._repository, revision=unquote(revision) or None
+            ).sha
+
+    def list(self, path: str) -> Listing:
+        from huggingface_hub.errors import EntryNotFoundError
+
+        with self._asking_hub() as api, contextlib.suppress(EntryNotFoundError):
+            entries = api.list_repo_tree(
+                self._repository, path or None, revision=self._commit, repo_type="dataset"
+            )
+            return {
+                e.path.rpartition("/")[2]: Object(e.size, self._commit)
+                if hasattr(e, "size")
+                else FOLDER
+                for e in entries
+            }
+        return {}
+
+    def head(self, path: str) -> Object | None:
+        folder, _, name = path.rpartition("/")
+        found = self.list(folder).get(name)
+        return None if found == FOLDER else found
+
+    def get(
+        self, path: str, span: tuple[int, int] | None = None, into: bytes | None = None
+    ) -> tuple[Any, Object]:
+        data, found = super().get(path, span, into)
+        return data, found._replace(tag=self._commit)
+
+    def _connect(self) -> Any:
+        import huggingface_hub as hub
+
+        url = f"{hub.constants.ENDPOINT}/datasets/{self._repository}/resolve/{quote(self._commit)}"
+        token = hub.get_token()
+        return web_client(url, {"authorization": f"Bearer {token}"} if token else None)
+
+    @contextlib.contextmanager
+    def _asking_hub(self) -> Iterator[Any]:
+        import huggingface_hub as hub
+
+        try:
+            yield hub.HfApi(hub.constants.ENDPOINT)
+        except Exception as error:  # its HTTP library, and so these types, change by release
+            raise StorageError(
+                f"Cannot open {self.name} ({type(error).__name__}). Check the name and the "
+                "network; a private or gated dataset needs `hf auth login`."
+            ) from None
+
+
+def open_store(url: str) -> tuple[Store, str]:
+    """The store that a URL is in, and the path inside it."""
+    parts, scheme = urlsplit(url), url.partition(":")[0].lower()
+    if scheme in ("http", "https"):
+        top = f"{scheme}://{parts.netloc}" + f"?{parts.query}" * bool(parts.query)
+        return WebServer(top), unquote(parts.path).strip("/")
+    if scheme in ("s3", "s3a", "gs", "az", "abfs", "abfss"):
+        bucket, _, path = url.partition("://")[2].partition("/")
+        if ":" in bucket or re.search(r"\?[\w-]+=", url):
+            raise DatasetError(
+                "Keep keys out of the URL, and give them as the store's own tools take them."
+            )
+        return Store(f"{scheme}://{bucket}"), path.strip("/")
+    found = re.fullmatch(r"(hf://datasets/[^/]+/[^/@]+(?:@refs/convert/parquet|@[^/]+)?)(.*)", url)
+    if not found:
+        raise DatasetError(
+            f"Headrace cannot open {without_secrets(url)}. It reads s3://, gs://, az://, "
+            "http(s):// and hf://datasets/OWNER/NAME URLs."
+        )
+    return HubDataset(found[1]), found[2].strip("/")
+
+
+def manifest_of(store: Store, path: str) -> tuple[Listing, Any]:
+    """The files that `pack` has listed in a folder, which then needs no listing by the store; and
+    the bytes of that list."""
+    try:
+        data, found = store.get(f"{path}/{MANIFEST}".lstrip("/"))
+        names = json.loads(bytes(data))["files"]
+        return {**{name: None for name in names if "/" not in name}, MANIFEST: found}, data
+    except (FileNotFoundError, AccessDenied, ValueError, KeyError, TypeError):
+        return {}, b""
