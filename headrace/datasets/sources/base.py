@@ -62,6 +62,11 @@ class Source:
         return np.ndim(self.labels) == 2
 
     @property
+    def task(self) -> str:
+        """What its labels mean: one of `TASKS`."""
+        return "multilabel" if self.multi_label else "classification"
+
+    @property
     def exif_rotation(self) -> bool:
         return self.pixels.exif_rotation
 
