@@ -27,10 +27,10 @@ def row_of(name: str) -> str:
     default, rules = FIELDS[name].default, FIELDS[name].metadata
     values = default if isinstance(default, tuple) else () if default is None else (default,)
     meaning = rules["help"].replace("|", "\\|").replace("*", "\\*")
-    if not meaning.startswith(("auto ", "mixup")) and "_" not in meaning.split()[0]:
+    if not meaning.startswith("mixup") and "_" not in meaning.split()[0]:
         meaning = meaning[0].upper() + meaning[1:]
     if "choices" in rules:
-        meaning += ": " + ", ".join(f"`{choice}`" for choice in rules["choices"])
+        meaning += ". Choices: " + ", ".join(f"`{choice}`" for choice in rules["choices"])
     star = " *" if rules.get("free") else ""
     return f"| `{name}`{star} | {' '.join(map(str, values)).lower()} | {meaning} |"
 

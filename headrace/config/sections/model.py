@@ -20,49 +20,47 @@ def _parse_freeze(given: Any) -> Union[str, int]:
 @dataclass(frozen=True)
 class ModelSettings:
     model: str = setting(
-        "resnet18", "a timm name, a Transformers name or folder, or module:function"
+        "resnet18", "a timm model, a Transformers model or folder, or module:function"
     )
     fallback_model: Optional[str] = setting(
-        None, "the model to use where a Transformers one cannot be", free=True
+        None, "model to use when the Transformers model is unavailable", free=True
     )
-    pretrained: bool = setting(False, "start from the model hub's weights")
+    pretrained: bool = setting(False, "load pretrained weights from the Hugging Face Hub")
     weights: Optional[str] = setting(
-        None, "start from a weights file, a checkpoint or a run's folder", free=True
+        None, "load weights from a file, a checkpoint or a run folder", free=True
     )
     linear_probe: bool = setting(
-        False, "first fit the head alone, by logistic regression on the frozen model's features"
+        False, "first fit the head by logistic regression on the frozen backbone's features"
     )
     freeze: Union[str, int] = setting(
-        "none",
-        "what is not trained: none, backbone, or so many blocks from the input",
-        parse=_parse_freeze,
+        "none", "freeze the whole backbone, or its first N blocks", parse=_parse_freeze
     )
     norm_type: str = setting(
-        "batch", "what stands where the model has batch norm", choices=("batch", "group", "none")
+        "batch", "layer that replaces the model's batch norms", choices=("batch", "group", "none")
     )
-    norm_num_groups: int = setting(32, "groups of a group norm", least=1)
+    norm_num_groups: int = setting(32, "number of groups in each group norm", least=1)
     enable_fast_groupnorm: bool = setting(
-        False, "group its channels by stride, which is faster on an IPU and needs other weights"
+        False, "strided group norm: faster on an IPU, but its weights are not interchangeable"
     )
-    norm_eps: Optional[float] = setting(None, "the norms' epsilon; unset, the model's own", above=0)
-    batchnorm_momentum: float = setting(0.1, "weight of the newest statistics", above=0, most=1)
+    norm_eps: Optional[float] = setting(None, "norm epsilon (default: the model's)", above=0)
+    batchnorm_momentum: float = setting(0.1, "batch norm momentum, as in PyTorch", above=0, most=1)
     frozen_batchnorm: bool = setting(
-        False, "normalise with the starting weights' statistics, and leave them as they are"
+        False, "keep batch norm in eval mode, with the loaded running statistics"
     )
-    efficientnet_group_dim: int = setting(1, "channels per convolution group", least=1)
-    efficientnet_expand_ratio: int = setting(6, "expansion inside each block", least=1)
-    small_stem: bool = setting(False, "keep a ResNet from shrinking small images at its start")
+    efficientnet_group_dim: int = setting(1, "channels per group in EfficientNet's convs", least=1)
+    efficientnet_expand_ratio: int = setting(6, "expansion ratio of EfficientNet's blocks", least=1)
+    small_stem: bool = setting(False, "CIFAR-style ResNet stem, with no downsampling")
     dropout: Optional[float] = setting(
-        None, "dropout before the classifier; unset, the model's own", least=0, below=1
+        None, "dropout before the classifier (default: the model's)", least=0, below=1
     )
     drop_path: Optional[float] = setting(
-        None, "stochastic depth of the last block, likewise", least=0, below=1
+        None, "stochastic depth rate (default: the model's)", least=0, below=1
     )
     hidden_dropout: Optional[float] = setting(
-        None, "dropout after a ViT's embeddings, attention and MLPs, likewise", least=0, below=1
+        None, "dropout on a ViT's hidden states (default: the model's)", least=0, below=1
     )
     attention_dropout: Optional[float] = setting(
-        None, "dropout on a ViT's attention weights, likewise", least=0, below=1
+        None, "dropout on a ViT's attention weights (default: the model's)", least=0, below=1
     )
 
 

@@ -8,27 +8,29 @@ from headrace.config.sections.setting import setting
 
 @dataclass(frozen=True)
 class ObjectiveSpec:
-    label_smoothing: float = setting(0.0, "share of each target spread evenly", least=0, below=1)
+    label_smoothing: float = setting(0.0, "label smoothing factor", least=0, below=1)
     logit_adjustment: bool = setting(
-        False, "under class_balance loss, give rare classes a wider margin in place of a weight"
+        False, "with class_balance loss, use logit adjustment instead of class weights"
     )
-    mixup_alpha: float = setting(0.0, "mixup's Beta parameter; 0 is off", least=0)
-    cutmix_lambda_low: float = setting(0.0, "least share that cutmix keeps", least=0, most=1)
-    cutmix_lambda_high: float = setting(0.0, "most that it keeps; 0 is off", least=0, most=1)
+    mixup_alpha: float = setting(0.0, "mixup alpha; 0 turns mixup off", least=0)
+    cutmix_lambda_low: float = setting(0.0, "minimum area that CutMix keeps", least=0, most=1)
+    cutmix_lambda_high: float = setting(
+        0.0, "maximum area that CutMix keeps; 0 turns CutMix off", least=0, most=1
+    )
     cutmix_disable_prob: float = setting(
-        0.0, "share of micro-batches without cutmix", least=0, most=1
+        0.0, "probability that a micro-batch skips CutMix", least=0, most=1
     )
 
     teacher: Optional[str] = setting(
-        None, "a run, checkpoint or export whose answers the model learns", free=True
+        None, "teacher for distillation: a run folder, a checkpoint or an export", free=True
     )
     unlabeled_path: Optional[str] = setting(
-        None, "further images, which only the teacher labels", free=True
+        None, "extra unlabelled images for distillation", free=True
     )
     teacher_weight: Optional[float] = setting(
-        None, "the teacher's share of a labelled image's loss; unset, 0.5", least=0, most=1
+        None, "distillation's share of a labelled image's loss (default: 0.5)", least=0, most=1
     )
-    teacher_temperature: float = setting(1.0, "softens both models' answers", above=0)
+    teacher_temperature: float = setting(1.0, "softmax temperature for distillation", above=0)
 
     @property
     def uses_cutmix(self) -> bool:

@@ -10,20 +10,20 @@ OPTIMIZERS = ("sgd", "sgd_combined", "adam", "adamw", "rmsprop", "rmsprop_tf", "
 
 @dataclass(frozen=True)
 class OptimizerSpec:
-    optimizer: str = setting("sgd", "off the IPU, sgd_combined is sgd", choices=OPTIMIZERS)
+    optimizer: str = setting(
+        "sgd", "optimizer; sgd_combined is sgd except on an IPU", choices=OPTIMIZERS
+    )
     lr: float = setting(0.01, "peak learning rate", least=0)
-    head_lr_factor: float = setting(
-        1.0, "the classifier's learning rate, as a multiple of lr", above=0
-    )
+    head_lr_factor: float = setting(1.0, "learning rate of the head, as a multiple of lr", above=0)
     layer_decay: Optional[float] = setting(
-        None, "factor on the learning rate for each block from the output", above=0, most=1
+        None, "layer-wise learning rate decay: the factor per block", above=0, most=1
     )
-    clip_grad: Optional[float] = setting(None, "the most that the gradient's norm may be", above=0)
-    momentum: float = setting(0.0, "for SGD and RMSprop", least=0, below=1)
-    weight_decay: float = setting(1e-4, "skips biases and norm parameters", least=0)
-    optimizer_eps: float = setting(1e-8, "for the adaptive optimizers", above=0)
-    rmsprop_decay: float = setting(0.99, "RMSprop's smoothing", least=0, below=1)
-    loss_scaling: float = setting(1.0, "factor on the loss, undone in the update", above=0)
+    clip_grad: Optional[float] = setting(None, "clip gradients to this total norm", above=0)
+    momentum: float = setting(0.0, "momentum of SGD and RMSprop", least=0, below=1)
+    weight_decay: float = setting(1e-4, "weight decay, except on biases and norms", least=0)
+    optimizer_eps: float = setting(1e-8, "epsilon of Adam, AdamW, RMSprop and LAMB", above=0)
+    rmsprop_decay: float = setting(0.99, "smoothing constant (alpha) of RMSprop", least=0, below=1)
+    loss_scaling: float = setting(1.0, "loss scale for float16 training", above=0)
     initial_loss_scaling: Optional[float] = setting(
-        None, "start here, and double in even stages up to loss_scaling", above=0
+        None, "first loss scale, which doubles at even intervals up to loss_scaling", above=0
     )

@@ -69,23 +69,25 @@ def _parse_background(given: Any) -> str:
 
 @dataclass(frozen=True)
 class PixelSpec:
-    exif_rotation: bool = setting(True, "turn photos upright; off by default for ImageNet")
+    exif_rotation: bool = setting(True, "apply EXIF orientation; off by default for ImageNet")
     pixel_range: Union[Tuple[float, ...], str, None] = setting(
         None,
-        "the levels that become 0 and 255, or dtype; unset, detected for images of over 8 bits",
+        "pixel values that map to 0 and 255, or dtype (default: detected for over 8 bits)",
         parse=_parse_range,
         released=BY_DTYPE,
     )
     bands: Tuple[int, ...] = setting(
-        (), "one band of many, or three for red, green and blue; from 1", parse=_parse_bands
+        (), "channels of a multi-band image: one, or three as RGB; from 1", parse=_parse_bands
     )
     background: str = setting(
         "white",
-        "the colour under transparency; none drops the alpha channel",
+        "colour behind transparent pixels; none drops the alpha channel",
         parse=_parse_background,
         released=IGNORED,
     )
-    heic: bool = setting(True, "count HEIC files among the images of a folder", released=False)
+    heic: bool = setting(
+        True, "include HEIC files when scanning a folder for images", released=False
+    )
 
     @property
     def stated_range(self) -> Optional[Tuple[float, ...]]:

@@ -8,9 +8,5 @@ from headrace.config.sections.setting import setting
 @dataclass(frozen=True)
 class PredictionSpec:
     threshold: float = setting(
-        0.5,
-        "probability from which a multi-label model gives a class",
-        above=0,
-        below=1,
-        free=True,
+        0.5, "probability at which a multi-label class is predicted", above=0, below=1, free=True
     )

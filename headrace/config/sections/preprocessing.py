@@ -57,65 +57,64 @@ def parse_image_size(name: str, given: Any) -> ImageSize:
 class PreprocessingSettings:
     image_size: Optional[Union[int, Tuple[int, int]]] = setting(
         None,
-        "the model's input: a side, or height by width as in 128x384; unset, the model's own",
+        "input size: 224, or height by width as in 128x384 (default: the model's)",
         parse=partial(parse_image_size, "image_size"),
     )
     resize_mode: Optional[str] = setting(
         None,
-        "crop to the input's shape, or keep the whole image by squashing it or padding it with "
-        "black; unset or auto, the weights' own or the recipe's choice, or else crop",
+        "how images are fitted to image_size: cropped, stretched (squash) or padded with black "
+        "(default: as the weights or the recipe choose, or else crop)",
         choices=("crop", "squash", "pad", "auto"),
     )
     min_image_size: Optional[int] = setting(
         None,
-        "raise published weights' own size to this, if the model takes any size",
+        "raise the pretrained input size to at least this, if the model takes any size",
         least=SMALLEST_SIDE,
         most=LARGEST_SIDE,
     )
     train_image_size: Optional[Union[int, Tuple[int, int]]] = setting(
         None,
-        "another image_size for the main phase's training crops",
+        "size of the training crops, if it differs from image_size (FixRes)",
         parse=partial(parse_image_size, "train_image_size"),
     )
     interpolation: Optional[str] = setting(
         None,
-        "resizing filter; unset, the weights' own, or bilinear",
+        "resize interpolation (default: the weights', or bilinear)",
         choices=("bilinear", "bicubic"),
     )
     crop_ratio: Optional[float] = setting(
         None,
-        "share of the short side that validation keeps, where resize_mode is crop; unset, 0.875",
+        "validation's centre crop, as timm's crop_pct (default: the weights', or 0.875)",
         above=0,
         most=1,
     )
-    mean: Optional[Tuple[float, ...]] = setting(None, "per-channel mean; unset, ImageNet's")
+    mean: Optional[Tuple[float, ...]] = setting(
+        None, "normalisation mean per channel (default: the weights', or ImageNet's)"
+    )
     std: Optional[Tuple[float, ...]] = setting(
-        None, "per-channel standard deviation, likewise", above=0
+        None, "normalisation std per channel (default: the weights', or ImageNet's)", above=0
     )
     train_crop: str = setting(
         "resized",
-        "a random resized crop, a random shift of up to an eighth, or validation's centre crop",
+        "training crop: RandomResizedCrop, a random shift of up to 1/8, or the centre crop",
         choices=("resized", "shifted", "center"),
     )
     min_crop_area: float = setting(
-        0.08, "least area of a resized crop, where resize_mode is crop", above=0, most=1
+        0.08, "minimum scale of RandomResizedCrop, with resize_mode crop", above=0, most=1
     )
     edge_trim: float = setting(
         0.015,
-        "the most that training cuts off each edge, where resize_mode is squash or pad",
+        "most that training crops off each edge, with resize_mode squash or pad",
         least=0,
         most=0.4,
     )
-    use_bbox_info: bool = setting(False, "make each resized crop cover 10% of one of its boxes")
-    horizontal_flip: bool = setting(True, "mirror half of the training images")
-    vertical_flip: bool = setting(False, "turn half of the training images top to bottom")
-    quarter_turns: bool = setting(
-        False, "rotate training images by 0, 90, 180 or 270 degrees; needs a square image_size"
-    )
+    use_bbox_info: bool = setting(False, "make each random crop cover 10% of a bounding box")
+    horizontal_flip: bool = setting(True, "random horizontal flips in training")
+    vertical_flip: bool = setting(False, "random vertical flips in training")
+    quarter_turns: bool = setting(False, "random 90-degree rotations, for a square image_size")
     color_jitter: Tuple[float, ...] = setting(
         (),
-        "how far brightness, contrast and saturation vary: one number for all, or three, "
-        "or four with the hue",
+        "ColorJitter: one strength, or brightness, contrast, saturation and optionally hue",
         least=0,
         most=100,
     )
@@ -124,12 +123,10 @@ class PreprocessingSettings:
         "AutoAugment's ImageNet or CIFAR-10 policy, RandAugment, or TrivialAugment",
         choices=("none", "imagenet", "cifar10", "rand", "trivial"),
     )
-    rand_augment_magnitude: int = setting(9, "RandAugment's strength", least=0, most=30)
-    random_erasing: float = setting(
-        0.0, "share of training images that lose a rectangle", least=0, most=1
-    )
+    rand_augment_magnitude: int = setting(9, "RandAugment magnitude", least=0, most=30)
+    random_erasing: float = setting(0.0, "random erasing probability", least=0, most=1)
     reduced_decode: bool = setting(False, "decode large training JPEGs at 1/2, 1/4 or 1/8 scale")
-    eight_bit_io: bool = setting(True, "send bytes to the device, and normalise there")
+    eight_bit_io: bool = setting(True, "send uint8 images to the device, and normalise there")
     normalization_location: str = setting(
         "device", "where images are normalised", choices=("host", "device", "none")
     )

@@ -21,29 +21,34 @@ BEST_METRICS = ("top1", "balanced_accuracy", "macro_f1", "mean_average_precision
 
 @dataclass(frozen=True)
 class RunSpec:
-    run_dir: Optional[str] = setting(None, "the run's folder; unset, a new one in runs/", free=True)
+    run_dir: Optional[str] = setting(
+        None, "folder for checkpoints and logs (default: a new one in runs/)", free=True
+    )
     auto_settings: Tuple[str, ...] = setting(
         (),
-        "settings that a new run chooses from its data and its model, unless they are given",
+        "settings to choose automatically from the data and the model, unless given",
         choices=CHOOSABLE,
         free=True,
     )
     validation_mode: str = setting(
-        "during", "when to validate", choices=("none", "during", "after"), free=True
+        "during",
+        "validate during training, only after it, or never",
+        choices=("none", "during", "after"),
+        free=True,
     )
     validation_frequency: int = setting(1, "epochs between validations", least=1, free=True)
     best_metric: str = setting(
         "top1",
-        "what chooses best.pt; on multi-label data, top1 means mean_average_precision",
+        "validation metric that selects best.pt; top1 means the task's main metric",
         choices=BEST_METRICS,
     )
     early_stopping: Optional[int] = setting(
-        None, "end the run after this many epochs with no better best_metric", least=1
+        None, "stop after this many epochs with no gain in the validation metric", least=1
     )
-    log_every: int = setting(10, "updates between lines of metrics.jsonl", least=1, free=True)
+    log_every: int = setting(10, "optimizer steps between log entries", least=1, free=True)
     checkpoint_every: int = setting(
-        0, "updates between checkpoints, besides one per epoch", least=0, free=True
+        0, "also save a checkpoint every N steps; 0 saves only each epoch", least=0, free=True
     )
-    keep_checkpoints: int = setting(2, "recent checkpoints to keep", least=1, free=True)
+    keep_checkpoints: int = setting(2, "number of recent checkpoints to keep", least=1, free=True)
     wandb: bool = setting(False, "log to Weights & Biases", free=True)
-    tensorboard: bool = setting(False, "log to the run's tensorboard/ folder", free=True)
+    tensorboard: bool = setting(False, "log to TensorBoard, in the run folder", free=True)

@@ -8,50 +8,48 @@ from headrace.config.sections.setting import setting
 
 @dataclass(frozen=True)
 class ScheduleSpec:
-    epochs: int = setting(10, "passes over the training set", least=0)
-    training_steps: Optional[int] = setting(None, "length in updates, in place of epochs", least=1)
+    epochs: int = setting(10, "number of training epochs", least=0)
+    training_steps: Optional[int] = setting(None, "train for N steps instead of epochs", least=1)
     lr_schedule: str = setting(
-        "cosine",
-        "how the learning rate decays",
-        choices=("cosine", "step", "exponential", "constant"),
+        "cosine", "learning rate schedule", choices=("cosine", "step", "exponential", "constant")
     )
-    lr_decay: float = setting(0.5, "factor of each step or exponential decay", above=0, most=1)
-    lr_epoch_decay: Tuple[float, ...] = setting((), "epochs of the step decays", least=0)
+    lr_decay: float = setting(0.5, "gamma of the step and exponential schedules", above=0, most=1)
+    lr_epoch_decay: Tuple[float, ...] = setting((), "milestones of the step schedule", least=0)
     lr_scheduler_freq: float = setting(
-        0.0, "learning rate changes per epoch; 0 is every update", least=0
+        0.0, "learning rate changes per epoch; 0 is every step", least=0
     )
-    warmup_epochs: float = setting(0.0, "length of the linear warm-up", least=0)
-    warmup_steps: Optional[int] = setting(None, "the same in updates", least=0)
-    decay_after_warmup: bool = setting(False, "start the cosine when the warm-up ends, not with it")
+    warmup_epochs: float = setting(0.0, "linear learning rate warm-up, in epochs", least=0)
+    warmup_steps: Optional[int] = setting(None, "linear learning rate warm-up, in steps", least=0)
+    decay_after_warmup: bool = setting(False, "start the cosine decay after the warm-up")
     ema_decay: Optional[float] = setting(
-        None,
-        "validate and save an EMA of the weights, with this decay per update",
-        above=0,
-        below=1,
+        None, "validate and save an EMA of the weights, with this decay per step", above=0, below=1
     )
     weight_avg_strategy: str = setting(
         "none",
-        "end on an average of each epoch's weights (SWA)",
+        "SWA: end on an average of the weights after each epoch",
         choices=("none", "mean", "exponential"),
     )
     weight_avg_exp_decay: float = setting(
-        0.99, "decay of the exponential average", least=0, below=1
+        0.99, "decay per epoch of exponential SWA", least=0, below=1
     )
-    weight_avg_debias: bool = setting(
-        True, "keep that average from leaning towards the first epoch", released=False
-    )
-    weight_avg_N: int = setting(-1, "average only this many last epochs; -1 is all", least=-1)
+    weight_avg_debias: bool = setting(True, "bias-correct exponential SWA", released=False)
+    weight_avg_N: int = setting(-1, "SWA averages the last N epochs; -1 is all", least=-1)
     initial_image_size: Optional[int] = setting(
-        None, "progressive resizing: train at this short side first, and grow from it", least=8
+        None, "progressive resizing: the short side to start training at", least=8
     )
-    half_res_training: bool = setting(False, "run the main phase at half of image_size")
-    fine_tune_epoch: int = setting(0, "epochs on validation's crops, afterwards", least=0)
+    half_res_training: bool = setting(False, "train at half of image_size until fine-tuning")
+    fine_tune_epoch: int = setting(0, "epochs of final fine-tuning, on validation's crops", least=0)
     fine_tune_lr: Optional[float] = setting(
         None,
-        "run that phase with plain SGD at this learning rate; unset, it keeps the optimizer, at "
-        "a tenth of lr",
+        "run the final fine-tuning with plain SGD at this rate (default: same optimizer, lr/10)",
         least=0,
     )
-    fine_tune_micro_batch_size: Optional[int] = setting(None, "unset, the main phase's", least=1)
-    fine_tune_gradient_accumulation: Optional[int] = setting(None, "likewise", least=1)
-    fine_tune_first_trainable_layer: Optional[str] = setting(None, "modules before it are frozen")
+    fine_tune_micro_batch_size: Optional[int] = setting(
+        None, "batch size in the final fine-tuning (default: micro_batch_size)", least=1
+    )
+    fine_tune_gradient_accumulation: Optional[int] = setting(
+        None, "gradient accumulation in the final fine-tuning (default: unchanged)", least=1
+    )
+    fine_tune_first_trainable_layer: Optional[str] = setting(
+        None, "freeze the modules before this one in the final fine-tuning"
+    )

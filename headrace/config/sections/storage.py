@@ -24,10 +24,10 @@ def _parse_bytes(given: Any) -> int:
 class StorageSpec:
     cache_size: Optional[int] = setting(
         None,
-        "the most disk for remote data, such as 20GB; unset, half of the free space",
+        "disk cache for remote data, such as 20GB (default: half of the free space)",
         parse=_parse_bytes,
         free=True,
     )
     shuffle_window: Optional[int] = setting(
-        None, "shuffle within this many samples, for data that is read in blocks", least=2
+        None, "shuffle buffer size, in samples, for data that is read in blocks", least=2
     )
