@@ -119,7 +119,7 @@ def _run(argv: list[str], rank: int) -> int:
     for name, module in COMMANDS.items():
         summary = (module.__doc__ or "").strip()
         command = choices.add_parser(name, help=summary, description=summary)
-        command.add_argument("--json", action="store_true", help="print one JSON object")
+        command.add_argument("--json", action="store_true", help="print the result as JSON")
         module.add_arguments(command)
     if argv and not argv[0].startswith("-") and argv[0] not in COMMANDS:
         parser.error(f"There is no command '{argv[0]}'.{suggest(argv[0], COMMANDS)}")

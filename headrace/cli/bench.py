@@ -12,20 +12,17 @@ from headrace.cli.tuning import tune_process
 from headrace.config.launch import cores_per_process
 from headrace.config.phases import main_phase
 from headrace.config.sections.data import IMAGENET_DATA
-from headrace.config.settings import FIELDS
 
 log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s --config RECIPE [--SETTING VALUE]... [--data-only] [--json]"
-    parser.epilog = "Every setting of `headrace train` works here too."
     flags.add_recipe(parser)
-    parser.add_argument(
-        "--seconds", type=flags.positive, default=3, help="for each part; default 3"
-    )
-    parser.add_argument("--data-only", action="store_true", help="do not time the model")
-    flags.add_settings(parser, FIELDS, ("data", "data_path", "workers", "model", "device"))
+    seconds = "how long to time the loader, and then the model (default: 3)"
+    parser.add_argument("--seconds", type=flags.positive, default=3, metavar="N", help=seconds)
+    parser.add_argument("--data-only", action="store_true", help="time only the data loader")
+    flags.add_settings(parser, ("data_path", "model", "micro_batch_size", "workers", "device"))
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -21,22 +21,18 @@ MOST_CLASSES_LISTED = 30
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", metavar="PATH")
-    parser.add_argument("--strict", action="store_true", help="fail on the audit's findings too")
-    parser.add_argument("--no-audit", action="store_true", help="only decode the images")
-    parser.add_argument(
-        "--report",
-        nargs="?",
-        const="audit.html",
-        metavar="FILE",
-        help="write a page with the findings' pictures (default audit.html)",
-    )
-    parser.add_argument(
-        "--config", metavar="RECIPE", help="whose augmentation the page previews; default finetune"
-    )
-    parser.add_argument("--samples", type=Path, metavar="PNG", help="draw augmented samples")
-    parser.add_argument("--chart", type=Path, metavar="PNG", help="chart the classes' sizes")
-    parser.add_argument("--workers", type=flags.positive, metavar="N", help="default all cores")
+    parser.usage = "%(prog)s PATH [--report [FILE]] [--strict] [--SETTING VALUE]... [--json]"
+    add = parser.add_argument
+    add("path", metavar="PATH", help="the dataset's folder, archive, table or URL")
+    add("--strict", action="store_true", help="also fail on audit findings, such as duplicates")
+    add("--no-audit", action="store_true", help="only check that every image decodes")
+    report = "write an HTML report with pictures of the findings (default: audit.html)"
+    add("--report", nargs="?", const="audit.html", metavar="FILE", help=report)
+    recipe = "recipe whose augmentation the report previews (default: finetune)"
+    add("--config", metavar="RECIPE", help=recipe)
+    add("--samples", type=Path, metavar="PNG", help="save a grid of augmented images")
+    add("--chart", type=Path, metavar="PNG", help="save a chart of the images per class")
+    add("--workers", type=flags.positive, metavar="N", help="parallel workers (default: all cores)")
     flags.add_data_settings(parser)
 
 

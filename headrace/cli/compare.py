@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder, or a checkpoint")
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run folder or a checkpoint")
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -13,15 +13,11 @@ from headrace.errors import printable
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
-        "%(prog)s (--checkpoint PATH | --model NAME --pretrained) [IMAGES...] [--split NAME] "
+        "%(prog)s (--checkpoint PATH | --model NAME --pretrained) [IMAGES...] [--split SPLIT] "
         "[--output FILE]"
     )
-    parser.add_argument(
-        "--output",
-        default="embeddings.npz",
-        metavar="FILE",
-        help="an .npz of embeddings, files and ids, or an .npy (default embeddings.npz)",
-    )
+    output = "an .npz of embeddings, files and ids, or an .npy (default: embeddings.npz)"
+    parser.add_argument("--output", default="embeddings.npz", metavar="FILE", help=output)
     add_model_and_images(parser)
 
 

@@ -26,33 +26,29 @@ TIMING_HEADER = ("Batch", "Latency, ms", "99% interval", "Images/s", "Speed-up")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s (--checkpoint PATH | --model NAME --pretrained) --output DIR ..."
-    add_checkpoint(parser, "a checkpoint, or a run's folder")
-    parser.add_argument(
-        "--output", required=True, metavar="DIR", help="a new folder, or an earlier export"
-    )
+    add_checkpoint(parser, "a checkpoint or a run folder")
+    output = "a new folder, or an earlier export to replace"
+    parser.add_argument("--output", required=True, metavar="DIR", help=output)
 
     def add(name: str, metavar: str, text: str, **options: Any) -> None:
         default = getattr(Options, name.replace("-", "_"))
         shown = " ".join(map(str, default)) if isinstance(default, tuple) else default
-        text += "" if default is None else f" (default {shown})"
+        text += "" if default is None else f" (default: {shown})"
         parser.add_argument(f"--{name}", metavar=metavar, default=default, help=text, **options)
 
     slow = " and ".join(name for name, candidate in CANDIDATES.items() if candidate.slow)
-    names = f"all, or some of {', '.join(CANDIDATES)} (default all but {slow}, which are slow)"
-    add("candidates", "NAME", names, nargs="+")
-    add("batch-sizes", "N", "each is timed; the first decides", nargs="+", type=flags.positive)
-    add(
-        "metric-drop",
-        "X",
-        "top-1 accuracy or mAP that int8 or float16 may lose, as a fraction",
-        type=float,
-    )
-    add("tolerance", "X", "relative and absolute, for full-precision logits", type=float)
-    add("samples", "N", "most images to verify on", type=flags.positive)
-    add("time-limit", "SECONDS", "for each candidate", type=float)
-    add("measure-time", "SECONDS", "most for timing one batch size", type=float)
-    add("threads", "N", "for each candidate (default all cores)", type=flags.positive)
-    flags.add_settings(parser, ("data_path", *flags.DATA_SETTINGS, *MODEL_FLAGS, *IMAGE_FLAGS))
+    names = f"runtimes to try: all, or some of {', '.join(CANDIDATES)} (default: all but {slow})"
+    add("candidates", "RUNTIME", names, nargs="+")
+    sizes = "batch sizes to time; the first decides the fastest runtime"
+    add("batch-sizes", "N", sizes, nargs="+", type=flags.positive)
+    add("metric-drop", "FRACTION", "top-1 or mAP that int8 or float16 may lose", type=float)
+    add("tolerance", "FLOAT", "rtol and atol for comparing float32 logits", type=float)
+    add("samples", "N", "maximum number of images to verify on", type=flags.positive)
+    add("time-limit", "SECONDS", "time limit for each runtime", type=float)
+    add("measure-time", "SECONDS", "maximum time to measure one batch size", type=float)
+    add("threads", "N", "CPU threads for each runtime (default: all cores)", type=flags.positive)
+    common = "data_path", *MODEL_FLAGS, "image_size"
+    flags.add_settings(parser, common, (*common, *flags.DATA_SETTINGS, *IMAGE_FLAGS))
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import copy
+import functools
 import re
 from collections.abc import Collection, Sequence
 from typing import Any, NoReturn
@@ -14,31 +16,46 @@ from headrace.config.settings import FIELDS, SECTIONS, Config, flag, names_in
 from headrace.config.values import add_setting, parse_settings, type_of
 from headrace.errors import SettingsError, printable
 
-EVERYDAY = (
-    "data_path",
-    "model",
-    "pretrained",
-    "weights",
-    "epochs",
-    "lr",
-    "micro_batch_size",
-    "image_size",
-    "holdout",
-    "class_balance",
-    "freeze",
-    "early_stopping",
-    "run_dir",
-    "device",
-    "precision",
-    "seed",
-)
+METAVARS = {
+    "FILE": "labels|corrections",
+    "DIR": ".*_dir|model_cache_path",
+    "PATH": "(?!drop).*_path|weights|teacher",
+    "COLUMN": ".*_column",
+    "CLASS": "exclude_classes|class_order",
+    "SEPARATOR": ".*_separator",
+    "REGEX": ".*_pattern",
+    "GLOB": "include",
+    "LEVEL": "class_depth",
+    "FRACTION": "holdout|max_damaged|crop_ratio|.*_(area|trim|proportion)",
+    "PROB": "threshold|random_erasing|drop_path|.*_prob|.*dropout",
+    "PIXELS": ".*image_size",
+    "LOW HIGH": "pixel_range",
+    "COLOUR": "background",
+    "BYTES": "cache_size",
+    "SECONDS": ".*_timeout",
+    "EPOCHS": "early_stopping|warmup_epochs|lr_epoch_decay|validation_frequency",
+    "MODULE": ".*_layer|pipeline_splits|recompute_checkpoints",
+    "{none,backbone,N}": "freeze",
+}
+"""By a pattern for the setting's name. Any other setting shows its choices, or its type."""
 DATA_SETTINGS = tuple(name for name in names_in(DataSpec) if name != "data_path")
+COMMON_DATA = ("task", "labels", "label_column")
 _NUMBER = re.compile(r"[-+]?\.?\d[\d.]*([eE][-+]?\d+)?,?")
 
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
-        super().__init__(allow_abbrev=False, **options)
+        layout = functools.partial(argparse.HelpFormatter, max_help_position=30)
+        super().__init__(allow_abbrev=False, formatter_class=layout, **options)
+        self.advanced_groups: list[Any] = []
+        """Those that only --help-all shows."""
+
+    def format_help(self) -> str:
+        short = copy.copy(self)
+        short._action_groups = [g for g in self._action_groups if g not in self.advanced_groups]
+        if self.advanced_groups:
+            short.epilog = f"`{self.prog} --help-all` lists the other settings."
+        return argparse.ArgumentParser.format_help(short)
 
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
         words = self._with_numbers_joined([_with_hyphens(word) for word in args])
@@ -68,6 +85,12 @@ class Parser(argparse.ArgumentParser):
         return joined
 
 
+class _HelpAll(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> NoReturn:
+        print(argparse.ArgumentParser.format_help(parser), end="")
+        parser.exit()
+
+
 def _numbers(text: str) -> str | list[str]:
     """Several numbers as a list, which is what YAML would give. Anything else as it is."""
     words = text.split()
@@ -87,61 +110,61 @@ def positive(text: str) -> int:
 
 
 def add_settings(
-    parser: argparse.ArgumentParser,
-    offered: Collection[str] = FIELDS,
-    shown: Collection[str] | None = None,
-    title: str = "Settings",
+    parser: Any,
+    common: Sequence[str],
+    accepted: Collection[str] = FIELDS,
+    listed: Collection[str] = FIELDS,
 ) -> None:
-    """A flag for each of `offered`. Those that are not `shown` work, but are left out of --help."""
-    shown = offered if shown is None else shown
-    for heading, names in (_sections() if shown is FIELDS else {title: list(FIELDS)}).items():
-        group = parser.add_argument_group(heading)
+    """A flag for each of `accepted`. --help shows those in `common`; --help-all, `listed`."""
+    parser.add_argument("--help-all", action=_HelpAll, nargs=0, help="show every setting and exit")
+    parser.epilog = "--NAME alone sets a BOOL to true, and --no-NAME sets it to false."
+    rest = {t: [n for n in names_in(spec) if n not in common] for t, spec in SECTIONS.items()}
+    for title, names in {"Common settings": common, **rest}.items():
+        group = parser.add_argument_group(title)
+        if title in rest:
+            parser.advanced_groups.append(group)
+        elif "model" in common:
+            group.description = "A recipe or a checkpoint overrides the defaults shown."
         for name in names:
-            if name in offered:
-                _add_setting(group, name, name in shown)
+            if name in accepted and name in FIELDS:
+                _add_setting(group, name, name in listed, makes_run="run_dir" in common)
 
 
-def _sections() -> dict[str, list[str]]:
-    rest = {
-        title: [name for name in names_in(spec) if name not in EVERYDAY]
-        for title, spec in SECTIONS.items()
-    }
-    return {"Everyday settings": [name for name in EVERYDAY if name in FIELDS], **rest}
-
-
-def _add_setting(group: Any, name: str, is_shown: bool) -> None:
+def _add_setting(group: Any, name: str, is_listed: bool, makes_run: bool) -> None:
     kind, is_list, _ = type_of(name)
     options: dict[str, Any] = {"dest": f"setting:{name}", "default": argparse.SUPPRESS}
     if kind is bool:
         off = {"action": "store_const", "const": "false", "help": argparse.SUPPRESS}
         group.add_argument(f"--no-{flag(name)[2:]}", **options, **off)
-        options.update(nargs="?", const="true", metavar="false")
+        options.update(nargs="?", const="true", metavar="BOOL")
     elif kind is not str and (is_list or "parse" in FIELDS[name].metadata):
-        empty = {"nargs": "?", "const": ""} if is_list else {}
-        options.update(type=_numbers, metavar=_placeholder(name), **empty)
+        options.update(type=_numbers, metavar=_metavar(name))
+        if is_list:
+            options.update(nargs="?", const="")
+        if is_list and " " not in options["metavar"]:
+            options["metavar"] += " ..."
     else:
-        options.update(nargs="*" if is_list else None, metavar=_placeholder(name))
-    group.add_argument(flag(name), help=_help(name) if is_shown else argparse.SUPPRESS, **options)
+        options.update(nargs="*" if is_list else None, metavar=_metavar(name))
+    group.add_argument(flag(name), help=_help(name) if is_listed else argparse.SUPPRESS, **options)
     for alias, target in ALIASES.items():
         # A command that makes no run has its own meaning for --output.
-        if target == name and (is_shown or alias != "output"):
+        if target == name and (makes_run or alias != "output"):
             group.add_argument(flag(alias), help=argparse.SUPPRESS, **options)
     if name == "precision":
-        amp = "mixed precision (AMP): --precision 16.32, or bfloat16 with --amp-dtype bfloat16"
-        group.add_argument(
-            "--amp", action="store_true", help=amp if is_shown else argparse.SUPPRESS
-        )
+        amp = "same as --precision 16.32, or bfloat16 with --amp-dtype bfloat16"
+        group.add_argument("--amp", action="store_true", help=amp)
         group.add_argument("--amp-dtype", choices=AMP_PRECISIONS, help=argparse.SUPPRESS)
 
 
 def add_data_settings(parser: argparse.ArgumentParser) -> None:
     """For a command that takes a dataset's path itself. `stated_settings` gives their values."""
-    add_settings(parser, DATA_SETTINGS, title="Data")
+    add_settings(parser, (*COMMON_DATA, "include", "exclude_classes"), DATA_SETTINGS)
 
 
 def add_recipe(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", metavar="RECIPE", help="a recipe's name, or a YAML file")
-    parser.add_argument("--config-file", metavar="FILE", help="a YAML file of named recipes")
+    recipe = "a name from `headrace recipes`, or a YAML file; flags override its settings"
+    parser.add_argument("--config", metavar="RECIPE", help=recipe)
+    parser.add_argument("--config-file", metavar="FILE", help="YAML file to look up --config in")
 
 
 def stated_settings(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -159,18 +182,19 @@ def config_from(arguments: argparse.Namespace) -> Config:
     return load_config(arguments.config, arguments.config_file, **stated_settings(arguments))
 
 
-def _placeholder(name: str) -> str:
-    if name.endswith(("_path", "_dir", "weights")):
-        return "PATH"
-    return {int: "N", float: "X"}.get(type_of(name)[0], "NAME")
+def _metavar(name: str) -> str:
+    choices = ",".join(FIELDS[name].metadata.get("choices", ()))
+    if choices:
+        return f"{{{choices}}}" if len(choices) <= 56 else "CHOICE"  # argparse cannot wrap it
+    by_type = {int: "N", float: "FLOAT"}.get(type_of(name)[0], "NAME")
+    return next((word for word, names in METAVARS.items() if re.fullmatch(names, name)), by_type)
 
 
 def _help(name: str) -> str:
-    field = FIELDS[name]
-    choices: Sequence[str] = field.metadata.get("choices", ())
-    notes = [" | ".join(choices)] if choices else []
-    if field.default not in (None, ()) and field.default is not False:
-        values = field.default if isinstance(field.default, tuple) else [field.default]
-        notes.append(f"default {' '.join(map(str, values)).lower()}")
-    text = field.metadata["help"] + (f" ({'; '.join(notes)})" if notes else "")
+    default, rules = FIELDS[name].default, FIELDS[name].metadata
+    text = rules["help"]
+    if _metavar(name) == "CHOICE":
+        text += f". Choices: {', '.join(rules['choices'])}"
+    if default not in (None, ()) and default is not False:
+        text += f" (default: {str(default).lower()})"
     return text.replace("%", "%%")

@@ -23,20 +23,23 @@ SPLITS = ("train", "validation", "test")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s SOURCE TARGET [--format FORMAT] [--SETTING VALUE]... [--json]"
     add = parser.add_argument
-    add("source", metavar="SOURCE", help="a dataset in any format")
-    add("target", metavar="TARGET", help="a new or empty folder")
-    add("--format", choices=("webdataset", "tfrecord"), default="webdataset")
-    add("--shard-size", type=flags.positive, default=1000, metavar="N", help="default 1000 images")
-    add("--keep-bytes", action="store_true", help="do not rewrite JPEGs with restart markers")
+    add("source", metavar="SOURCE", help="the dataset's folder, archive, table or URL")
+    add("target", metavar="TARGET", help="a new or empty folder for the shards")
+    formats = "webdataset", "tfrecord"
+    add("--format", choices=formats, default="webdataset", help="(default: webdataset)")
+    size = "images per shard (default: 1000)"
+    add("--shard-size", type=flags.positive, default=1000, metavar="N", help=size)
+    keep = "copy JPEGs as they are, without adding the restart markers that speed up cropping"
+    add("--keep-bytes", action="store_true", help=keep)
     for split in ("train", "validation"):
-        text = f"apply steps such as 'Resize(256)' and 'CenterCrop(224)' to the {split} split"
-        add(f"--{split}-steps", nargs="+", default=[], metavar="STEP", help=text)
-    add(
-        "--jpeg-quality", type=flags.positive, metavar="N", help="after steps; default lossless PNG"
-    )
-    add("--skip-damaged", action="store_true", help="leave out images that do not decode")
-    add("--workers", type=flags.positive, metavar="N", help="default all cores")
+        text = f"transforms to apply to the {split} images, such as 'Resize(256)' 'CenterCrop(224)'"
+        add(f"--{split}-steps", nargs="+", default=[], metavar="TRANSFORM", help=text)
+    quality = "store transformed images as JPEGs of this quality (default: lossless PNG)"
+    add("--jpeg-quality", type=flags.positive, metavar="N", help=quality)
+    add("--skip-damaged", action="store_true", help="leave out corrupt images")
+    add("--workers", type=flags.positive, metavar="N", help="parallel workers (default: all cores)")
     flags.add_data_settings(parser)
 
 

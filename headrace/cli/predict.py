@@ -22,19 +22,14 @@ FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")  # noqa: RUF00
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
-        "%(prog)s (--checkpoint PATH | --model NAME --pretrained) [IMAGES...] [--split NAME] "
+        "%(prog)s (--checkpoint PATH | --model NAME --pretrained) [IMAGES...] [--split SPLIT] "
         "[--csv | --json]"
     )
-    parser.add_argument(
-        "--top-k",
-        type=flags.positive,
-        metavar="K",
-        help="default 3; 1 for a dataset; for a multi-label model, those from --threshold up",
-    )
-    parser.add_argument("--csv", action="store_true", help="print a row per image and class")
-    parser.add_argument(
-        "--heat-maps", metavar="DIR", help="draw where each image speaks for its likeliest class"
-    )
+    top = "classes per image (default: 3 for files, 1 for a dataset; multi-label: by --threshold)"
+    parser.add_argument("--top-k", type=flags.positive, metavar="K", help=top)
+    parser.add_argument("--csv", action="store_true", help="print CSV, a row per image and class")
+    maps = "save heat maps of which parts of each image drove the prediction"
+    parser.add_argument("--heat-maps", metavar="DIR", help=maps)
     add_model_and_images(parser)
 
 

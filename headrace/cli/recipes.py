@@ -12,9 +12,8 @@ from headrace.files import user_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--config-file", type=user_path, metavar="FILE", help="list this file's instead"
-    )
+    text = "list the recipes in this YAML file instead of the built-in ones"
+    parser.add_argument("--config-file", type=user_path, metavar="FILE", help=text)
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -16,9 +16,13 @@ from headrace.config.launch import detect_launch
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s --config RECIPE [--SETTING VALUE]... [--resume] [--dry-run] [--json]"
     flags.add_recipe(parser)
-    parser.add_argument("--resume", action="store_true", help="carry on from the last checkpoint")
-    parser.add_argument("--dry-run", action="store_true", help="print the plan, and do nothing")
-    flags.add_settings(parser)
+    parser.add_argument("--resume", action="store_true", help="resume from the last checkpoint")
+    parser.add_argument("--dry-run", action="store_true", help="print the resolved settings only")
+    data = "data_path", *flags.COMMON_DATA, "holdout", "class_balance"
+    model = "model", "pretrained", "weights", "image_size"
+    training = "epochs", "micro_batch_size", "optimizer", "lr", "early_stopping", "seed"
+    running = "run_dir", "device", "precision", "workers"
+    flags.add_settings(parser, (*data, *model, *training, *running))
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any] | None:

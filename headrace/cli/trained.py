@@ -30,33 +30,28 @@ RUNNING_FLAGS = (
 
 
 def add_checkpoint(
-    parser: argparse.ArgumentParser, text: str = "a checkpoint, a run's folder, or an export"
+    parser: argparse.ArgumentParser, text: str = "a checkpoint, a run folder or an export"
 ) -> None:
     parser.add_argument("--checkpoint", metavar="PATH", help=text)
 
 
 def add_model_and_images(parser: argparse.ArgumentParser) -> None:
     """For a command that runs a model on files, or on a split of a dataset."""
-    parser.add_argument(
-        "images",
-        nargs="*",
-        metavar="IMAGES",
-        help="files, and folders to search; or with --split or a data setting, one dataset",
-    )
+    images = "image files or folders; with --split or a data setting, the path of one dataset"
+    parser.add_argument("images", nargs="*", metavar="IMAGES", help=images)
     add_checkpoint(parser)
-    parser.add_argument(
-        "--split", metavar="NAME", help="train, validation or test, of that dataset or the run's"
-    )
+    split = "use the train, validation or test split of the given dataset, or else of the run's"
+    parser.add_argument("--split", metavar="SPLIT", help=split)
     parser.add_argument(
         "--pretrained",
         action="store_const",
         const=True,
         dest="setting:pretrained",
         default=argparse.SUPPRESS,
-        help="use the model hub's weights",
+        help="use --model's pretrained weights from the Hugging Face Hub",
     )
-    flags.add_settings(parser, {*MODEL_FLAGS, *RUNNING_FLAGS} - {"pretrained"})
-    flags.add_settings(parser, ("data_path", *flags.DATA_SETTINGS), title="Data")
+    common = "data_path", "model", "weights", "threshold", "micro_batch_size", "device"
+    flags.add_settings(parser, common, {*common, *RUNNING_FLAGS, *flags.DATA_SETTINGS})
 
 
 def trained_from(arguments: argparse.Namespace) -> Trained:

@@ -11,7 +11,6 @@ from headrace.cli import flags
 from headrace.cli.console import print_table
 from headrace.cli.trained import MODEL_FLAGS, RUNNING_FLAGS, add_checkpoint, trained_from
 from headrace.config.launch import detect_launch
-from headrace.config.settings import FIELDS
 
 log = logging.getLogger(__name__)
 
@@ -21,18 +20,12 @@ MOST_CLASSES = 20
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s (--checkpoint PATH | --model NAME --pretrained) [--data-path PATH] ..."
     add_checkpoint(parser)
-    parser.add_argument(
-        "--split", choices=("train", "validation", "val", "test"), help="default validation"
-    )
-    parser.add_argument(
-        "--report",
-        nargs="?",
-        const="validation.html",
-        metavar="FILE",
-        help="write the report's page (default validation.html)",
-    )
-    shown = ("data_path", *flags.DATA_SETTINGS, *MODEL_FLAGS, *RUNNING_FLAGS)
-    flags.add_settings(parser, FIELDS, shown)
+    splits = "train", "validation", "val", "test"
+    parser.add_argument("--split", choices=splits, help="split to score (default: validation)")
+    report = "write an HTML report (default: validation.html)"
+    parser.add_argument("--report", nargs="?", const="validation.html", metavar="FILE", help=report)
+    common = "data_path", *flags.COMMON_DATA, *MODEL_FLAGS, "micro_batch_size", "device"
+    flags.add_settings(parser, common, listed=(*common, *flags.DATA_SETTINGS, *RUNNING_FLAGS))
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:

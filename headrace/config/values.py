@@ -33,7 +33,7 @@ def canonical_name(key: str) -> str:
     name = re.sub(r"[-\s]+", "_", key.strip().lower())
     name = ALIASES.get(name, name)
     if name not in FIELDS:
-        cure = hint(name, [*FIELDS, *ALIASES]) or " `headrace train --help` lists them."
+        cure = hint(name, [*FIELDS, *ALIASES]) or " `headrace train --help-all` lists them."
         raise SettingsError(f"There is no setting '{key}'.{cure}")
     return name
 

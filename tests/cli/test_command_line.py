@@ -72,12 +72,6 @@ def test_a_slip_or_another_trainers_flag_gets_ours(cli, typed, meant):
     assert f"'--{meant}'" in cli("train", f"--{typed}", "1", status=2).err
 
 
-def test_help_opens_with_the_everyday_settings(cli):
-    text = cli("train", "--help").out
-    everyday = ("--data-path", "--model", "--epochs", "--lr", "--run-dir")
-    assert max(text.index(f"  {flag} ") for flag in everyday) < text.index("  --iterations")
-
-
 def test_nested_merges_are_each_read_once(tmp_path):
     lines = ["r0: &r0 {lr: 0.5}"]
     lines += [f"r{i}: &r{i} {{<<: [{', '.join([f'*r{i - 1}'] * 9)}]}}" for i in range(1, 30)]

@@ -45,7 +45,7 @@ def test_every_recipe_has_its_stated_batch_and_survives_being_saved(cli, name, t
 
 
 def test_help_and_dry_run_never_import_torch():
-    for arguments in (["--help"], ["--config", "resnet50_pod16", "--dry-run"]):
+    for arguments in (["--help"], ["--help-all"], ["--config", "resnet50_pod16", "--dry-run"]):
         command = [sys.executable, "-X", "importtime", ROOT / "train.py", *arguments]
         done = subprocess.run(command, capture_output=True, text=True, check=True)
         assert (
