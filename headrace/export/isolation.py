@@ -55,16 +55,16 @@ def run_isolated(job: Job, time_limit: float) -> Result:
             try:
                 status = process.wait(time_limit)
             except subprocess.TimeoutExpired:
-                cure = "raise that, or verify on fewer samples"
-                return Result("failed", f"it passed the time limit of {time_limit:g} s: {cure}")
+                fix = "raise that, or verify on fewer samples"
+                return Result("failed", f"it exceeded the time limit of {time_limit:g} s: {fix}")
             finally:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(process.pid, signal.SIGKILL)
         if status == 0 and result_file.exists():
             return pickle.loads(result_file.read_bytes())
         cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        last_words = log_file.read_text(errors="replace").strip().splitlines()[-1:]
-        return Result("failed", ": ".join([f"it crashed ({cause})", *last_words])[:300])
+        last_line = log_file.read_text(errors="replace").strip().splitlines()[-1:]
+        return Result("failed", ": ".join([f"it crashed ({cause})", *last_line])[:300])
 
 
 def _environment(threads: int, scratch: str) -> dict[str, str]:

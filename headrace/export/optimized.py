@@ -27,7 +27,7 @@ class OptimizedModel(nn.Module):
     """Takes and returns what the original did, at any batch size. It gives no gradients."""
 
     runtime: str
-    """The candidate that answers: the chosen one, or ONNX Runtime where that cannot run."""
+    """The candidate in use: the chosen one, or ONNX Runtime where that cannot run."""
 
     def __init__(self, folder: Path, threads: int | None = None) -> None:
         super().__init__()
@@ -64,8 +64,8 @@ class OptimizedModel(nn.Module):
         )
 
     def _check(self, inputs: tuple[Any, ...]) -> None:
-        is_batch = bool(inputs) and isinstance(inputs[0], torch.Tensor) and inputs[0].shape[:1]
-        batch = is_batch[0] if is_batch else 0
+        is_batch = inputs and isinstance(inputs[0], torch.Tensor) and inputs[0].ndim
+        batch = len(inputs[0]) if is_batch else 0
         if batch != self.manifest.get("batch_size", batch):
             raise HeadraceError(
                 f"This model was exported for a batch of 1, and was given {batch}. Call it for "

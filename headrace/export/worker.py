@@ -18,7 +18,7 @@ import numpy as np
 from headrace.export.inputs.samples import Samples
 from headrace.export.isolation import Job, Result
 from headrace.export.latency import measure
-from headrace.export.runtimes import Unavailable, Workshop
+from headrace.export.runtimes import BuildContext, Unavailable
 
 
 def work(job: Job) -> Result:
@@ -28,7 +28,7 @@ def work(job: Job) -> Result:
     )
     samples, runtime = Samples(inputs, None), job.candidate.runtime()
     largest = max(len(rows) for rows in job.batches)
-    runtime.build(Workshop(job.folder, calibration, (*job.timed_sizes, 1)[0], largest))
+    runtime.build(BuildContext(job.folder, calibration, (*job.timed_sizes, 1)[0], largest))
     run = runtime.load(job.folder, job.threads)
     answers = [[np.asarray(each) for each in run(samples.rows(r).inputs)] for r in job.batches]
     latencies = [

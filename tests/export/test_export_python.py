@@ -18,7 +18,7 @@ import headrace
 from headrace import HeadraceError
 from headrace.export import trials
 from headrace.export.inputs.input_data import read_input_data
-from headrace.export.runtimes import CANDIDATES, Candidate, Workshop, tensorrt_fp16
+from headrace.export.runtimes import CANDIDATES, BuildContext, Candidate, tensorrt_fp16
 from headrace.export.runtimes.onnxruntime import open_session
 from headrace.export.tracing import trace
 
@@ -45,7 +45,7 @@ FAULTY = """
 import fcntl, os, signal, subprocess, time
 from headrace.export.runtimes import onnxruntime
 
-def build(workshop):
+def build(context):
     if __name__ == "crashes":
         lock = open({lock!r}, "w")
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -243,16 +243,16 @@ def test_mistakes_are_named_before_any_candidate_starts(
 
 
 @pytest.fixture(scope="module")
-def workshop(tmp_path_factory):
+def context(tmp_path_factory):
     """A traced model of bytes, as the command's are."""
     folder, images = tmp_path_factory.mktemp("traced"), (255 * IMAGES).byte().numpy()
     trace(TwoHeads().eval(), [images[:2]], folder, ["images"], ["logits", "features"])
-    return Workshop(folder, [images], usual_batch=1, largest_batch=8)
+    return BuildContext(folder, [images], usual_batch=1, largest_batch=8)
 
 
-def assert_reproduces(run, workshop, tolerance):
+def assert_reproduces(run, context, tolerance):
     """Every call is made before any is checked, which shows a buffer that is handed out twice."""
-    batches = [workshop.calibration[0][i : i + size] for i, size in enumerate((1, 1, 5, 8, 19))]
+    batches = [context.calibration[0][i : i + size] for i, size in enumerate((1, 1, 5, 8, 19))]
     for images, found in [(images, run([images])) for images in batches]:
         expected = TwoHeads().eval()(torch.from_numpy(images))
         for output, original in zip(found, (expected["logits"], expected["extras"][0])):
@@ -273,41 +273,41 @@ def assert_reproduces(run, workshop, tolerance):
         pytest.param("tvm", 1e-5, marks=pytest.mark.slow),
     ],
 )
-def test_a_runtime_reproduces_the_model_at_any_batch_size(workshop, name, tolerance):
+def test_a_runtime_reproduces_the_model_at_any_batch_size(context, name, tolerance):
     if CANDIDATES[name].missing():
         pytest.skip(CANDIDATES[name].missing())
     runtime = CANDIDATES[name].runtime()
-    runtime.build(workshop)
-    assert_reproduces(runtime.load(workshop.folder, 1), workshop, tolerance)
+    runtime.build(context)
+    assert_reproduces(runtime.load(context.folder, 1), context, tolerance)
 
 
-def test_the_graph_for_tensorrt_fp16_is_valid_and_keeps_its_inputs_and_outputs(workshop):
+def test_the_graph_for_tensorrt_fp16_is_valid_and_keeps_its_inputs_and_outputs(context):
     import onnx
 
-    tensorrt_fp16.halve(workshop.folder / "model.onnx", Path("half.onnx"))
+    tensorrt_fp16.halve(context.folder / "model.onnx", Path("half.onnx"))
     onnx.checker.check_model("half.onnx", full_check=True)
     weights = [each for each in onnx.load("half.onnx").graph.initializer if len(each.dims) > 1]
     assert {each.data_type for each in weights} == {onnx.TensorProto.FLOAT16}
-    assert_reproduces(open_session(Path("half.onnx"), 1), workshop, 0.01)
+    assert_reproduces(open_session(Path("half.onnx"), 1), context, 0.01)
 
 
 @pytest.mark.cuda
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 @pytest.mark.skipif(not importlib.util.find_spec("tensorrt"), reason="needs the tensorrt extra")
 @pytest.mark.parametrize(("name", "tolerance"), [("tensorrt", 1e-4), ("tensorrt-fp16", 0.01)])
-def test_tensorrt_verifies_and_splits_batches_beyond_its_profile(workshop, name, tolerance):
-    images = torch.from_numpy(workshop.calibration[0])
+def test_tensorrt_verifies_and_splits_batches_beyond_its_profile(context, name, tolerance):
+    images = torch.from_numpy(context.calibration[0])
     fast = headrace.optimize_model(TwoHeads().cuda(), [images], candidates=name, **QUICK)
     assert fast.report["candidates"][1]["verified"], fast.report["candidates"][1]["reason"]
     assert fast(images.cuda())["logits"].is_cuda
     runtime = CANDIDATES[name].runtime()
-    runtime.build(workshop)
-    assert_reproduces(runtime.load(workshop.folder, 1), workshop, tolerance)
+    runtime.build(context)
+    assert_reproduces(runtime.load(context.folder, 1), context, tolerance)
 
 
 QUIET = """
 import os, pathlib, sys
-from headrace.export.runtimes import CANDIDATES, Workshop
+from headrace.export.runtimes import CANDIDATES, BuildContext
 
 def watch(event, arguments):
     is_early = event == "import" and arguments[0] == "onnxruntime"
@@ -318,20 +318,20 @@ def watch(event, arguments):
 
 sys.addaudithook(watch)
 runtime, folder = CANDIDATES[sys.argv[1]].runtime(), pathlib.Path(sys.argv[2])
-runtime.build(Workshop(folder, [], 1, 8))
+runtime.build(BuildContext(folder, [], 1, 8))
 runtime.load(folder, 1)
 print([name for name in sys.modules if "telemetry" in name])
 """
 
 
 @pytest.mark.parametrize("name", ["onnxruntime", "openvino"])
-def test_no_runtime_starts_its_telemetry(workshop, name, tmp_path):
+def test_no_runtime_starts_its_telemetry(context, name, tmp_path):
     """Both runtimes leave an identifier in the home folder when they do."""
     if CANDIDATES[name].missing():
         pytest.skip(CANDIDATES[name].missing())
     kept = {key: os.environ[key] for key in ("PATH", "LD_LIBRARY_PATH") if key in os.environ}
     environment = {**kept, "HOME": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-c", QUIET, name, workshop.folder]
+    command = [sys.executable, "-c", QUIET, name, context.folder]
     assert subprocess.check_output(command, env=environment, text=True) == "[]\n"
     assert os.listdir(tmp_path) == []
 

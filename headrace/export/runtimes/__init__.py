@@ -1,6 +1,6 @@
 """The candidates. Each names a module with two functions, and imports its runtime only in them.
 
-`build(workshop)` writes the candidate's files. `load(folder, threads)` reads only those files,
+`build(context)` writes the candidate's files. `load(folder, threads)` reads only those files,
 and returns a `Runner`.
 """
 
@@ -30,7 +30,7 @@ ONNX_FILES = (ONNX_FILE, f"{ONNX_FILE}.data")
 BASELINE, PORTABLE = "eager", "onnxruntime"
 
 
-class Workshop(NamedTuple):
+class BuildContext(NamedTuple):
     folder: Path
     """It already holds ONNX_FILE and PROGRAM_FILE."""
     calibration: list[np.ndarray]

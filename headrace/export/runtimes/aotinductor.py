@@ -6,18 +6,18 @@ from pathlib import Path
 
 import torch
 
-from headrace.export.runtimes import PROGRAM_FILE, Runner, Workshop
+from headrace.export.runtimes import PROGRAM_FILE, BuildContext, Runner
 from headrace.export.runtimes.eager import on_arrays
 
 FILE = "aotinductor.pt2"
 
 
-def build(workshop: Workshop) -> None:
+def build(context: BuildContext) -> None:
     from torch._inductor import aoti_compile_and_package
 
-    program = torch.export.load(workshop.folder / PROGRAM_FILE)
+    program = torch.export.load(context.folder / PROGRAM_FILE)
     with torch.no_grad():
-        aoti_compile_and_package(program, package_path=str(workshop.folder / FILE))
+        aoti_compile_and_package(program, package_path=str(context.folder / FILE))
 
 
 def load(folder: Path, threads: int) -> Runner:

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from headrace.export.runtimes import PROGRAM_FILE, SCRIPT_FILE, Runner, Workshop
+from headrace.export.runtimes import PROGRAM_FILE, SCRIPT_FILE, BuildContext, Runner
 
 
-def build(workshop: Workshop) -> None:
+def build(context: BuildContext) -> None:
     """Tracing has already written the program."""
 
 

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from headrace.export.runtimes import ONNX_FILE, Runner, Workshop
+from headrace.export.runtimes import ONNX_FILE, BuildContext, Runner
 
 
 def import_quietly() -> Any:
@@ -18,7 +18,7 @@ def import_quietly() -> Any:
     return onnxruntime
 
 
-def build(workshop: Workshop) -> None:
+def build(context: BuildContext) -> None:
     """Tracing has already written model.onnx."""
 
 

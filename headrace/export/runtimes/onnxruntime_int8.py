@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace.export.machine import processor_features
-from headrace.export.runtimes import ONNX_FILE, Runner, Unavailable, Workshop
+from headrace.export.runtimes import ONNX_FILE, BuildContext, Runner, Unavailable
 from headrace.export.runtimes.onnxruntime import import_quietly, open_session
 
 FILE = "int8.onnx"
@@ -28,8 +28,8 @@ class _Reader:
         return next(self._feeds, None)
 
 
-def build(workshop: Workshop) -> None:
-    if not len(workshop.calibration[0]):
+def build(context: BuildContext) -> None:
+    if not len(context.calibration[0]):
         raise Unavailable("there is no sample to spare for calibration: give more data")
     import_quietly()
     import onnx
@@ -39,19 +39,19 @@ def build(workshop: Workshop) -> None:
     saturates = platform.machine() == "x86_64" and "vnni" not in processor_features()
     with tempfile.TemporaryDirectory() as scratch:
         fused = Path(scratch, "fused.onnx")
-        quantization.quant_pre_process(workshop.folder / ONNX_FILE, fused, skip_symbolic_shape=True)
+        quantization.quant_pre_process(context.folder / ONNX_FILE, fused, skip_symbolic_shape=True)
         graph = onnx.load(fused).graph
         names, kinds = [each.name for each in graph.input], [node.op_type for node in graph.node]
         if kinds.count("MatMul") > kinds.count("Conv"):
             # A transformer's activations have outliers that no range fixed in advance can hold.
             quantization.quantize_dynamic(
-                fused, workshop.folder / FILE, ["MatMul"], per_channel=True, reduce_range=saturates
+                fused, context.folder / FILE, ["MatMul"], per_channel=True, reduce_range=saturates
             )
             return
         quantization.quantize_static(
             fused,
-            workshop.folder / FILE,
-            _Reader(names, workshop.calibration),
+            context.folder / FILE,
+            _Reader(names, context.calibration),
             quant_format=quantization.QuantFormat.QDQ,
             per_channel=True,
             reduce_range=saturates,

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from headrace.export.runtimes import ONNX_FILE, Runner, Workshop
+from headrace.export.runtimes import ONNX_FILE, BuildContext, Runner
 
 FILE = "openvino.xml"
 CONVERTER = "openvino.tools.ovc"
@@ -28,10 +28,10 @@ def import_quietly() -> Any:
     return openvino
 
 
-def build(workshop: Workshop) -> None:
+def build(context: BuildContext) -> None:
     openvino = import_quietly()
-    model = openvino.Core().read_model(workshop.folder / ONNX_FILE)
-    openvino.save_model(model, workshop.folder / FILE, compress_to_fp16=False)
+    model = openvino.Core().read_model(context.folder / ONNX_FILE)
+    openvino.save_model(model, context.folder / FILE, compress_to_fp16=False)
 
 
 def load(folder: Path, threads: int) -> Runner:

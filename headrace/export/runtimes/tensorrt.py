@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from headrace.export.runtimes import ONNX_FILE, Runner, Unavailable, Workshop
+from headrace.export.runtimes import ONNX_FILE, BuildContext, Runner, Unavailable
 
 FILE = "float32.engine"
 
 
-def build(workshop: Workshop) -> None:
-    build_engine(workshop.folder / ONNX_FILE, workshop.folder / FILE, workshop)
+def build(context: BuildContext) -> None:
+    build_engine(context.folder / ONNX_FILE, context.folder / FILE, context)
 
 
 def load(folder: Path, threads: int) -> Runner:
@@ -29,7 +29,7 @@ def import_with_gpu() -> Any:
     return tensorrt
 
 
-def build_engine(source: Path, target: Path, workshop: Workshop) -> None:
+def build_engine(source: Path, target: Path, context: BuildContext) -> None:
     """The network is strongly typed, so it computes in the types that `source` states."""
     trt = import_with_gpu()
     logger = trt.Logger(trt.Logger.WARNING)
@@ -39,7 +39,7 @@ def build_engine(source: Path, target: Path, workshop: Workshop) -> None:
     if not parser.parse_from_file(str(source)):
         raise RuntimeError("; ".join(str(parser.get_error(i)) for i in range(parser.num_errors)))
     profile = builder.create_optimization_profile()
-    batches = 1, workshop.usual_batch, workshop.largest_batch
+    batches = 1, context.usual_batch, context.largest_batch
     for tensor in map(network.get_input, range(network.num_inputs)):
         profile.set_shape(tensor.name, *((batch, *tuple(tensor.shape)[1:]) for batch in batches))
     config = builder.create_builder_config()

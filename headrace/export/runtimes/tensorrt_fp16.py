@@ -5,19 +5,19 @@ from __future__ import annotations
 import tempfile
 from pathlib import Path
 
-from headrace.export.runtimes import ONNX_FILE, Runner, Workshop
+from headrace.export.runtimes import ONNX_FILE, BuildContext, Runner
 from headrace.export.runtimes.onnxruntime import import_quietly
 from headrace.export.runtimes.tensorrt import Engine, build_engine, import_with_gpu
 
 FILE = "float16.engine"
 
 
-def build(workshop: Workshop) -> None:
+def build(context: BuildContext) -> None:
     import_with_gpu()
     with tempfile.TemporaryDirectory() as scratch:
         halved = Path(scratch, "float16.onnx")
-        halve(workshop.folder / ONNX_FILE, halved)
-        build_engine(halved, workshop.folder / FILE, workshop)
+        halve(context.folder / ONNX_FILE, halved)
+        build_engine(halved, context.folder / FILE, context)
 
 
 def load(folder: Path, threads: int) -> Runner:

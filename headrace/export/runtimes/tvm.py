@@ -7,20 +7,20 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from headrace.export.runtimes import ONNX_FILE, Runner, Workshop
+from headrace.export.runtimes import ONNX_FILE, BuildContext, Runner
 from headrace.export.runtimes.tvm_schedules import scheduled
 
 FILE = "tvm.so"
 
 
-def build(workshop: Workshop) -> None:
+def build(context: BuildContext) -> None:
     import onnx
     import tvm
     from tvm.relax.frontend.onnx import from_onnx
 
-    module = scheduled(from_onnx(onnx.load(workshop.folder / ONNX_FILE)))
+    module = scheduled(from_onnx(onnx.load(context.folder / ONNX_FILE)))
     target = tvm.target.Target({"kind": "llvm", "mcpu": tvm.target.codegen.llvm_get_system_cpu()})
-    tvm.compile(module, target=target).export_library(str(workshop.folder / FILE))
+    tvm.compile(module, target=target).export_library(str(context.folder / FILE))
 
 
 def load(folder: Path, threads: int) -> Runner:

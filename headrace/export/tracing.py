@@ -50,7 +50,7 @@ def trace(
     output_names: Sequence[str],
 ) -> None:
     import_quietly()  # before the ONNX exporter has a chance to import it
-    with _hushed():
+    with _quiet():
         program = _export(model, tuple(map(torch.from_numpy, example)))
         torch.export.save(program, folder / PROGRAM_FILE)
         converted = _to_onnx(program, input_names, output_names)
@@ -72,24 +72,21 @@ def trace_batch_of_one(
     """Through TorchScript, because torch.export cannot follow torchvision's detectors."""
     import_quietly()
     flat, inputs = _Flat(model).eval(), tuple(map(torch.from_numpy, example))
-    lengths = {name: {0: f"{name}_rows"} for name in output_names}
+    axes = {name: {0: f"{name}_rows"} for name in output_names}
+    names: dict[str, Any] = {"input_names": input_names, "output_names": output_names}
     try:
-        with _hushed(), torch.no_grad():
-            torch.jit.save(
-                torch.jit.trace(flat, inputs, check_trace=False, strict=False), folder / SCRIPT_FILE
-            )
-            names: dict[str, Any] = {
-                "input_names": input_names,
-                "output_names": output_names,
-                "dynamic_axes": lengths,
-            }
+        with _quiet(), torch.no_grad():
+            traced = torch.jit.trace(flat, inputs, check_trace=False, strict=False)
+            torch.jit.save(traced, folder / SCRIPT_FILE)
+            file = str(folder / ONNX_FILE)
             torch.onnx.export(
-                flat, inputs, str(folder / ONNX_FILE), opset_version=OPSET, dynamo=False, **names
+                flat, inputs, file, opset_version=OPSET, dynamo=False, dynamic_axes=axes, **names
             )
     except Exception as error:
+        place = _source_location(traceback.extract_tb(error.__traceback__))
         raise HeadraceError(
-            f"The model cannot be traced{_place(traceback.extract_tb(error.__traceback__))}: "
-            f"{first_line(error)}. Rewrite that with operators that ONNX has."
+            f"The model cannot be traced{place}: {first_line(error)}. Rewrite that with "
+            "operators that ONNX has."
         ) from error
 
 
@@ -119,13 +116,13 @@ def _export(model: nn.Module, example: tuple[torch.Tensor, ...]) -> Any:
         if "specialized it to be a constant" in str(error):
             raise NeedsBatchOfOne(
                 f"The model cannot be traced, because it freezes the batch size"
-                f"{_place(_freezing_frames(export))}. Use x.shape[0] as it is, with no len(), "
-                "int() or loop over the batch; or give batch_sizes=[1]."
+                f"{_source_location(_freezing_frames(export))}. Use x.shape[0] as it is, with no "
+                "len(), int() or loop over the batch; or give batch_sizes=[1]."
             ) from error
         frames = [f for e in _causes(error) for f in traceback.extract_tb(e.__traceback__)]
         raise NeedsBatchOfOne(
-            f"The model cannot be traced{_place(frames)}: {first_line(error)}. Rewrite that with "
-            "tensor operations alone, such as torch.where in place of an `if` on values."
+            f"The model cannot be traced{_source_location(frames)}: {first_line(error)}. Rewrite "
+            "that with tensor operations alone, such as torch.where in place of an `if` on values."
         ) from error
     outputs = list(program.graph.nodes)[-1].all_input_nodes
     if any(free_unbacked_symbols(node.meta.get("val")) for node in outputs):
@@ -176,13 +173,9 @@ def _causes(error: BaseException) -> list[BaseException]:
     return [error, *(_causes(error.__cause__) if error.__cause__ else [])]
 
 
-def _place(frames: Sequence[traceback.FrameSummary]) -> str:
+def _source_location(frames: Sequence[traceback.FrameSummary]) -> str:
     """The innermost line that is neither PyTorch's nor ours."""
-    others = (
-        f"{Path(torch.__file__).parent}/",
-        f"{Path(__file__).parents[2]}/",
-        contextlib.__file__,
-    )
+    others = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/", contextlib.__file__
     own = [frame for frame in frames if not frame.filename.startswith(others)]
     if not own:
         return ""
@@ -191,7 +184,7 @@ def _place(frames: Sequence[traceback.FrameSummary]) -> str:
 
 
 @contextlib.contextmanager
-def _hushed() -> Iterator[None]:
+def _quiet() -> Iterator[None]:
     """The exporters print whole graphs when they fail, and notes for their authors when not."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
