@@ -1,4 +1,4 @@
-"""Mistakes that a user can fix. Each message names the cause and the cure."""
+"""Mistakes that a user can fix. Each message names the cause and the fix."""
 
 from __future__ import annotations
 
@@ -34,10 +34,10 @@ DamagedImage = CorruptImage
 """Its released name, for programs that catch it."""
 
 
-def suggest(name: str, known: Iterable[str], prefix: str = "") -> str:
+def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, with a space before it; or nothing."""
     nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
-    return f" Did you mean '{prefix}{nearest[0]}'?" if nearest else ""
+    return f" Did you mean '{nearest[0]}'?" if nearest else ""
 
 
 def printable(text: object, lines: bool = False) -> str:

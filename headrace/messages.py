@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from headrace.errors import printable
 
-LOADING = "headrace.datasets.loading.stream"
+LOADER_LOGGER = "headrace.datasets.loading.stream"
 
 
 class _Handler(logging.Handler):
@@ -30,9 +30,9 @@ class _Handler(logging.Handler):
 
 @contextlib.contextmanager
 def logging_to_stderr(rank: int) -> Iterator[None]:
-    """Other ranks speak only of corrupt images, which rank 0 does not see."""
+    """Other ranks log only corrupt images, which rank 0 does not see."""
     logger, handler = logging.getLogger("headrace"), _Handler()
-    handler.addFilter(lambda record: rank == 0 or record.name.startswith(LOADING))
+    handler.addFilter(lambda record: rank == 0 or record.name.startswith(LOADER_LOGGER))
     before = logger.level, logger.propagate
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

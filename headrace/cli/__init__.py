@@ -46,10 +46,10 @@ COMMANDS = {
 what --json prints. A result with `problems` is a failure."""
 
 RANK_ZERO_LEAD_SECONDS = 2
-MEMORY_CURE = (
+MEMORY_ADVICE = (
     "Halve --micro-batch-size and double --gradient-accumulation, or add --recompute-mode auto."
 )
-DISK_CURES = {
+DISK_ADVICE = {
     **dict.fromkeys(
         (errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "Free some space, or use another disk."
     ),
@@ -62,18 +62,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with guarded_streams() as output:
             try:
-                status = _explaining_failure(list(sys.argv[1:] if argv is None else argv))
+                status = _run_reporting_errors(list(sys.argv[1:] if argv is None else argv))
             except SystemExit as stop:
                 if stop.code:
                     raise
                 status = 0  # after --help or --version, whose text may be lost too
             output.flush()
-            return status or _delivery_status(output.failure)
+            return status or _stdout_status(output.failure)
     finally:
         discard_unwritable()
 
 
-def _explaining_failure(argv: list[str]) -> int:
+def _run_reporting_errors(argv: list[str]) -> int:
     rank = 0
     try:
         launch = detect_launch()
@@ -89,19 +89,19 @@ def _explaining_failure(argv: list[str]) -> int:
     except (MemoryError, RuntimeError) as error:
         if not _is_out_of_memory(error):
             raise
-        print_error(f"Out of memory ({first_line(error)}). {MEMORY_CURE}", rank)
+        print_error(f"Out of memory ({first_line(error)}). {MEMORY_ADVICE}", rank)
     except OSError as error:
-        if error.errno not in DISK_CURES:
+        if error.errno not in DISK_ADVICE:
             raise
         place = f" ({error.filename})" if error.filename else ""
-        print_error(f"{first_line(error)}{place}. {DISK_CURES[error.errno]}", rank)
+        print_error(f"{first_line(error)}{place}. {DISK_ADVICE[error.errno]}", rank)
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
     return 1
 
 
-def _delivery_status(failure: OSError | None) -> int:
+def _stdout_status(failure: OSError | None) -> int:
     if failure is None:
         return 0
     if isinstance(failure, BrokenPipeError):  # as under `| head`

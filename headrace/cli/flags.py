@@ -65,7 +65,7 @@ class Parser(argparse.ArgumentParser):
             known = [option[2:].replace("-", "_") for option in self._option_string_actions]
             self.error(f"There is no flag {wrong}.{hint(wrong[2:].replace('-', '_'), known, flag)}")
         if unknown:
-            self.error(f"'{unknown[0]}' follows no flag that takes it.")
+            self.error(f"'{unknown[0]}' is not the value of any flag.")
         return arguments
 
     def error(self, message: str) -> NoReturn:

@@ -84,19 +84,19 @@ COUNTERPARTS = {
 """Our setting for the same job. It may take other values, so it is named and not assumed."""
 
 
-def hint(wrong: str, known: Collection[str], spelt: Callable[[str], str] = str) -> str:
+def hint(wrong: str, known: Collection[str], spell: Callable[[str], str] = str) -> str:
     """A sentence, with a space before it, on which of `known` was meant; or nothing.
 
     A name that merely looks alike means something else, as lr_decay does to layer_decay.
     """
     if COUNTERPARTS.get(wrong) in known:
-        return f" '{spelt(COUNTERPARTS[wrong])}' does that job here."
-    slips = [name for name in known if _is_slip(wrong, name)]
-    nearest = difflib.get_close_matches(wrong, slips, n=1, cutoff=0)
-    return f" Did you mean '{spelt(nearest[0])}'?" if nearest else ""
+        return f" '{spell(COUNTERPARTS[wrong])}' does that job here."
+    typos = [name for name in known if _is_typo(wrong, name)]
+    nearest = difflib.get_close_matches(wrong, typos, n=1, cutoff=0)
+    return f" Did you mean '{spell(nearest[0])}'?" if nearest else ""
 
 
-def _is_slip(typed: str, name: str) -> bool:
+def _is_typo(typed: str, name: str) -> bool:
     words, wanted = re.split("[-_]", typed.lower()), name.lower().split("_")
     if "".join(words) == "".join(wanted):
         return True

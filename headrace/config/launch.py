@@ -53,7 +53,7 @@ def detect_launch(environment: Mapping[str, str] = os.environ) -> Launch:
             if rank is None or size is None or rank >= size:
                 raise SettingsError(
                     f"{names[0]}={environment[names[0]]} and {names[1]}={environment[names[1]]} "
-                    "do not describe a process. Correct these variables, or unset them."
+                    "are not a valid rank and world size. Correct them, or unset them."
                 )
             return Launch(launcher, rank, size, local_rank or 0, local_size or 1)
     return Launch()

@@ -47,8 +47,8 @@ class RecipeFile:
             stray = next(k for k, n in self._root.value if n not in sections or k.value == "<<")
             raise self._error(
                 stray,
-                f"'{stray.value}' stands beside the section '{next(iter(self._named))}'. A file "
-                "holds either settings or named recipes of settings; check the indentation.",
+                f"'{stray.value}' is on the same level as the section '{next(iter(self._named))}'. "
+                "A file holds either settings or named recipes; check the indentation.",
             )
 
     @property

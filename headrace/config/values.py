@@ -33,8 +33,8 @@ def canonical_name(key: str) -> str:
     name = re.sub(r"[-\s]+", "_", key.strip().lower())
     name = ALIASES.get(name, name)
     if name not in FIELDS:
-        cure = hint(name, [*FIELDS, *ALIASES]) or " `headrace train --help-all` lists them."
-        raise SettingsError(f"There is no setting '{key}'.{cure}")
+        advice = hint(name, [*FIELDS, *ALIASES]) or " `headrace train --help-all` lists them."
+        raise SettingsError(f"There is no setting '{key}'.{advice}")
     return name
 
 
@@ -106,10 +106,10 @@ def _parse_choice(name: str, text: str) -> str:
     for choice in choices:
         if word.replace("_", "") == choice.replace("_", ""):
             return choice
-    cure = " Give a folder as data_path." if name == "data" and os.path.exists(text) else ""
+    advice = " Give a folder as data_path." if name == "data" and os.path.exists(text) else ""
     raise SettingsError(
         f"{name} cannot be '{text}'; it is one of {', '.join(choices)}."
-        + (cure or hint(word, choices))
+        + (advice or hint(word, choices))
     )
 
 

@@ -56,8 +56,8 @@ def rebuild_architecture(description: Mapping[str, Any] | None, origin: object) 
     except (AttributeError, ImportError, pickle.UnpicklingError) as error:
         cause = f" ({first_line(error)})"
     raise HeadraceError(
-        f"{origin} is of a module that was given to `fit`, and that cannot be rebuilt here{cause}. "
-        "Make the module, and give it as headrace.load_model(path, module=...)."
+        f"{origin} holds a module that was passed to `fit`, and cannot be rebuilt here{cause}. "
+        "Build the module, and pass it: headrace.load_model(path, module=...)."
     )
 
 
@@ -67,7 +67,7 @@ class _Pickler(pickle.Pickler):
         self._weights = {id(tensor) for tensor in module.state_dict(keep_vars=True).values()}
         self._numbers: dict[int, int] = {}
         self.tensors: list[torch.Tensor] = []
-        """A weight is stood for by a single zero, expanded to its shape."""
+        """A weight's placeholder is a single zero, expanded to its shape."""
 
     def persistent_id(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):

@@ -63,12 +63,12 @@ def _import(name: str) -> ModuleType:
     try:
         if file:
             return _import_file(file)
-        _look_in(os.getcwd())
+        _add_to_sys_path(os.getcwd())
         return importlib.import_module(place)
     except Exception as error:
-        cure = "Fix or rename the file" if file else "Run from its folder, or set PYTHONPATH"
+        fix = "Fix or rename the file" if file else "Run from its folder, or set PYTHONPATH"
         raise SettingsError(
-            f"Cannot import {place} for the model {name}: {_describe(error)}. {cure}."
+            f"Cannot import {place} for the model {name}: {_describe(error)}. {fix}."
         ) from error
 
 
@@ -80,7 +80,7 @@ def _located(file: Path) -> Path:
             f"Cannot import {file}, which does not exist. Check the path, or run from the folder "
             f"that now holds {file.name}."
         )
-    log.warning(f"{file} is gone, so the {file.name} in this folder is used.")
+    log.warning(f"{file} does not exist, so ./{file.name} is used instead.")
     return Path(file.name)
 
 
@@ -91,7 +91,7 @@ def _import_file(file: Path) -> ModuleType:
         sys.modules.pop(file.stem, None)
         if earlier in sys.path:
             sys.path.insert(sys.path.index(earlier), folder)
-    _look_in(folder)
+    _add_to_sys_path(folder)
     spec = importlib.util.find_spec(file.stem)
     found = spec and spec.origin
     if not (found and os.path.exists(found) and file.samefile(found)):
@@ -100,7 +100,7 @@ def _import_file(file: Path) -> ModuleType:
     return importlib.import_module(file.stem)
 
 
-def _look_in(folder: str) -> None:
+def _add_to_sys_path(folder: str) -> None:
     if folder not in sys.path:
         sys.path.append(folder)
     importlib.invalidate_caches()

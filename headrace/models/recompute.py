@@ -1,4 +1,4 @@
-"""Activation recomputation with torch. It changes memory and time, and nothing that is computed."""
+"""Activation checkpointing with torch. It changes memory and time, and nothing that is computed."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def recomputing(model: nn.Module, kept: Sequence[str]) -> Iterator[None]:
         stage = model.get_submodule(path)
         if type(stage).forward is nn.Sequential.forward:
             changed.append(stage)
-            changed[-1].forward = functools.partial(_in_turn, _segments(stage, path, whole, kept))
+            changed[-1].forward = functools.partial(_chain, _segments(stage, path, whole, kept))
             continue
         for block in map(model.get_submodule, group):
             changed.append(block)
@@ -60,12 +60,12 @@ def _segments(
             continue
         run.append(child)
         if name in kept or following not in blocks:
-            segments.append(functools.partial(_recomputed, functools.partial(_in_turn, run), run))
+            segments.append(functools.partial(_recomputed, functools.partial(_chain, run), run))
             run = []
     return segments
 
 
-def _in_turn(functions: Sequence[Callable[[Any], Any]], value: Any) -> Any:
+def _chain(functions: Sequence[Callable[[Any], Any]], value: Any) -> Any:
     for function in functions:
         value = function(value)
     return value

@@ -27,7 +27,7 @@ _DROPOUTS = {
 
 
 class TransformersClassifier(nn.Module):
-    """A ViT's head sees the class token joined to the mean patch token; any other, the pooling."""
+    """A ViT's head takes the class token and the mean patch token; others, the pooled output."""
 
     def __init__(self, backbone: Any, num_classes: int, dropout: float = 0.0) -> None:
         super().__init__()
