@@ -17,8 +17,8 @@ from comparison import Row, in_turn
 import headrace
 from headrace.cli import main as headrace_command
 from headrace.config.sections.preprocessing import height_width
+from headrace.evaluation.trained import load_trained
 from headrace.export.latency import measure
-from headrace.models.checkpoint import load_trained
 
 SECONDS, ROUNDS = 2, 5
 

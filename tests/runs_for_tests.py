@@ -13,9 +13,10 @@ import torch
 import headrace
 from headrace.config.sections.preprocessing import PreprocessingSpec
 from headrace.models.classifier import Classifier
-from headrace.objectives.classification import Classification
 from headrace.objectives.mixing import Mixing
 from headrace.objectives.program import Program
+from headrace.objectives.supervised import Supervised
+from headrace.tasks.classification import CrossEntropy
 from headrace.train.callbacks.progress import Progress
 
 MODELS = Path(__file__).with_name("small_models.py")
@@ -110,7 +111,7 @@ def signal_at(patch, step, number=signal.SIGTERM):
 
 def program_for(model, config, classes):
     classifier = Classifier(model, config.spec(PreprocessingSpec))
-    return Program(Classification(model, classes), classifier, Mixing(), classes)
+    return Program(Supervised(model, classes, CrossEntropy()), classifier, Mixing(), classes)
 
 
 def flat(value, name=""):

@@ -48,7 +48,7 @@ def checked(
         require_room(report)
     found = check_dataset(data_spec(path, settings), workers, audit)
     if report:
-        from headrace.datasets.tools.audit_page import render
+        from headrace.reports.audit import render
 
         page = render(
             found, without_secrets(os.fspath(path)), make_pipeline(preprocessing, augment=True)

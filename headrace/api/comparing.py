@@ -11,13 +11,15 @@ from headrace.config.settings import FIELDS
 from headrace.datasets.sources.fingerprints import differences
 from headrace.errors import HeadraceError, first_line
 from headrace.models.checkpoint import locate, read_checkpoint
-from headrace.train.scores import same_samples
+from headrace.tasks import stored_task
+from headrace.tasks.base import Task, same_samples
 
 SHOWN_THOUGH_FREE = ("data_path", "weights", "teacher", "unlabeled_path", "device")
 
 
-def compare(paths: Sequence[str]) -> dict[str, Any]:
-    runs, settings, datasets = zip(*map(_read, paths))
+def compare(paths: Sequence[str]) -> tuple[dict[str, Any], list[Task]]:
+    """What `compare --json` prints, and each run's task."""
+    runs, settings, datasets, tasks = zip(*map(_read, paths))
     names = [
         n for n, field in FIELDS.items() if not field.metadata.get("free") or n in SHOWN_THOUGH_FREE
     ]
@@ -34,10 +36,10 @@ def compare(paths: Sequence[str]) -> dict[str, Any]:
         if differences(scored[0][1], dataset)
         or not same_samples(scored[0][0]["validation"], run["validation"])
     ]
-    return {"runs": list(runs), "warnings": warnings}
+    return {"runs": list(runs), "warnings": warnings}, list(tasks)
 
 
-def _read(path: str) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+def _read(path: str) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any], Task]:
     file = locate(path)
     content, summary_file = read_checkpoint(file), file.parent.parent / "summary.json"
     try:
@@ -56,4 +58,5 @@ def _read(path: str) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
         "chose_epoch": is_summarised and best.get("chose_epoch", False),
         "test": summary.get("test") if is_summarised else None,
     }
-    return run, from_stored(content["settings"]).as_dict(), content.get("validation_dataset") or {}
+    settings = from_stored(content["settings"]).as_dict()
+    return run, settings, content.get("validation_dataset") or {}, stored_task(content)

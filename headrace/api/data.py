@@ -37,7 +37,7 @@ def get_data(
             "headrace.load_config(recipe)."
         )
     if opts is not None:
-        config = _shaped_by(opts, config)
+        config = replace(config, **_geometry(opts))
     rank, size = _place_in_cluster()
     config = replace(config, replicas=config.replicas or size)
     config = with_weights_preprocessing(config, open_weights(config.weights))
@@ -53,18 +53,17 @@ def get_data(
     return make_loader(config, stream, rank, size, drop_last=not return_remaining)
 
 
-def _shaped_by(opts: Any, config: Config) -> Config:
+def _geometry(opts: Any) -> dict[str, Any]:
     """Synthetic data is measured in host calls, so its length depends on these."""
     if not isinstance(opts, sdk.load().Options):
         raise SettingsError(
             f"opts must be a poptorch.Options, not {type(opts).__name__}. Leave it out off the IPU."
         )
-    return replace(
-        config,
-        replicas=replicas_of(opts),
-        gradient_accumulation=opts.Training.gradient_accumulation,
-        device_iterations=opts.device_iterations,
-    )
+    return {
+        "replicas": replicas_of(opts),
+        "gradient_accumulation": opts.Training.gradient_accumulation,
+        "device_iterations": opts.device_iterations,
+    }
 
 
 def _place_in_cluster() -> tuple[int, int]:

@@ -11,32 +11,31 @@ from headrace.config.sections.data import SYNTHETIC_DATA
 from headrace.datasets.sources.files import FileList
 from headrace.datasets.sources.splits import visible
 from headrace.datasets.sources.tree import is_image
+from headrace.evaluation.trained import Trained
 from headrace.export.inputs.images import read_images
 from headrace.export.inputs.samples import Data
-from headrace.models.checkpoint import Trained
 from headrace.storage import locate
-from headrace.train.evaluation import under_classes
 
 log = logging.getLogger(__name__)
 
 
 def verification_data(trained: Trained, stated: Mapping[str, Any], most: int) -> Data:
-    config, path = trained.config, stated.get("data_path")
+    path = stated.get("data_path")
     if path and "label_pattern" not in stated and _holds_loose_images(path):
         return read_images(
-            config, as_trained(FileList([path]), trained), None, most, labelled=False
+            trained, as_trained(FileList([path]), trained), None, most, labelled=False
         )
     dataset = dataset_for(trained, stated)
     names = [name for name in ("train", "validation") if name in dataset.splits] or ["train"]
     first, scored = (as_trained(dataset.split(name), trained) for name in (names[0], names[-1]))
     labelled = dataset.spec.data not in SYNTHETIC_DATA
     if labelled:
-        scored = under_classes(scored, trained.classes, trained.multi_label)
+        scored = trained.task.align(scored)
     else:
         log.warning("These images are synthetic. To verify on real ones, give --data-path.")
     if len(names) > 1:
-        return read_images(config, first, scored, most, labelled)
-    return read_images(config, scored, None, most, labelled)
+        return read_images(trained, first, scored, most, labelled)
+    return read_images(trained, scored, None, most, labelled)
 
 
 def _holds_loose_images(path: str) -> bool:

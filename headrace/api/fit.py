@@ -22,9 +22,9 @@ from headrace.models.architecture import module_name
 from headrace.objectives.base import Objective
 from headrace.streams import guarded_streams
 from headrace.train.callbacks.base import Callback
-from headrace.train.request import Parts, Request
+from headrace.train.callbacks.signals import Interrupted, Terminated
 from headrace.train.run import Run, train
-from headrace.train.signals import Interrupted, Terminated
+from headrace.train.setup.request import Overrides, Request
 
 log = logging.getLogger(__name__)
 
@@ -53,8 +53,8 @@ def fit(
     """
     module = model if isinstance(model, nn.Module) else getattr(objective, "model", None)
     callbacks = [callbacks] if isinstance(callbacks, Callback) else list(callbacks)
-    parts = Parts(module, train_set, validation_set, loss, objective, pipeline, callbacks)
-    _check(parts, model, settings)
+    overrides = Overrides(module, train_set, validation_set, loss, objective, pipeline, callbacks)
+    _check(overrides, model, settings)
     if module is not None:
         settings.update(model=module_name(module), pretrained=False)
     elif model is not None:
@@ -63,7 +63,7 @@ def fit(
         settings.update(data="auto", data_path=None)
     with guarded_streams(), _showing_messages():
         request = request_for(recipe, config_file, settings, resume, train_set is not None)
-        run, signal_number = launch(request, parts)
+        run, signal_number = launch(request, overrides)
         if signal_number:
             message = (
                 f"Stopped and saved at step {run.summary['steps']:,}, in {run.path}. "
@@ -76,34 +76,34 @@ def fit(
     return run
 
 
-def launch(request: Request, parts: Parts) -> tuple[Run, int]:
+def launch(request: Request, overrides: Overrides) -> tuple[Run, int]:
     """Also returns the signal that stopped the run, or 0."""
     with _leaving_the_process_as_it_was():
         share_cores()
         with torch.enable_grad():
-            return train(request, parts)
+            return train(request, overrides)
 
 
-def _check(parts: Parts, model: object, settings: dict[str, Any]) -> None:
+def _check(overrides: Overrides, model: object, settings: dict[str, Any]) -> None:
     expected = [
         ("model", model, (str, nn.Module), "a name or a torch.nn.Module"),
-        ("objective", parts.objective, Objective, "a headrace.Objective"),
-        ("loss", parts.loss, Callable, "a function of logits and targets"),
-        ("pipeline", parts.pipeline, Callable, "a function of a PIL image"),
-        *(("each callback", each, Callback, "a headrace.Callback") for each in parts.callbacks),
+        ("objective", overrides.objective, Objective, "a headrace.Objective"),
+        ("loss", overrides.loss, Callable, "a function of logits and targets"),
+        ("pipeline", overrides.pipeline, Callable, "a function of a PIL image"),
+        *(("each callback", each, Callback, "a headrace.Callback") for each in overrides.callbacks),
     ]
     for name, given, kind, what in expected:
         if given is not None and not isinstance(given, kind):  # type: ignore[arg-type]
             found = "a class" if isinstance(given, type) else f"a {type(given).__name__}"
             raise SettingsError(f"{name} must be {what}, and is {found}.")
-    if parts.loss is not None and parts.objective is not None:
+    if overrides.loss is not None and overrides.objective is not None:
         raise SettingsError("loss and objective each give the loss. Leave one out.")
-    if model is not None and getattr(parts.objective, "model", model) is not model:
+    if model is not None and getattr(overrides.objective, "model", model) is not model:
         raise SettingsError("The objective has a model of its own. Leave model out.")
-    if parts.train_set is not None and settings.get("data_path"):
+    if overrides.train_set is not None and settings.get("data_path"):
         raise SettingsError("train_set and data_path each give the images. Leave one out.")
     for name in ("weights", "pretrained"):
-        if parts.model is not None and settings.get(name):
+        if overrides.model is not None and settings.get(name):
             raise SettingsError(
                 f"{name} is for a model that is given by name. Load the module's weights yourself."
             )

@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
-from torch import nn
+from torch import Tensor, nn
 
 from headrace.api.splits import as_trained
 from headrace.api.trained import open_trained, with_stated
 from headrace.api.validation import validate
-from headrace.config.sections.preprocessing import PreprocessingSpec
 from headrace.config.values import parse_settings
 from headrace.datasets.decode.pillow import ORIENTATION
 from headrace.datasets.sources.base import Source
@@ -22,10 +21,10 @@ from headrace.datasets.sources.map_style import MapSource
 from headrace.datasets.transforms.pipeline import Pipeline
 from headrace.datasets.transforms.presets import make_pipeline
 from headrace.errors import DatasetError, SettingsError
-from headrace.models.checkpoint import Trained
+from headrace.evaluation import inference
+from headrace.evaluation.heat_maps import HeatMap, explain
+from headrace.evaluation.trained import Trained
 from headrace.models.classifier import Classifier
-from headrace.models.heat_maps import HeatMap, explain
-from headrace.train import inference
 
 
 class Model:
@@ -37,7 +36,8 @@ class Model:
 
     def __init__(self, trained: Trained) -> None:
         self.trained = trained
-        self.classes, self.multi_label = list(trained.classes), trained.multi_label
+        self.task, self.classes = trained.task.name, list(trained.task.classes)
+        self.multi_label = trained.task.stored()["multi_label"]
         self.threshold = trained.config.threshold
 
     @property
@@ -53,7 +53,7 @@ class Model:
     @property
     def pipeline(self) -> Pipeline:
         """Validation's preprocessing of a PIL image. An export normalises for itself."""
-        spec = self.trained.config.spec(PreprocessingSpec)
+        spec = self.trained.preprocessing
         spec = replace(
             spec,
             eight_bit_io=not isinstance(self.classifier, Classifier),
@@ -67,19 +67,24 @@ class Model:
         source = self._source(images)
         if source is None:
             return np.zeros((0, len(self.classes)), np.float32)
+
+        def predictions(outputs: Tensor, _: object) -> dict[str, np.ndarray]:
+            return {"values": self.trained.task.predictions(outputs).numpy()}
+
         with inference.device_for(self.trained, alone=True) as device:
-            return inference.probabilities_of(device, self._strict, source)[1]
+            _, found = inference.infer(device, self._strict, source, predictions)
+        return found["values"]
 
     def embed(self, images: Any) -> np.ndarray:
         """What the model's head sees, (images, features)."""
         source = self._source(images)
         if source is None:
             return self.embed(Image.new("RGB", (1, 1)))[:0]
-        with inference.device_for(self.trained, alone=True, ipu=False) as device:
+        with inference.device_for(self.trained, alone=True, python=True) as device:
             return inference.features_of(device, self._strict, source)[1]
 
     def heat_map(self, image: Any, label: str | None = None) -> HeatMap:
-        """Where one image speaks for the class `label`, or else for the likeliest."""
+        """Which parts of one image drove the prediction of `label`, or else of the likeliest."""
         source = self._source(image)
         if source is None or len(source) != 1 or label not in (None, *self.classes):
             raise SettingsError("heat_map takes one image, and perhaps one of the model's classes.")
@@ -101,8 +106,7 @@ class Model:
         return validate(trained, stated, None if split == "validation" else split, report).summary
 
     def __repr__(self) -> str:
-        kind = ", multi-label" if self.multi_label else ""
-        return f"Model({self.trained.config.model}, {len(self.classes):,} classes{kind})"
+        return f"Model({self.trained.config.model}, {self.task}, {len(self.classes):,} outputs)"
 
     @property
     def _strict(self) -> Trained:

@@ -15,10 +15,9 @@ from headrace.api.outputs import output_file, require_room
 from headrace.datasets.parallel import progress
 from headrace.datasets.sources.base import Source
 from headrace.errors import CorruptImage, SettingsError
-from headrace.models.checkpoint import Trained
-from headrace.models.heat_maps import explain
-from headrace.models.labels import readable_names
-from headrace.train import inference
+from headrace.evaluation import inference
+from headrace.evaluation.heat_maps import explain
+from headrace.evaluation.trained import Trained
 
 
 class Predictions(NamedTuple):
@@ -28,23 +27,20 @@ class Predictions(NamedTuple):
 
 
 def predict(trained: Trained, source: Source, count: int | None, with_ids: bool) -> Predictions:
-    """Each image's `count` likeliest classes or, with no count, those that reach the threshold."""
-    names, threshold = readable_names(trained.classes), trained.config.threshold
-    kept = len(names) if trained.multi_label else min(count or len(names), len(names))
+    """`count` is `--top-k`. A dataset's images come `with_ids`, and by default with one class."""
+    task = trained.task
     with inference.device_for(trained, alone=False) as device:
-        valid, probabilities, labels = inference.likeliest_of(device, trained, source, kept)
+        valid, answers = inference.infer(
+            device, trained, source, lambda outputs, _: task.answers(outputs, count, with_ids)
+        )
 
     def record(index: int) -> dict[str, Any]:
-        present = int((probabilities[index] >= threshold).sum())
-        top = zip(labels[index, : count or present].tolist(), probabilities[index].tolist())
-        found = {
+        row = {name: values[index] for name, values in answers.items()}
+        return {
             **({"id": source.id(index)} if with_ids else {}),
             "file": source.name(index),
-            "top": [{"class": names[label], "probability": value} for label, value in top],
+            **task.record(row, count, trained.config.threshold),
         }
-        if trained.multi_label:
-            found["labels"] = [names[label] for label in labels[index, :present]]
-        return found
 
     return Predictions(map(record, np.flatnonzero(valid).tolist()), _names(source, ~valid))
 
@@ -55,7 +51,7 @@ def embed(trained: Trained, source: Source, output: str | os.PathLike[str]) -> d
     if suffix not in (".npz", ".npy"):
         raise SettingsError(f"Embeddings are written for NumPy. End {output} with .npz or .npy.")
     require_room(output)
-    with inference.device_for(trained, alone=False, ipu=False) as device:
+    with inference.device_for(trained, alone=False, python=True) as device:
         valid, features = inference.features_of(device, trained, source)
     features[~valid] = np.nan  # and not dropped, so that the rows stay those of the images
     files = _names(source, np.ones_like(valid))

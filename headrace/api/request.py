@@ -12,7 +12,7 @@ from headrace.config.recipes import layers_of, stated_in
 from headrace.config.settings import FIELDS, Config
 from headrace.config.values import parse_settings
 from headrace.errors import SettingsError
-from headrace.train.request import Request
+from headrace.train.setup.request import Request
 from headrace.urls import is_url
 
 Recipe = Union[str, "os.PathLike[str]", Config, None]
@@ -29,9 +29,9 @@ def request_for(
     settings = parse_settings(settings)
     if isinstance(recipe, Config):
         layers = layers_of(None, config_file, settings)
-        config, weights = combine_with_weights(layers, recipe)
+        config, weights = combine_with_weights(layers, vars(recipe))
         stated = {*FIELDS} - {"auto_settings", *config.auto_settings}
-        return Request(config, _name_of(None, config), resume, stated, weights)
+        return Request(config, _name_of(None, config.model), resume, stated, weights)
     run_dir = settings.get("run_dir")
     own = Path(recipe or Path(run_dir or "", "config.yaml"))
     is_a_runs = own.name == "config.yaml" and own.is_file() and _is_begun(own.parent)
@@ -48,7 +48,7 @@ def request_for(
         and not any(Path(run_dir).glob("checkpoints/*.pt"))
     ):
         raise SettingsError(_nothing_to_resume(Path(run_dir)))
-    return Request(config, _name_of(recipe, config), resume, stated_in(layers), weights)
+    return Request(config, _name_of(recipe, config.model), resume, stated_in(layers), weights)
 
 
 def _is_begun(folder: Path) -> bool:
@@ -67,5 +67,5 @@ def _nothing_to_resume(folder: Path) -> str:
     )
 
 
-def _name_of(recipe: str | os.PathLike[str] | None, config: Config) -> str:
-    return Path(recipe or config.model.replace(":", "-")).stem
+def _name_of(recipe: str | os.PathLike[str] | None, model: str) -> str:
+    return Path(recipe or model.replace(":", "-")).stem

@@ -28,7 +28,7 @@ def load_config(
 
 
 def combine_with_weights(
-    layers: Sequence[Mapping[str, Any]], beneath: Config | None = None
+    layers: Sequence[Mapping[str, Any]], beneath: Mapping[str, Any] | None = None
 ) -> tuple[Config, WeightsFile | None]:
     """Starting weights that are one of our checkpoints bring their architecture with them.
 

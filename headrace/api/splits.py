@@ -18,7 +18,7 @@ from headrace.datasets.sources.files import FileList
 from headrace.datasets.sources.fingerprints import run_fingerprint, same_images
 from headrace.datasets.sources.tables.reading import is_table
 from headrace.errors import DatasetError, SettingsError
-from headrace.models.checkpoint import Trained
+from headrace.evaluation.trained import Trained
 from headrace.storage import is_url, locate
 
 log = logging.getLogger(__name__)
@@ -59,12 +59,6 @@ def dataset_for(trained: Trained, stated: Mapping[str, Any]) -> factory.Dataset:
             "be told from those it trained on. Restore it, or give other images as --data-path."
         )
     return dataset
-
-
-def open_for(trained: Trained, stated: Mapping[str, Any], split: str | None) -> Source:
-    """With no `split`: the validation split, or all of a stated dataset that has none."""
-    dataset = dataset_for(trained, stated)
-    return as_trained(dataset.split(split or default_split(trained, dataset, stated)), trained)
 
 
 def default_split(trained: Trained, dataset: factory.Dataset, stated: Mapping[str, Any]) -> str:

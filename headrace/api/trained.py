@@ -16,7 +16,7 @@ from headrace.errors import SettingsError
 from headrace.export.folder import is_export
 
 if TYPE_CHECKING:
-    from headrace.models.checkpoint import Trained
+    from headrace.evaluation.trained import Trained
 
 TRAINING_ONLY = (
     "device",
@@ -42,15 +42,12 @@ def open_trained(checkpoint: str | None, stated: Mapping[str, Any], module: Any 
         raise SettingsError(
             f"{checkpoint} is one part of an export. Give its folder, {Path(checkpoint).parent}."
         )
+    from headrace.evaluation.trained import load_pretrained
     from headrace.export.classifier import load_classifier
-    from headrace.models.checkpoint import load_trained
-    from headrace.models.weights import load_pretrained
 
     if not checkpoint:
         return load_pretrained(load_config(**stated))
-    trained = (
-        load_classifier(checkpoint) if is_export(checkpoint) else load_trained(checkpoint, module)
-    )
+    trained = load_classifier(checkpoint, module)
     defaults: dict[str, Any] = {name: FIELDS[name].default for name in TRAINING_ONLY}
     trained.config = replace(trained.config, **defaults)
     return with_stated(trained, stated, checkpoint)

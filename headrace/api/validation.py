@@ -10,10 +10,9 @@ from headrace.api import splits
 from headrace.api.outputs import require_room, write_page
 from headrace.datasets.factory import Dataset
 from headrace.datasets.sources.splits import SPLIT_WORDS
-from headrace.models.checkpoint import Trained
+from headrace.evaluation.inference import device_for, evaluate
+from headrace.evaluation.trained import Trained
 from headrace.models.labels import are_synsets
-from headrace.train.evaluation import evaluate, under_classes
-from headrace.train.inference import device_for
 
 
 class Validation(NamedTuple):
@@ -37,26 +36,24 @@ def validate(
     source = splits.as_trained(dataset.split(split), trained)
     if are_synsets(source.classes) and not trained.config.run_dir and "exif_rotation" not in stated:
         source.exif_rotation = False  # as in every published ImageNet figure
-    source = under_classes(source, trained.classes, trained.multi_label)
+    source = trained.task.align(source)
     with device_for(trained, alone) as device:
-        scores = evaluate(device, trained.classifier, trained.config, source)
+        scores = evaluate(device, trained, source)
 
     split = SPLIT_WORDS[split.lower()]
     chose_epoch = _chose_epoch(trained, dataset, split)
     if report and device.cluster.rank == 0:
-        from headrace.train.report import Evidence, render
+        from headrace.reports.run import Results, render
 
         is_test = split == "test" and not chose_epoch
-        evidence = Evidence(
+        results = Results(
             trained,
-            validation=None if is_test else (source, scores),
-            test=(source, scores) if is_test else None,
+            {"test" if is_test else "validation": (source, scores)},
             step=trained.step,
             chose_epoch=chose_epoch,
             training_set=source if splits.is_training_set(trained, source) else None,
         )
-        page = render(evidence)
-        write_page(report, page)
+        write_page(report, render(results))
     return Validation(scores.summary(), chose_epoch)
 
 

@@ -12,7 +12,7 @@ import torch
 from headrace.backends.distributed.cluster import Cluster
 from headrace.backends.torch_device import TorchDevice
 from headrace.config.launch import Launch, cores_per_process
-from headrace.config.settings import Config
+from headrace.config.sections.execution import ExecutionSpec
 
 log = logging.getLogger(__name__)
 
@@ -33,24 +33,22 @@ def share_cores() -> None:
 class CpuDevice(TorchDevice):
     name = "cpu"
 
-    def __init__(self, config: Config, cluster: Cluster) -> None:
-        super().__init__(config, cluster, torch.device("cpu"))
+    def __init__(self, spec: ExecutionSpec, cluster: Cluster) -> None:
+        super().__init__(spec, cluster, torch.device("cpu"))
 
     @classmethod
     def is_available(cls) -> bool:
         return True
 
     @classmethod
-    def claim(cls, launch: Launch) -> None:
+    def select(cls, launch: Launch) -> None:
         pass
 
-    def settle(self, config: Config) -> Config:
-        config = super().settle(config)
+    def _announce_precision(self) -> None:
         if self._compute_type(training=True) == torch.bfloat16:
             self.name = "cpu (bfloat16)"
-        elif config.precision != "32.32":
-            log.info(f"Precision {config.precision} runs as float32 on the CPU.")
-        return config
+        elif self._spec.precision != "32.32":
+            log.info(f"Precision {self._spec.precision} runs as float32 on the CPU.")
 
     def _compute_type(self, training: bool) -> torch.dtype:
         """Scores are of float32, in which `predict` and exports run."""

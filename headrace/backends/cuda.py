@@ -7,28 +7,27 @@ import os
 
 import torch
 
+from headrace.backends.device import Capabilities
 from headrace.backends.distributed.cluster import Cluster
 from headrace.backends.torch_device import TorchDevice
 from headrace.backends.transfer import PinnedTransfer
 from headrace.config.launch import Launch
-from headrace.config.settings import Config
-from headrace.datasets.loading.loader import UpdateLoader
-from headrace.datasets.loading.stream import Stream
+from headrace.config.sections.execution import ExecutionSpec
 from headrace.errors import SettingsError
 
 log = logging.getLogger(__name__)
 
 
 class CudaDevice(TorchDevice):
-    is_asynchronous = True
+    capabilities = Capabilities(streams=True, pinned_memory=True, fused_optimizers=True)
 
-    def __init__(self, config: Config, cluster: Cluster) -> None:
+    def __init__(self, spec: ExecutionSpec, cluster: Cluster) -> None:
         device = torch.device("cuda", torch.cuda.current_device())
-        super().__init__(config, cluster, device)
+        super().__init__(spec, cluster, device)
         self.name = f"cuda ({torch.cuda.get_device_name(device)})"
         self._transfer = PinnedTransfer(device)
-        torch.backends.cudnn.benchmark = not config.deterministic
-        if config.deterministic:
+        torch.backends.cudnn.benchmark = not spec.deterministic
+        if spec.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
 
@@ -37,7 +36,7 @@ class CudaDevice(TorchDevice):
         return torch.cuda.is_available()
 
     @classmethod
-    def claim(cls, launch: Launch) -> None:
+    def select(cls, launch: Launch) -> None:
         if not cls.is_available():
             raise SettingsError(
                 f"device is cuda, but torch {torch.__version__} finds no GPU. Check `nvidia-smi` "
@@ -54,11 +53,6 @@ class CudaDevice(TorchDevice):
             )
         torch.cuda.set_device(launch.local_rank % count)
 
-    def _make_loader(self, config: Config, stream: Stream, drop_last: bool) -> UpdateLoader:
-        loader = super()._make_loader(config, stream, drop_last)
-        loader.pin_memory()
-        return loader
-
     def _send(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         return self._transfer(*tensors)
 
@@ -66,13 +60,11 @@ class CudaDevice(TorchDevice):
         super()._seed(key)
         torch.cuda.manual_seed(key)
 
-    def settle(self, config: Config) -> Config:
-        config = super().settle(config)
-        if config.precision == "bfloat16" and self._compute_type(True) == torch.float16:
+    def _announce_precision(self) -> None:
+        if self._spec.precision == "bfloat16" and self._compute_type(True) == torch.float16:
             log.info("This GPU has no bfloat16, so it computes in float16 with a loss scaler.")
-        if config.precision == "16.16":
+        if self._spec.precision == "16.16":
             log.info("Precision 16.16 keeps float32 master weights on a GPU, as 16.32 does.")
-        return config
 
     def _compute_type(self, training: bool) -> torch.dtype:
         if self._spec.precision == "32.32":

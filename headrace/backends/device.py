@@ -15,12 +15,13 @@ from torch import nn
 
 from headrace.backends.distributed.cluster import Cluster
 from headrace.config.launch import Launch
+from headrace.config.sections.execution import ExecutionSpec
 from headrace.config.settings import Config
 from headrace.datasets.loading.stream import Stream
 from headrace.objectives.program import Program
 
 
-class Logits(NamedTuple):
+class Outputs(NamedTuple):
     """For consecutive samples, on the host."""
 
     position: int
@@ -30,19 +31,27 @@ class Logits(NamedTuple):
     values: torch.Tensor
 
 
+class Capabilities(NamedTuple):
+    """What a kind of device can do. None needs float64, which only the host computes in."""
+
+    python: bool = True
+    """Whether it runs any module. If not, it compiles the built-in objectives and classifiers."""
+    streams: bool = False
+    """Whether it works while the host goes on, so that reading a result makes the host wait."""
+    pinned_memory: bool = False
+    fused_optimizers: bool = False
+
+
 class Device(abc.ABC):
     name: str
+    capabilities = Capabilities()
     updates_per_call = 1
     data_wait = 0.0
     """Seconds that `train` has spent waiting for images, in all."""
-    is_asynchronous = False
-    """If so, reading a loss makes the host wait, so the loop reads several at a time."""
-    runs_python = True
-    """If not, it takes only the built-in objectives, which it compiles."""
     only_compiles = False
-    """If so, `start_phase` and `classify` compile their programs, and nothing can be run."""
+    """If so, `start_phase` and `infer` compile their programs, and nothing can be run."""
 
-    def __init__(self, config: Config, cluster: Cluster) -> None:
+    def __init__(self, spec: ExecutionSpec, cluster: Cluster) -> None:
         self.cluster = cluster
 
     @classmethod
@@ -51,18 +60,15 @@ class Device(abc.ABC):
 
     @classmethod
     @abc.abstractmethod
-    def claim(cls, launch: Launch) -> None:
+    def select(cls, launch: Launch) -> None:
         """Take this process's share of the hardware, or say why there is none."""
 
     @abc.abstractmethod
-    def settle(self, config: Config) -> Config:
+    def resolve(self, config: Config) -> Config:
         """The settings with `replicas` decided. Refuses those that this device cannot train."""
 
     @abc.abstractmethod
-    def start_phase(
-        self, program: Program, config: Config, stream: Stream, state: Mapping[str, Any] | None
-    ) -> None:
-        """`state` is what `training_state` gave within this phase, perhaps on another device."""
+    def start_phase(self, program: Program, spec: ExecutionSpec, stream: Stream) -> None: ...
 
     @abc.abstractmethod
     def start_epoch(self, stream: Stream, epoch: int, position: int) -> None:
@@ -92,8 +98,12 @@ class Device(abc.ABC):
     def set_weights(self, weights: Mapping[str, torch.Tensor]) -> None: ...
 
     @abc.abstractmethod
-    def training_state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         """The optimizer's state and the loss scale, as tensors and plain values."""
+
+    @abc.abstractmethod
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """After `start_phase`. The state is from within that phase, perhaps on another device."""
 
     @abc.abstractmethod
     def finish_phase(self) -> None:
@@ -104,6 +114,8 @@ class Device(abc.ABC):
         self.finish_phase()
 
     @abc.abstractmethod
-    def classify(self, classifier: nn.Module, config: Config, stream: Stream) -> Iterator[Logits]:
+    def infer(
+        self, classifier: nn.Module, spec: ExecutionSpec, stream: Stream
+    ) -> Iterator[Outputs]:
         """This rank's share of `stream`, under rank 0's weights. The classifier may share its
         model with the phase under way."""

@@ -16,12 +16,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from headrace.backends.device import Device, Logits
+from headrace.backends.device import Device, Outputs
 from headrace.backends.distributed.cluster import Cluster
 from headrace.backends.optimizers import create_optimizer, load_optimizer_state, optimizer_state
 from headrace.backends.snapshot import BufferSnapshot
 from headrace.config.phases import phases_of
-from headrace.config.sections.device import DeviceSpec
+from headrace.config.sections.execution import ExecutionSpec
 from headrace.config.sections.ipu import IpuSpec
 from headrace.config.sections.optimizer import OptimizerSpec
 from headrace.config.settings import FIELDS, Config, names_in
@@ -37,20 +37,26 @@ log = logging.getLogger(__name__)
 
 
 class TorchDevice(Device):
-    def __init__(self, config: Config, cluster: Cluster, device: torch.device) -> None:
-        super().__init__(config, cluster)
-        self._device, self._spec = device, config.spec(DeviceSpec)
+    def __init__(self, spec: ExecutionSpec, cluster: Cluster, device: torch.device) -> None:
+        super().__init__(spec, cluster)
+        self._device, self._spec = device, spec
         self._phase, self._loading = contextlib.ExitStack(), contextlib.ExitStack()
         self._epoch = contextlib.ExitStack()
 
     @abc.abstractmethod
     def _compute_type(self, training: bool) -> torch.dtype: ...
 
+    def _announce_precision(self) -> None:
+        """Say so, if the device does not compute as `precision` reads."""
+
     def _send(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         return list(tensors)
 
-    def _make_loader(self, config: Config, stream: Stream, drop_last: bool) -> UpdateLoader:
-        return make_loader(config, stream, self.cluster.rank, self.cluster.size, drop_last)
+    def _make_loader(self, spec: ExecutionSpec, stream: Stream, drop_last: bool) -> UpdateLoader:
+        loader = make_loader(spec, stream, self.cluster.rank, self.cluster.size, drop_last)
+        if self.capabilities.pinned_memory:
+            loader.pin_memory()
+        return loader
 
     def _seed(self, key: int) -> None:
         torch.default_generator.manual_seed(key)
@@ -62,8 +68,10 @@ class TorchDevice(Device):
             return contextlib.nullcontext()
         return torch.autocast(self._device.type, compute)
 
-    def settle(self, config: Config) -> Config:
-        self._spec = config.spec(DeviceSpec)  # a resumed run's own may have replaced the recipe's
+    def resolve(self, config: Config) -> Config:
+        self._spec = config.spec(
+            ExecutionSpec
+        )  # a resumed run's own may have replaced the recipe's
         unused = [
             name for name in names_in(IpuSpec) if getattr(config, name) != FIELDS[name].default
         ]
@@ -78,29 +86,23 @@ class TorchDevice(Device):
                     f"{phase.config.gradient_accumulation} × replicas {config.replicas}). "
                     "Launch fewer processes, or raise one of those settings."
                 )
+        self._announce_precision()
         return config
 
-    def start_phase(
-        self, program: Program, config: Config, stream: Stream, state: Mapping[str, Any] | None
-    ) -> None:
-        self._program, self._config, self._model = program, config, program.classifier.model
+    def start_phase(self, program: Program, spec: ExecutionSpec, stream: Stream) -> None:
+        self._program, self._spec, self._model = program, spec, program.classifier.model
         self._move(program.train())
         self.cluster.broadcast_tensors(list(program.objective.state_dict().values()))
-        kept = kept_modules(self._model, config.recompute_mode, config.recompute_checkpoints)
+        kept = kept_modules(self._model, spec.recompute_mode, spec.recompute_checkpoints)
         self._phase.enter_context(recomputing(self._model, kept))
         self._sync = self.cluster.gradient_sync(program)
         module = self._sync.module
-        self._forward: Any = torch.compile(module) if config.compile else module
-        spec = config.spec(OptimizerSpec)
-        self._optimizer = create_optimizer(program.objective, spec, self._device.type == "cuda")
+        self._forward: Any = torch.compile(module) if spec.compile else module
+        self._optimizer = create_optimizer(
+            program.objective, spec, self.capabilities.fused_optimizers
+        )
         self._compute = self._compute_type(training=True)
         self._scaler = self._create_scaler(spec) if self._compute == torch.float16 else None
-        if state is not None and "optimizer" in state:
-            load_optimizer_state(self._optimizer, state)
-            if self._scaler and state.get("scaler"):
-                self._scaler.load_state_dict(state["scaler"])
-        elif state is not None:
-            log.warning("An IPU's optimizer state cannot be used here, so the optimizer restarts.")
         self._buffers, self._is_stepping = BufferSnapshot(program.objective), False
         self._stream: Stream | None = None
 
@@ -108,14 +110,15 @@ class TorchDevice(Device):
         self._epoch.close()
         if stream is not self._stream:
             self._loading.close()
-            loader = self._make_loader(self._config, stream, drop_last=True)
+            loader = self._make_loader(self._spec, stream, drop_last=True)
             self._stream, self._loader = stream, self._loading.enter_context(loader)
-        self._inputs = self._epoch.enter_context(contextlib.closing(self._feed(epoch, position)))
+        feed = self._feed(epoch, position, repeat=stream.source.format == "synthetic")
+        self._inputs = self._epoch.enter_context(contextlib.closing(feed))
 
     def train(self, lr: float, loss_scale: float) -> torch.Tensor:
         if not self._model.training:  # a callback has evaluated it
             self._program.train()
-        total = self._config.micro_batches
+        total = self._spec.micro_batches
         count = len(deal(total, self.cluster.rank, self.cluster.size))
         losses = []
         self._buffers.take()
@@ -142,10 +145,10 @@ class TorchDevice(Device):
         used = [p for group in groups for p in group["params"] if p.grad is not None]
         if loss_scale != 1 and not scaler:
             torch._foreach_div_([p.grad for p in used], loss_scale)
-        if self._config.clip_grad:
+        if self._spec.clip_grad:
             if scaler:
                 scaler.unscale_(self._optimizer)
-            nn.utils.clip_grad_norm_(used, self._config.clip_grad)
+            nn.utils.clip_grad_norm_(used, self._spec.clip_grad)
         if scaler:
             scaler.step(self._optimizer)
             scaler.update()
@@ -162,18 +165,18 @@ class TorchDevice(Device):
         self._optimizer.zero_grad(set_to_none=True)
         return not self._is_stepping
 
-    def _feed(self, epoch: int, start: int) -> Any:
+    def _feed(self, epoch: int, start: int, repeat: bool) -> Any:
         """Each micro-batch's seed, and its inputs on the device."""
         with contextlib.closing(self._loader.micro_batches(epoch, start)) as batches:
             began = time.perf_counter()
             for position, images, labels, _ in batches:
-                key = derive("dropout", self._config.seed, epoch, position)
+                key = derive("dropout", self._spec.seed, epoch, position)
                 views = list(images) if isinstance(images, (list, tuple)) else [images]
                 mix = self._program.mixing.sample(epoch, position, len(labels), views[0])
                 *views, labels, mix = self._send(*views, labels, mix)
                 self.data_wait += time.perf_counter() - began
                 inputs = views if isinstance(images, (list, tuple)) else views[0], labels, mix
-                if self._config.data == "synthetic":
+                if repeat:
                     batches.close()
                     yield from itertools.repeat((key, inputs))
                 yield key, inputs
@@ -189,9 +192,17 @@ class TorchDevice(Device):
     def set_weights(self, weights: Mapping[str, torch.Tensor]) -> None:
         self._model.load_state_dict(weights)
 
-    def training_state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         scaler = self._scaler and self._scaler.state_dict()
         return {**optimizer_state(self._optimizer), "scaler": scaler}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if "optimizer" not in state:
+            log.warning("An IPU's optimizer state cannot be used here, so the optimizer restarts.")
+            return
+        load_optimizer_state(self._optimizer, state)
+        if self._scaler and state.get("scaler"):
+            self._scaler.load_state_dict(state["scaler"])
 
     def finish_phase(self) -> None:
         for stack in (self._epoch, self._loading, self._phase):
@@ -199,11 +210,14 @@ class TorchDevice(Device):
         for name in ("_sync", "_forward", "_optimizer"):  # DDP's hooks go with its wrapper
             vars(self).pop(name, None)
 
-    def classify(self, classifier: nn.Module, config: Config, stream: Stream) -> Iterator[Logits]:
+    def infer(
+        self, classifier: nn.Module, spec: ExecutionSpec, stream: Stream
+    ) -> Iterator[Outputs]:
+        home = next((parameter.device for parameter in classifier.parameters()), self._device)
         self._move(classifier)
         self.cluster.broadcast_tensors(list(classifier.buffers()))
-        # Whole micro-batches are dealt, so each image has the same neighbours on any cluster.
-        each_rank_one = replace(config, replicas=self.cluster.size, gradient_accumulation=1)
+        # Whole micro-batches are sharded, so each image has the same neighbours on any cluster.
+        each_rank_one = replace(spec, replicas=self.cluster.size, gradient_accumulation=1)
         loader = self._make_loader(each_rank_one, stream, drop_last=False)
         modes = [(module, module.training) for module in classifier.modules()]
         classifier.eval()
@@ -211,9 +225,10 @@ class TorchDevice(Device):
         try:
             for position, images, labels, valid in loader.micro_batches(0):
                 with torch.no_grad(), self._autocast(compute):
-                    logits = classifier(*self._send(images))
-                yield Logits(position, labels, valid, logits.float().cpu())
+                    outputs = classifier(*self._send(images))
+                yield Outputs(position, labels, valid, outputs.float().cpu())
         finally:
+            classifier.to(home)
             for module, training in modes:
                 module.training = training
 

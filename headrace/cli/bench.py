@@ -37,10 +37,10 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         log.info("There is no --data-path, so this measures drawn JPEGs of ImageNet's size.")
         config = replace(config, data="real")
     config = main_phase(with_weights_preprocessing(config, open_weights(config.weights))).config
-    source = factory.open_data(config).split("train")
+    stream = factory.make_stream(config, factory.open_data(config).split("train"), train=True)
     cores = cores_per_process()
     workers = cores if config.workers is None else config.workers
-    rate = speed.input_speed(config, source, arguments.seconds)
+    rate = speed.input_speed(config, stream, arguments.seconds)
     result: dict[str, Any] = {"images_per_second": rate, "workers": workers}
     print(f"Input  {rate:,.0f} images/s with {workers} workers ({native.describe()})", flush=True)
     if arguments.data_only:

@@ -11,11 +11,10 @@ from headrace.config.launch import detect_launch
 from headrace.config.phases import phases_of, with_preprocessing
 from headrace.config.recipes import to_yaml
 from headrace.config.sections.preprocessing import PreprocessingSpec
-from headrace.config.settings import Config
 from headrace.datasets.sources.metadata import read_metadata
 from headrace.datasets.transforms.presets import make_plan
 from headrace.storage import locate
-from headrace.train.request import Request
+from headrace.train.setup.request import Request
 from headrace.urls import is_url
 
 
@@ -33,17 +32,21 @@ def dry_run(request: Request, show: bool) -> dict[str, Any]:
     config = replace(config, replicas=config.replicas or detect_launch().size)
     if config.device == "ipu":
         check_for_ipu(config)
-    sections = {"Settings": to_yaml(config).rstrip()}
+    sections = {"Settings": to_yaml(config.as_dict()).rstrip()}
     plans = {}
     for phase in phases_of(config):
         c = phase.config
         length = f"{c.training_steps:,} updates" if c.training_steps else f"{c.epochs:,} epochs"
-        plans[phase.name] = _plan(c, "train", augment=not phase.fine_tuning)
+        plans[phase.name] = _plan(
+            c.spec(PreprocessingSpec), c.data_path, "train", augment=not phase.fine_tuning
+        )
         sections[f"{phase.name.capitalize()} phase, {length}"] = (
             f"global batch {c.global_batch_size:,} = micro-batch {c.micro_batch_size} × "
             f"accumulation {c.gradient_accumulation} × replicas {c.replicas}\n{plans[phase.name]}"
         )
-    sections["Validation"] = plans["validation"] = _plan(config, "validation", augment=False)
+    sections["Validation"] = plans["validation"] = _plan(
+        config.spec(PreprocessingSpec), config.data_path, "validation", augment=False
+    )
     if config.auto_settings:
         sections["Chosen from the data and the model"] = ", ".join(config.auto_settings)
     if show:
@@ -55,10 +58,10 @@ def dry_run(request: Request, show: bool) -> dict[str, Any]:
     }
 
 
-def _plan(config: Config, split: str, augment: bool) -> str:
+def _plan(spec: PreprocessingSpec, path: str | None, split: str, augment: bool) -> str:
     """If the dataset happens to be there, its metadata shows what would be stripped."""
-    is_local = config.data_path and not is_url(config.data_path)
-    applied = read_metadata(locate(str(config.data_path)), split).applied_steps if is_local else ()
-    on_host = config.normalizes_on_host or config.normalization_location == "none"
-    device = "" if on_host else f"\ndevice   Normalize({config.mean}, {config.std})"
-    return f"{make_plan(config.spec(PreprocessingSpec), augment, applied)}{device}"
+    is_local = path and not is_url(path)
+    applied = read_metadata(locate(str(path)), split).applied_steps if is_local else ()
+    on_host = spec.normalizes_on_host or spec.normalization_location == "none"
+    device = "" if on_host else f"\ndevice   Normalize({spec.mean}, {spec.std})"
+    return f"{make_plan(spec, augment, applied)}{device}"

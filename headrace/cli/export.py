@@ -78,12 +78,14 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _print_report(report: Mapping[str, Any], target: Path) -> None:
+    from headrace.export.verification.judge import TITLES
+
     labelled = report["original_top1"] is not None
     header = (
         "Candidate",
         "Result",
         "MB",
-        ("Top-1" if report["metric"] == "top1" else "mAP") if labelled else "Agreement",
+        TITLES[report["metric"]] if labelled else "Agreement",
     )
     table: list[tuple[str, ...]] = [(*header, *TIMING_HEADER)]
     for row in report["candidates"]:

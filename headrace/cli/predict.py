@@ -7,13 +7,16 @@ import csv
 import logging
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from headrace.cli import flags
 from headrace.cli.console import print_table
 from headrace.cli.trained import add_model_and_images, trained_from
 from headrace.config.launch import detect_launch
 from headrace.errors import SettingsError, printable
+
+if TYPE_CHECKING:
+    from headrace.tasks.base import Task
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +46,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
     source = images_for(trained, arguments.images, stated, arguments.split)
     with_ids = names_a_dataset(arguments.images, stated, arguments.split)
-    count = arguments.top_k or (None if trained.multi_label else 1 if with_ids else 3)
-    found = predict(trained, source, count, with_ids)
+    found = predict(trained, source, arguments.top_k, with_ids)
     problems = [f"{name} could not be read." for name in found.unreadable]
     if detect_launch().rank:
         return {"problems": problems}
@@ -53,32 +55,27 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         log.info(f"The heat maps are in {arguments.heat_maps}")
     if arguments.json:
         return {"predictions": list(found.records), "problems": problems}
-    (_print_csv if arguments.csv else _print_table)(found.records, with_ids)
+    (_print_csv if arguments.csv else _print_table)(trained.task, found.records, with_ids)
     return {"problems": problems}
 
 
-def _print_table(records: Iterable[dict[str, Any]], with_ids: bool) -> None:
-    key, rows = "id" if with_ids else "file", []
+def _print_table(task: Task, records: Iterable[dict[str, Any]], with_ids: bool) -> None:
+    key = "id" if with_ids else "file"
+    rows = [[key.capitalize(), *task.headings(csv=False)]]
     for record in records:
-        answers = [(each["class"], f"{each['probability']:.1%}") for each in record["top"]]
-        for rank, answer in enumerate(answers or [("(no class)", "")]):
-            rows.append(("" if rank else record[key], *answer))
-    print_table([(key.capitalize(), "Class", "Probability"), *rows], right=[2])
+        cells = task.cells(record, csv=False)
+        rows += [["" if rank else record[key], *row] for rank, row in enumerate(cells)]
+    print_table(rows, right=[len(rows[0]) - 1])
 
 
-def _print_csv(records: Iterable[dict[str, Any]], with_ids: bool) -> None:
-    """An image with no class keeps a row, so that a join does not lose it."""
+def _print_csv(task: Task, records: Iterable[dict[str, Any]], with_ids: bool) -> None:
     keys, altered = ["id", "file"] if with_ids else ["file"], 0
     writer = csv.writer(sys.stdout)
-    writer.writerow([*keys, "rank", "class", "probability"])
+    writer.writerow(map(_as_text, [*keys, *task.headings(csv=True)]))
     for record in records:
-        cells = [_as_text(record[key]) for key in keys]
-        altered += with_ids and cells[0] != record["id"]
-        answers = [
-            (str(rank), _as_text(each["class"]), f"{each['probability']:.6f}")
-            for rank, each in enumerate(record["top"], 1)
-        ]
-        writer.writerows([*cells, *answer] for answer in answers or [("", "", "")])
+        names = [record[key] for key in keys]
+        altered += with_ids and _as_text(record["id"]) != record["id"]
+        writer.writerows(map(_as_text, [*names, *row]) for row in task.cells(record, csv=True))
     if altered:
         log.warning(
             f"{altered:,} of the ids could act as a formula or a control code, and are written as "
@@ -86,7 +83,9 @@ def _print_csv(records: Iterable[dict[str, Any]], with_ids: bool) -> None:
         )
 
 
-def _as_text(cell: str) -> str:
+def _as_text(cell: str | float) -> str | float:
     """A leading apostrophe keeps a spreadsheet from running the cell as a formula."""
+    if not isinstance(cell, str):
+        return cell
     is_risky = cell.lstrip().startswith(FORMULA_STARTS) or cell.startswith(("\t", "\r", "\n"))
-    return "'" * is_risky + printable(cell, lines=True)
+    return ("'" if is_risky else "") + printable(cell, lines=True)

@@ -5,12 +5,15 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from headrace.api.request import request_for
 from headrace.cli import flags
 from headrace.cli.tuning import tune_allocator
 from headrace.config.launch import detect_launch
+
+if TYPE_CHECKING:
+    from headrace.tasks.base import Task
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,11 +38,11 @@ def run(arguments: argparse.Namespace) -> dict[str, Any] | None:
 
     from headrace.api.fit import launch
     from headrace.storage import is_url, without_secrets
-    from headrace.train.request import Parts
-    from headrace.train.resuming import resume_command
+    from headrace.train.checkpoint.resuming import resume_command
+    from headrace.train.setup.request import Overrides
 
     tune_allocator()
-    ended, signal_number = launch(request, Parts())
+    ended, signal_number = launch(request, Overrides())
     run_dir = request.config.run_dir or ""
     place = without_secrets(run_dir) if is_url(run_dir) else str(ended.path)
     speaks = detect_launch().rank == 0
@@ -53,17 +56,17 @@ def run(arguments: argparse.Namespace) -> dict[str, Any] | None:
     if "compiled" in ended.summary:
         print(f"Compiled the programs for: {', '.join(ended.summary['compiled'])}.")
         return ended.summary
-    _show(ended.summary)
+    _show(ended._task, ended.summary)
     print(f"The checkpoints and report.html are in {place}")
     return {**ended.summary, "run_dir": place}
 
 
-def _show(summary: Mapping[str, Any]) -> None:
-    from headrace.train.scores import CHOSE_EPOCH, describe_interval, describe_score
+def _show(task: Task, summary: Mapping[str, Any]) -> None:
+    from headrace.reports.run.scores import CHOSE_EPOCH
 
     def in_full(score: Mapping[str, Any]) -> str:
-        known = "top1_interval" in score  # a best.pt of release 0.1 has none
-        return describe_score(score) + (f", 95% CI {describe_interval(score)}" if known else "")
+        interval = task.interval(score)
+        return task.describe(score) + (f", 95% CI {interval}" if interval else "")
 
     last, best, test = summary["validation"], summary["best"], summary["test"]
     done = f"{summary['steps']:,} updates" if summary["steps"] else "the linear probe"

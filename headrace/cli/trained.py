@@ -10,7 +10,7 @@ from headrace.cli import flags
 from headrace.cli.tuning import tune_process
 
 if TYPE_CHECKING:
-    from headrace.models.checkpoint import Trained
+    from headrace.evaluation.trained import Trained
 
 MODEL_FLAGS = ("model", "pretrained", "weights")
 RUNNING_FLAGS = (

@@ -5,12 +5,15 @@ from __future__ import annotations
 import argparse
 import logging
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from headrace.cli import flags
 from headrace.cli.console import print_table
 from headrace.cli.trained import MODEL_FLAGS, RUNNING_FLAGS, add_checkpoint, trained_from
 from headrace.config.launch import detect_launch
+
+if TYPE_CHECKING:
+    from headrace.tasks.base import Task
 
 log = logging.getLogger(__name__)
 
@@ -32,29 +35,27 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     trained, stated = trained_from(arguments), flags.stated_settings(arguments)
 
     from headrace.api.validation import validate
-    from headrace.train.scores import CHOSE_EPOCH, warnings_about
+    from headrace.reports.run.scores import CHOSE_EPOCH
+    from headrace.tasks.base import warnings_about
 
     summary, chose_epoch = validate(trained, stated, arguments.split, arguments.report, alone=False)
     if detect_launch().rank == 0 and not arguments.json:
-        _print(summary)
+        _print(trained.task, summary)
     if chose_epoch:
         log.info(CHOSE_EPOCH)
-    for warning in warnings_about(summary):
+    for warning in warnings_about(trained.task, summary):
         log.warning(warning)
     if arguments.report:
         log.info(f"The report is in {arguments.report}")
     return summary
 
 
-def _print(summary: Mapping[str, Any]) -> None:
-    from headrace.train import scores
-
-    top5 = f", top-5 {summary['top5']:.1%}" if scores.shows_top5(summary) else ""
+def _print(task: Task, summary: Mapping[str, Any]) -> None:
     loss = "not finite" if summary["loss"] is None else f"{summary['loss']:.4f}"
-    print(f"{scores.describe_score(summary)}{top5}, loss {loss}")
-    others = "".join(f", {name} {value}" for name, value in scores.other_scores(summary).items())
-    print(f"95% confidence interval {scores.describe_interval(summary)}{others}\n")
-    headings, *rows = scores.class_table(summary)
+    print(f"{task.describe(summary)}, loss {loss}")
+    others = "".join(f", {name} {value}" for name, value in task.details(summary).items())
+    print(f"95% confidence interval {task.interval(summary)}{others}\n")
+    _, headings, rows, *_ = task.breakdown(summary)
     print_table([headings, *rows[:MOST_CLASSES]], right=range(1, len(headings)))
     if len(rows) > MOST_CLASSES:
         print(f"Those are the worst {MOST_CLASSES} of {len(rows):,}. --report and --json have all.")

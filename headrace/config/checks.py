@@ -5,15 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from headrace.config.model_names import is_user_model, timm_name
-from headrace.config.phases import phases_of, stage_count
+from headrace.config.phases import phases_of
 from headrace.config.sections.model import DROPOUTS
 from headrace.config.settings import Config
 from headrace.errors import SettingsError
-
-
-def check_settings(config: Config) -> None:
-    for contradiction in _contradictions(config):
-        raise SettingsError(contradiction)
 
 
 def check_new_run(config: Config) -> None:
@@ -42,18 +37,18 @@ def check_for_ipu(config: Config) -> None:
             f"PopTorch's {config.optimizer} cannot clip gradients. Remove clip_grad, or use sgd, "
             "adam or adamw."
         )
-    stages = stage_count(config)
+    stages = config.stages
     for phase in phases_of(config):
         accumulation = phase.config.gradient_accumulation
         if accumulation < 2 * stages - 1:
-            name = "fine_tune_" * phase.fine_tuning + "gradient_accumulation"
+            name = ("fine_tune_" if phase.fine_tuning else "") + "gradient_accumulation"
             raise SettingsError(
                 f"A pipeline of {stages} stages needs {name} of at least {2 * stages - 1}, and it "
                 f"is {accumulation}. Raise it, or use fewer pipeline_splits."
             )
 
 
-def _contradictions(c: Config) -> Iterator[str]:
+def contradictions(c: Config) -> Iterator[str]:
     if c.data_path and c.data in ("shapes", "generated", "synthetic"):
         yield f"data is {c.data}, which reads no files, but data_path is set. Remove one of them."
     if c.pretrained and c.weights:
@@ -114,7 +109,7 @@ def _contradictions(c: Config) -> Iterator[str]:
         yield "epochs must be at least 1, unless linear_probe is to be the whole run."
     if c.weight_avg_N == 0:
         yield "weight_avg_N cannot be 0. Give a number of epochs, or -1 for all."
-    stages = stage_count(c)
+    stages = c.stages
     if len(c.available_memory_proportion) not in (0, 1, stages):
         yield (
             f"available_memory_proportion has {len(c.available_memory_proportion)} values, but "

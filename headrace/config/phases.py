@@ -78,8 +78,3 @@ def fine_tuning_phase(config: Config) -> Phase:
 
 def phases_of(config: Config) -> list[Phase]:
     return [main_phase(config), *([fine_tuning_phase(config)] if config.fine_tune_epoch else [])]
-
-
-def stage_count(config: Config) -> int:
-    """Of the pipeline on IPUs."""
-    return len(config.pipeline_splits) + 1

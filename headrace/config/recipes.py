@@ -12,7 +12,7 @@ from typing import Any, Dict
 
 import yaml
 
-from headrace.config.checks import check_settings
+from headrace.config.checks import contradictions
 from headrace.config.model_names import is_user_model, timm_name
 from headrace.config.recipe_file import RecipeFile, plain_name
 from headrace.config.sections.data import IMAGENET_DATA
@@ -49,11 +49,13 @@ def layers_of(
 
 
 def with_settings(config: Config, settings: Mapping[str, Any]) -> Config:
-    return combine([parse_settings(settings)], config)
+    return combine([parse_settings(settings)], vars(config))
 
 
-def combine(layers: Sequence[Mapping[str, Any]], beneath: Config | None = None) -> Config:
-    stated = dict(vars(beneath)) if beneath else {}
+def combine(
+    layers: Sequence[Mapping[str, Any]], beneath: Mapping[str, Any] | None = None
+) -> Config:
+    stated = dict(beneath or {})
     for layer in layers:
         stated.update(_implied_by(layer, stated), **layer)
     stated.setdefault("exif_rotation", stated.get("data") not in IMAGENET_DATA)
@@ -62,7 +64,8 @@ def combine(layers: Sequence[Mapping[str, Any]], beneath: Config | None = None) 
     config = Config(**stated)
     if config.fallback_model and _needs_fallback(config):
         config = replace(config, model=config.fallback_model)
-    check_settings(config)
+    for contradiction in contradictions(config):
+        raise SettingsError(contradiction)
     return config
 
 
@@ -82,8 +85,8 @@ def from_stored(settings: Mapping[str, Any]) -> Config:
     return Config(**{**RELEASED_VALUES, **parse_settings(settings)})
 
 
-def to_yaml(config: Config) -> str:
-    content = {"format_version": FORMAT_VERSION, **config.as_dict()}
+def to_yaml(settings: Mapping[str, Any]) -> str:
+    content = {"format_version": FORMAT_VERSION, **settings}
     return yaml.safe_dump(content, sort_keys=False, default_flow_style=None, allow_unicode=True)
 
 

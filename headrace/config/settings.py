@@ -66,6 +66,21 @@ class Config(
             k: list(v) if isinstance(v, tuple) else texts.get(k, v) for k, v in vars(self).items()
         }
 
+    @property
+    def strided_groups(self) -> bool:
+        return self.enable_fast_groupnorm and self.norm_type == "group"
+
+    @property
+    def graph_settings(self) -> list[tuple[str, Any]]:
+        """Those that may be constants in a compiled update, and are not applied by the host."""
+        return sorted(
+            (name, value)
+            for name, value in self.as_dict().items()
+            if not FIELDS[name].metadata.get("free")
+            and not name.startswith(("lr", "epochs", "training_steps", "warmup_"))
+            and name not in DataSpec.__dataclass_fields__
+        )
+
 
 def names_in(spec: Any) -> list[str]:
     return [field.name for field in dataclasses.fields(spec)]

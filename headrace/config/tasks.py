@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from headrace.errors import SettingsError
+
 
 class TaskSpec(NamedTuple):
     labels: str
@@ -19,3 +21,14 @@ TASKS = {
     "multilabel": TaskSpec("flags", ("mean_average_precision", *BY_CLASS)),
 }
 """Each has a module of its name in tasks/."""
+
+
+def check_metric(best_metric: str, task: str) -> None:
+    """The default, top1, stands for any task's main metric."""
+    own = (*TASKS[task].metrics, "loss")
+    if best_metric not in ("top1", *own):
+        owners = " and ".join(name for name, spec in TASKS.items() if best_metric in spec.metrics)
+        raise SettingsError(
+            f"best_metric {best_metric} is for {owners}, and the task is {task}. "
+            f"Use one of {', '.join(own)}."
+        )

@@ -7,14 +7,18 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from headrace.config.recipes import from_stored
 from headrace.errors import HeadraceError
+from headrace.evaluation.trained import Trained, load_trained
 from headrace.export import folder as folders
 from headrace.export.inputs.samples import Data
 from headrace.export.optimized import load_optimized
 from headrace.export.options import Options
 from headrace.export.trials import run_trials
-from headrace.models.checkpoint import Trained, preprocessing_of
+from headrace.models.checkpoint import preprocessing_of
+from headrace.tasks import stored_task
 
 log = logging.getLogger(__name__)
 
@@ -22,18 +26,17 @@ log = logging.getLogger(__name__)
 def export_classifier(
     trained: Trained, data: Data, options: Options, target: Path
 ) -> dict[str, Any]:
-    preprocessing = preprocessing_of(trained.config)
+    preprocessing = preprocessing_of(trained.preprocessing, trained.config.as_dict())
     facts = {
-        "classes": trained.classes,
+        **trained.task.stored(),
         # mean and std are inside the model, and must not tempt a reader to apply them.
         "preprocessing": {k: v for k, v in preprocessing.items() if k not in ("mean", "std")},
         "settings": trained.config.as_dict(),
         "dataset": trained.dataset,
-        "multi_label": trained.multi_label,
     }
     with tempfile.TemporaryDirectory(prefix="headrace-") as scratch:
         folder = Path(scratch)
-        report = run_trials(trained.classifier.eval(), data, options, folder, facts)
+        report = run_trials(trained.classifier.eval(), data, options, folder, trained.task, facts)
         onnx = report["model_onnx"]
         if onnx["status"] == "rejected":
             raise HeadraceError(
@@ -47,19 +50,16 @@ def export_classifier(
     return report
 
 
-def load_classifier(folder: str | Path) -> Trained:
-    module = load_optimized(folder)
-    manifest = module.manifest
+def load_classifier(path: str | Path, module: nn.Module | None = None) -> Trained:
+    """From an export, a checkpoint or a run's folder. `module` takes a checkpoint's weights."""
+    if not folders.is_export(path):
+        return load_trained(path, module)
+    optimized = load_optimized(path)
+    manifest = optimized.manifest
     if not {"classes", "settings"} <= manifest.keys():
         raise HeadraceError(
-            f"{folder} was saved from optimize_model, and so has no classes or preprocessing. "
+            f"{path} was saved from optimize_model, and so has no classes or preprocessing. "
             "Open it with headrace.load_optimized, or make a folder with `headrace export`."
         )
     config = from_stored(manifest["settings"])
-    return Trained(
-        module,
-        config,
-        manifest["classes"],
-        manifest.get("dataset"),
-        manifest.get("multi_label", False),
-    )
+    return Trained(optimized, config, stored_task(manifest), manifest.get("dataset"))

@@ -23,6 +23,7 @@ from headrace.export.tracing import TRACED_BATCH, trace, trace_batch_of_one
 from headrace.export.verification.detections import DetectionJudge, row_groups, stated_limits
 from headrace.export.verification.judge import Judge
 from headrace.export.verification.original import run_original
+from headrace.tasks.base import Task
 
 log = logging.getLogger(__name__)
 
@@ -32,12 +33,13 @@ def run_trials(
     data: Data,
     options: Options,
     folder: Path,
-    classifier: dict[str, Any] | None = None,
+    task: Task | None = None,
+    facts: dict[str, Any] | None = None,
     batch_of_one: bool = False,
 ) -> dict[str, Any]:
     """Turn the empty `folder` into an export, and return its report.
 
-    `classifier` is what `predict` and `validate` need to know, for a model of images to logits.
+    A trained model of images has a `task`, and `facts` that `predict` and `validate` need to know.
     """
     samples, sizes = data.verification, list(dict.fromkeys(options.batch_sizes))
     swept, probed = sweep(samples.size), probes(samples.size, sizes)
@@ -46,7 +48,7 @@ def run_trials(
     expected, names, layout = run_original(model, samples, swept + probed)
     input_names = [f"input_{index}" for index in range(len(samples.inputs))]
     output_names = [f"output_{index}" for index in range(len(names))]
-    if classifier:
+    if task:
         input_names, names, output_names = ["images"], ["logits"], ["logits"]
     tolerances = for_each_output("tolerance", options.tolerance, names)
     drops = for_each_output("metric_drop", options.metric_drop, names)
@@ -54,7 +56,7 @@ def run_trials(
     if batch_of_one and row_groups(expected, names):
         judge = DetectionJudge(expected, names, tolerances, drops, *stated_limits(model))
     else:
-        judge = Judge(expected, swept, probed, samples.labels, names, tolerances, drops)
+        judge = Judge(expected, swept, probed, samples.labels, names, tolerances, drops, task)
     log.info("Tracing the model.")
     if batch_of_one:  # a trace follows only the path that its example takes
         richest = max(range(samples.size), key=lambda row: sum(each.size for each in expected[row]))
@@ -92,9 +94,7 @@ def run_trials(
         "candidates": rows,
         "model_onnx": {key: portable[key] for key in ("verified", "status", "reason")},
         "original_top1": judge.top1,
-        "metric": "mean_average_precision"
-        if samples.labels is not None and samples.labels.ndim == 2
-        else "top1",
+        "metric": task.export_metric if task else "top1",
         "calibration_samples": data.calibration.size,
         "verification_samples": samples.size,
         "verified_batch_sizes": sorted({len(batch) for batch in swept + probed}),
@@ -105,7 +105,7 @@ def run_trials(
     report.warn_of_weak_evidence(result)
     inputs = [{"shape": array.shape[1:], "dtype": array.dtype.name} for array in samples.inputs]
     folders.finish(
-        folder, result, inputs, layout, {"batch_size": 1} if batch_of_one else classifier or {}
+        folder, result, inputs, layout, {"batch_size": 1} if batch_of_one else facts or {}
     )
     return result
 

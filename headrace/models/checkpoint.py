@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import zipfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +11,13 @@ import torch
 from torch import nn
 
 import headrace
-from headrace.config.recipes import from_stored
+from headrace.config.sections.model import ModelSpec
 from headrace.config.sections.preprocessing import PreprocessingSpec
 from headrace.config.settings import Config
 from headrace.datasets.transforms.presets import describe_validation
 from headrace.errors import HeadraceError
 from headrace.files import user_path
 from headrace.models.architecture import rebuild_architecture
-from headrace.models.classifier import Classifier
 from headrace.models.factory import create_model
 from headrace.models.transformers_format import TransformersClassifier, with_current_names
 from headrace.storage import is_url
@@ -32,42 +30,21 @@ class CorruptCheckpoint(HeadraceError):
     pass
 
 
-@dataclass
-class Trained:
-    """A classifier of uint8 images, with what is needed to feed it and to read its answers."""
-
-    classifier: nn.Module
-    config: Config
-    classes: list[str]
-    dataset: Mapping[str, Any] | None = None
-    """The fingerprint of its training set."""
-    multi_label: bool = False
-    step: int | None = None
-    """The update that the weights are from, where that is known."""
-    is_latest: bool = False
-    """Whether they are simply a run's newest weights, and so were not chosen by a score."""
-
-
-def preprocessing_of(config: Config) -> dict[str, Any]:
-    """For readers that know nothing of our settings. With no normalisation, these undo the /255."""
-    told = describe_validation(config.spec(PreprocessingSpec))
-    pixels = {
-        name: config.as_dict()[name]
-        for name in ("exif_rotation", "pixel_range", "bands", "background")
-    }
-    return {**told, **pixels}
+def preprocessing_of(spec: PreprocessingSpec, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """For readers that know nothing of our settings."""
+    pixels = ("exif_rotation", "pixel_range", "bands", "background")
+    return {**describe_validation(spec), **{name: settings[name] for name in pixels}}
 
 
 def make_checkpoint(
-    weights: Mapping[str, torch.Tensor], config: Config, classes: Sequence[str], **rest: Any
+    weights: Mapping[str, torch.Tensor], config: Config, **rest: Any
 ) -> dict[str, Any]:
     return {
         "format_version": CHECKPOINT_VERSION,
         "headrace_version": headrace.__version__,
         "model": dict(weights),
         "settings": config.as_dict(),
-        "classes": list(classes),
-        "preprocessing": preprocessing_of(config),
+        "preprocessing": preprocessing_of(config.spec(PreprocessingSpec), config.as_dict()),
         **rest,
     }
 
@@ -142,12 +119,12 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
 
 
 def restored_model(
-    config: Config, content: Mapping[str, Any], origin: object, module: nn.Module | None = None
+    spec: ModelSpec, content: Mapping[str, Any], origin: object, module: nn.Module | None = None
 ) -> nn.Module:
     """`module` takes the weights, in place of the model that the checkpoint describes."""
     weights, architecture, model = content["model"], content.get("architecture", {}), module
     if model is None and architecture is not None and "pickle" not in architecture:
-        model = create_model(config, len(content["classes"]), architecture=architecture)
+        model = create_model(spec, len(content["classes"]), architecture=architecture)
     elif model is None:
         model = rebuild_architecture(architecture, origin)
     if isinstance(model, TransformersClassifier):
@@ -156,17 +133,7 @@ def restored_model(
         model.load_state_dict(weights)
     except RuntimeError as error:
         raise HeadraceError(
-            f"{origin} no longer fits {config.model}: {' '.join(str(error).split())[:300]} "
+            f"{origin} no longer fits {spec.model}: {' '.join(str(error).split())[:300]} "
             "Use the model's code as it was when the checkpoint was made."
         ) from None
     return model
-
-
-def load_trained(path: str | Path, module: nn.Module | None = None) -> Trained:
-    content = read_checkpoint(path)
-    config = from_stored(content["settings"])
-    classifier = Classifier(
-        restored_model(config, content, path, module), config.spec(PreprocessingSpec)
-    ).eval()
-    facts = content.get("multi_label", False), content.get("step"), "training" in content
-    return Trained(classifier, config, content["classes"], content.get("dataset"), *facts)

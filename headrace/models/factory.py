@@ -18,7 +18,6 @@ from headrace.config.model_names import (
     timm_name,
 )
 from headrace.config.sections.model import ModelSpec
-from headrace.config.settings import Config
 from headrace.errors import HeadraceError, SettingsError, first_line, some_of, suggest
 from headrace.models import transformers_format
 from headrace.models.custom import build_custom, find_builder
@@ -27,7 +26,7 @@ from headrace.models.norms import replace_norms
 
 
 def create_model(
-    config: Config,
+    spec: ModelSpec,
     num_classes: int,
     from_hub: bool = False,
     architecture: Mapping[str, Any] | None = None,
@@ -36,7 +35,6 @@ def create_model(
 
     A checkpoint's `architecture` builds a Transformers model with no model hub.
     """
-    spec = config.spec(ModelSpec)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(spec.seed % 2**64)
         if is_user_model(spec.model):
@@ -52,11 +50,11 @@ def create_model(
             _shrink_stem(model, spec.model)
     replace_norms(
         model,
-        config.norm_type,
-        config.norm_num_groups,
-        config.norm_eps,
-        config.batchnorm_momentum,
-        config.enable_fast_groupnorm,
+        spec.norm_type,
+        spec.norm_num_groups,
+        spec.norm_eps,
+        spec.batchnorm_momentum,
+        spec.enable_fast_groupnorm,
     )
     return model
 
@@ -109,13 +107,13 @@ def designed_size(name: str) -> int:
 
 
 def patch_size(
-    config: Config, num_classes: int, architecture: Mapping[str, Any] | None
+    spec: ModelSpec, num_classes: int, architecture: Mapping[str, Any] | None
 ) -> int | None:
     """None unless the model is a ViT: one that cuts images into patches, for attention."""
-    if is_transformers_model(config.model):
+    if is_transformers_model(spec.model):
         stored = (architecture or {}).get("transformers")
-        return transformers_format.patch_size(config.model, stored)
-    layers = list(create_model(config, num_classes).modules())
+        return transformers_format.patch_size(spec.model, stored)
+    layers = list(create_model(spec, num_classes).modules())
     first = next((layer for layer in layers if isinstance(layer, nn.Conv2d)), None)
     attends = any(re.search("Attention|Attn", type(layer).__name__) for layer in layers)
     return (
@@ -134,21 +132,21 @@ def head_of(model: nn.Module) -> list[nn.Module]:
     return [found] if isinstance(found, nn.Module) else list(found)
 
 
-def _timm_model(config: ModelSpec, num_classes: int, from_hub: bool) -> nn.Module:
-    name, published = timm_name(config.model), published_settings(config.model)
+def _timm_model(spec: ModelSpec, num_classes: int, from_hub: bool) -> nn.Module:
+    name, published = timm_name(spec.model), published_settings(spec.model)
     options: dict[str, Any] = {"num_classes": num_classes}
-    rates = {"drop_rate": config.dropout, "drop_path_rate": config.drop_path}
-    if config.hidden_dropout:
-        rates.update(pos_drop_rate=config.hidden_dropout, proj_drop_rate=config.hidden_dropout)
-    if config.attention_dropout:
-        rates.update(attn_drop_rate=config.attention_dropout)
+    rates = {"drop_rate": spec.dropout, "drop_path_rate": spec.drop_path}
+    if spec.hidden_dropout:
+        rates.update(pos_drop_rate=spec.hidden_dropout, proj_drop_rate=spec.hidden_dropout)
+    if spec.attention_dropout:
+        rates.update(attn_drop_rate=spec.attention_dropout)
     options.update({key: rate for key, rate in rates.items() if rate is not None})
-    shape = config.efficientnet_group_dim, config.efficientnet_expand_ratio
+    shape = spec.efficientnet_group_dim, spec.efficientnet_expand_ratio
     if name in EFFICIENTNET_SCALES and not from_hub:
         return scaled_efficientnet(name, *shape, **options)
     if published["fixed_input_size"]:
-        options["img_size"] = config.image_size or natural_size(name)
-        if config.half_res_training or config.train_image_size or config.initial_image_size:
+        options["img_size"] = spec.image_size or natural_size(name)
+        if spec.half_res_training or spec.train_image_size or spec.initial_image_size:
             options["dynamic_img_size"] = True
     if (
         from_hub

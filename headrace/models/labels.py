@@ -1,4 +1,4 @@
-"""Words for ImageNet's class names, which are WordNet numbers."""
+"""Class names: those that are only numbers, and words for ImageNet's WordNet ids."""
 
 from __future__ import annotations
 
@@ -19,3 +19,12 @@ def readable_names(classes: Sequence[str]) -> list[str]:
     words = ImageNetInfo().label_descriptions(as_dict=True)
     assert isinstance(words, dict)
     return [f"{words[name].split(',')[0]} ({name})" if name in words else name for name in classes]
+
+
+def is_unnamed(classes: Sequence[str]) -> bool:
+    return list(classes) == [str(label) for label in range(len(classes))]
+
+
+def same_classes(first: Sequence[str], second: Sequence[str]) -> bool:
+    unnamed = is_unnamed(first) or is_unnamed(second)
+    return len(first) == len(second) and (unnamed or list(first) == list(second))

@@ -15,18 +15,17 @@ from torch import nn
 from headrace.config.model_names import is_transformers_model, is_user_model, timm_name
 from headrace.config.phases import with_preprocessing
 from headrace.config.recipes import from_stored
-from headrace.config.sections.model import ARCHITECTURE_SETTINGS
-from headrace.config.sections.preprocessing import PreprocessingSpec
+from headrace.config.sections.model import ARCHITECTURE_SETTINGS, ModelSpec
 from headrace.config.settings import PREPROCESSING_SETTINGS, Config
 from headrace.errors import HeadraceError, SettingsError, some_of
 from headrace.models import checkpoint, transformers_format
-from headrace.models.classifier import Classifier
 from headrace.models.factory import (
     create_model,
     designed_size,
     head_of,
     published_settings,
 )
+from headrace.models.labels import same_classes
 from headrace.models.layers import head_parameters
 from headrace.models.transformers_format import TransformersClassifier
 
@@ -60,16 +59,16 @@ def with_weights_preprocessing(config: Config, weights: WeightsFile | None) -> C
     names = (*PREPROCESSING_SETTINGS, "resize_mode")
     unset = [name for name in names if getattr(config, name) in (None, "auto")]
     if known is None and {*unset} & {*PREPROCESSING_SETTINGS}:
-        known = _published_preprocessing(config)
+        known = _published_preprocessing(config.spec(ModelSpec), config.min_image_size)
     found = {name: known[name] for name in unset if known and known.get(name)}
     config = with_preprocessing(replace(config, **found))
     return replace(config, resize_mode=None) if config.resize_mode == "auto" else config
 
 
-def _published_preprocessing(config: Config) -> dict[str, Any]:
-    name = config.model
-    if is_user_model(name) or not (config.pretrained or config.weights):
-        return {} if config.image_size else {"image_size": designed_size(name)}
+def _published_preprocessing(spec: ModelSpec, min_size: int | None) -> dict[str, Any]:
+    name = spec.model
+    if is_user_model(name) or not (spec.pretrained or spec.weights):
+        return {} if spec.image_size else {"image_size": designed_size(name)}
     if is_transformers_model(name):
         known = dict(transformers_format.published_preprocessing(name))
         is_fixed = transformers_format.patch_size(name)
@@ -87,7 +86,7 @@ def _published_preprocessing(config: Config) -> dict[str, Any]:
             },
             published["fixed_input_size"],
         )
-    least = 0 if is_fixed else config.min_image_size or 0
+    least = 0 if is_fixed else min_size or 0
     return {**known, "image_size": max(known["image_size"], least)}
 
 
@@ -115,49 +114,32 @@ def stored_architecture(weights: WeightsFile | None, model: str) -> Mapping[str,
 
 
 def starting_model(
-    config: Config, classes: Sequence[str], weights: WeightsFile | None
+    spec: ModelSpec, classes: Sequence[str], weights: WeightsFile | None, keep_head: bool = True
 ) -> tuple[nn.Module, bool]:
-    """Also returns whether its head was trained for these classes. Any other head is replaced."""
-    name = config.model
-    if config.pretrained and is_user_model(name):
+    """Also returns whether its head was trained for these classes. Any other head is replaced.
+
+    Without `keep_head`, that of `weights` is known to be for something else.
+    """
+    name = spec.model
+    if spec.pretrained and is_user_model(name):
         raise SettingsError(
             f"pretrained is for published models, and model is {name}. "
             "Give its weights as --weights, or pass --no-pretrained."
         )
-    model = create_model(
-        config, len(classes), config.pretrained, stored_architecture(weights, name)
-    )
+    model = create_model(spec, len(classes), spec.pretrained, stored_architecture(weights, name))
     if weights:
-        has_head = _load(model, name, classes, weights)
+        has_head = _load(model, name, weights, keep_head)
         if not has_head:
-            log.info(f"The weights were trained on other classes, so {name} gets a new head.")
+            log.info(f"The weights were trained on other labels, so {name} gets a new head.")
         return model, has_head
-    has_head = config.pretrained and same_classes(published_classes(name), classes)
+    has_head = spec.pretrained and same_classes(published_classes(name), classes)
     if isinstance(model, TransformersClassifier):
         return model, has_head and transformers_format.load_published_head(model, name)
-    if config.pretrained and not has_head:
+    if spec.pretrained and not has_head:
         # timm would keep a head of the right size, whatever its classes.
-        for old, new in zip(head_of(model), head_of(create_model(config, len(classes)))):
+        for old, new in zip(head_of(model), head_of(create_model(spec, len(classes)))):
             old.load_state_dict(new.state_dict())
     return model, has_head
-
-
-def load_pretrained(config: Config) -> checkpoint.Trained:
-    """A model with the head that it was published with."""
-    weights = open_weights(config.weights)
-    config = with_weights_preprocessing(config, weights)
-    classes = published_classes(config.model)
-    if not classes:
-        raise SettingsError(f"The classes of {config.model} are not known. Validate a checkpoint.")
-    model, has_head = starting_model(config, classes, weights)
-    if not has_head:
-        raise SettingsError(
-            f"The head in {config.weights or config.model} is not for {config.model}'s "
-            f"{len(classes):,} published classes, so its own are not known. Validate a checkpoint."
-        )
-    return checkpoint.Trained(
-        Classifier(model, config.spec(PreprocessingSpec)).eval(), config, classes
-    )
 
 
 def published_classes(name: str) -> list[str]:
@@ -175,16 +157,7 @@ def published_classes(name: str) -> list[str]:
     return list(ImageNetInfo(subset).label_names()) if subset else []
 
 
-def is_unnamed(classes: Sequence[str]) -> bool:
-    return list(classes) == [str(label) for label in range(len(classes))]
-
-
-def same_classes(first: Sequence[str], second: Sequence[str]) -> bool:
-    unnamed = is_unnamed(first) or is_unnamed(second)
-    return len(first) == len(second) and (unnamed or list(first) == list(second))
-
-
-def _load(model: nn.Module, name: str, classes: Sequence[str], weights: WeightsFile) -> bool:
+def _load(model: nn.Module, name: str, weights: WeightsFile, keep_head: bool) -> bool:
     """Returns whether the weights' own head was kept."""
     content = weights.content
     given, own = _state_dict_in(content, weights.path), model.state_dict()
@@ -192,9 +165,7 @@ def _load(model: nn.Module, name: str, classes: Sequence[str], weights: WeightsF
         given = transformers_format.with_current_names(model, given)
     head = head_parameters(model)
     head_keys = {key for key, parameter in model.named_parameters() if id(parameter) in head}
-    keep_head = all(key in given and given[key].shape == own[key].shape for key in head_keys)
-    if checkpoint.is_ours(content):
-        keep_head = keep_head and same_classes(content["classes"], classes)
+    keep_head &= all(key in given and given[key].shape == own[key].shape for key in head_keys)
     if not keep_head:
         given.update({key: own[key] for key in head_keys})
     _resample_positions(model, given)

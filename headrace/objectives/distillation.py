@@ -9,19 +9,22 @@ from torch import nn
 from torch.nn import functional
 
 from headrace.models.classifier import Classifier
-from headrace.objectives.base import Objective
-from headrace.objectives.classification import Classification, MultiLabel
+from headrace.objectives.supervised import Supervised
+from headrace.tasks.base import Loss
 
 
-class Distillation(Objective):
+class Distillation(Supervised):
     """Images come at the larger of the two models' sizes, and are shrunk for the other.
 
-    A target may have one more column than there are classes: the share of it that is unlabelled.
+    A target may have one more column than the outputs: the share of it that is unlabelled.
     """
+
+    loss: Loss
 
     def __init__(
         self,
-        supervised: Classification,
+        loss: Loss,
+        width: int,
         student: Classifier,
         teacher: nn.Module,
         sizes: tuple[tuple[int, int], tuple[int, int]],
@@ -29,37 +32,24 @@ class Distillation(Objective):
         temperature: float,
     ) -> None:
         """`teacher` takes uint8 images. `sizes` are the student's and the teacher's."""
-        super().__init__(supervised.model)
-        self.supervised, self._sizes = supervised, sizes
+        super().__init__(student.model, width, loss)
+        self._sizes = sizes
         self._weight, self._temperature = teacher_weight, temperature
         # Outside the module's registry, these are not trained, saved or sent between processes.
         self._others: dict[str, Any] = {"student": student, "teacher": teacher.eval()}
 
     def forward(self, images: Any, targets: torch.Tensor) -> torch.Tensor:
-        classes = self.supervised.classes
-        taught = self._teacher_logits(images)
-        logits = self.supervised.logits(_resized(images, self._sizes[0]))
-        labelled = 1 - targets[:, classes:].sum(dim=1)
-        own = self.supervised.losses(
-            logits, targets[:, :classes] / labelled.clamp_min(1e-6)[:, None]
-        )
+        taught = self._teacher_outputs(images)
+        outputs = self.outputs(_resized(images, self._sizes[0]))
+        labelled = 1 - targets[:, self.width :].sum(dim=1)
+        labels = targets[:, : self.width] / labelled.clamp_min(1e-6)[:, None]
+        own = self.loss.per_image(outputs, labels)
+        soft = self.loss.divergence(outputs / self._temperature, taught / self._temperature)
         share = (1 - self._weight) * labelled
-        return (share * own + (1 - share) * self._divergence(logits, taught)).mean()
-
-    def _divergence(self, logits: torch.Tensor, taught: torch.Tensor) -> torch.Tensor:
-        logits, taught = logits / self._temperature, taught / self._temperature
-        if isinstance(self.supervised, MultiLabel):
-            losses = functional.binary_cross_entropy_with_logits(
-                logits, taught.sigmoid(), reduction="none"
-            ).mean(dim=1)
-        else:
-            losses = functional.kl_div(
-                logits.log_softmax(1), taught.softmax(1), reduction="none"
-            ).sum(dim=1)
-        return losses * self._temperature**2
+        return (share * own + (1 - share) * (soft * self._temperature**2)).mean()
 
     @torch.no_grad()
-    def _teacher_logits(self, images: torch.Tensor) -> torch.Tensor:
+    def _teacher_outputs(self, images: torch.Tensor) -> torch.Tensor:
         student, teacher = self._others["student"], self._others["teacher"]
         pixels = images.float()
         if student.location != "none":

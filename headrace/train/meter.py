@@ -1,4 +1,4 @@
-"""The figures between one line of metrics and the next."""
+"""The loss and the speed between one line of metrics and the next."""
 
 from __future__ import annotations
 
@@ -18,27 +18,27 @@ class Diverged(HeadraceError):
 
 
 class Meter:
-    def __init__(self, device: Device, losses: Sequence[float] = ()) -> None:
+    def __init__(self, device: Device) -> None:
         self._device = device
         self._pending: list[torch.Tensor] = []
-        self.losses = list(losses)
+        self.losses: list[float] = []
         self.latest = math.nan
-        """The loss of the last update that has been settled."""
+        """The loss of the last update that has been flushed."""
         self._restart()
 
     def add(self, losses: torch.Tensor, images: int) -> None:
         self._pending.append(losses)
         self._images += images
 
-    def settle(self, step: int) -> None:
+    def flush(self, step: int) -> None:
         """Wait for the device, and check each loss. Nothing else in the loop waits for it."""
         if self._pending:
-            self._accept(self._device.cluster.sum(torch.cat(self._pending).double().cpu()), step)
+            self._accept(self._device.cluster.sum(torch.cat(self._pending).cpu().double()), step)
 
-    def settle_alone(self, step: int) -> None:
+    def flush_alone(self, step: int) -> None:
         """With the other ranks gone, this one's share of each loss has to stand for theirs."""
         if self._pending:
-            self._accept(torch.cat(self._pending).double().cpu() * self._device.cluster.size, step)
+            self._accept(torch.cat(self._pending).cpu().double() * self._device.cluster.size, step)
 
     def _accept(self, summed: torch.Tensor, step: int) -> None:
         losses, self._pending = summed.tolist(), []
@@ -49,16 +49,22 @@ class Meter:
         self.latest = losses[-1]
 
     def read(self, step: int) -> dict[str, float]:
-        self.settle(step)
+        self.flush(step)
         seconds = time.perf_counter() - self._began
-        figures = {
+        metrics = {
             "loss": math.fsum(self.losses) / len(self.losses),
             "images_per_second": round(self._images / seconds, 2),
             "data_wait": round((self._device.data_wait - self._waited) / seconds, 4),
         }
         self.losses = []
         self._restart()
-        return figures
+        return metrics
+
+    def state_dict(self) -> list[float]:
+        return self.losses
+
+    def load_state_dict(self, losses: Sequence[float]) -> None:
+        self.losses = list(losses)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

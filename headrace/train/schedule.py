@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from headrace.config.phases import Phase, phases_of
+from headrace.config.phases import Phase
 from headrace.config.sections.preprocessing import height_width
-from headrace.config.settings import Config
 
 log = logging.getLogger(__name__)
 
@@ -83,10 +83,12 @@ class Schedule:
         return 1.0
 
 
-def schedules_of(config: Config, samples: int, updates_per_call: int = 1) -> list[Schedule]:
+def schedules_of(
+    phases: Sequence[Phase], samples: int, updates_per_call: int = 1
+) -> list[Schedule]:
     schedules: list[Schedule] = []
     step = epoch = 0
-    for phase in phases_of(config):
+    for phase in phases:
         c = phase.config
         calls = samples // (c.global_batch_size * updates_per_call)
         per_epoch = max(calls, 1) * updates_per_call  # a run of no updates may have few images

@@ -8,28 +8,30 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
-from headrace.backends import open_backend
-from headrace.backends.torch_device import TorchDevice
+from headrace.backends import open_device
+from headrace.config.sections.execution import ExecutionSpec
+from headrace.config.sections.loading import LoadingSpec
+from headrace.config.sections.model import ModelSpec
 from headrace.config.sections.objective import ObjectiveSpec
 from headrace.config.sections.preprocessing import PreprocessingSpec
 from headrace.config.settings import Config
 from headrace.datasets import factory
+from headrace.datasets.loading.stream import Stream
 from headrace.datasets.loading.updates import make_loader
-from headrace.datasets.sources.base import Source
 from headrace.models.classifier import Classifier
 from headrace.models.factory import create_model
-from headrace.objectives.classification import Classification
 from headrace.objectives.mixing import Mixing
 from headrace.objectives.program import Program
+from headrace.objectives.supervised import Supervised
+from headrace.tasks import task_for
 
 HEADROOM = 1.2
 MOST_MICRO_BATCHES = 2
 
 
-def input_speed(config: Config, source: Source, seconds: float) -> float:
+def input_speed(spec: LoadingSpec, stream: Stream, seconds: float) -> float:
     """Images per second, with nothing consuming them."""
-    stream = factory.make_stream(config, source, train=True)
-    with make_loader(config, stream, 0, 1, drop_last=False) as loader:
+    with make_loader(spec, stream, 0, 1, drop_last=False) as loader:
         batches = itertools.chain.from_iterable(map(loader.micro_batches, itertools.count()))
         return _rate((len(batch.labels) for batch in batches), seconds)
 
@@ -37,18 +39,19 @@ def input_speed(config: Config, source: Source, seconds: float) -> float:
 def model_speed(config: Config, seconds: float) -> tuple[float, str]:
     """Images per second on one device that never waits for data, and that device's name."""
     config = replace(config, data="synthetic", data_path=None, replicas=1, iterations=1)
-    with open_backend(config) as (device, _):
-        if isinstance(device, TorchDevice):  # a whole update can take a CPU many minutes
+    with open_device(config.spec(ExecutionSpec)) as device:
+        if device.capabilities.python:  # a whole update can take a CPU many minutes
             fewer = min(config.gradient_accumulation, MOST_MICRO_BATCHES)
             config = replace(config, gradient_accumulation=fewer)
         stream = factory.make_stream(config, factory.open_data(config).split("train"), train=True)
         classes = len(stream.source.classes)
-        model = create_model(config, classes)
-        objective = Classification(model, classes, config.label_smoothing)
+        model = create_model(config.spec(ModelSpec), classes)
+        loss = task_for(stream.source).loss(stream.source, config.label_smoothing, False, False)
+        objective = Supervised(model, classes, loss)
         classifier = Classifier(model, config.spec(PreprocessingSpec))
         mixing = Mixing.of(config.spec(ObjectiveSpec), config.seed)
         program = Program(objective, classifier, mixing, classes, (), config.frozen_batchnorm)
-        device.start_phase(program, config, stream, None)
+        device.start_phase(program, config.spec(ExecutionSpec), stream)
         device.start_epoch(stream, 0, 0)
         calls = (device.train(0.0, 1.0).cpu() for _ in itertools.count())
         return _rate((len(c) * config.global_batch_size for c in calls), seconds), device.name

@@ -38,9 +38,9 @@ def test_every_recipe_has_its_stated_batch_and_survives_being_saved(cli, name, t
     report = cli("train", "--config", name.replace("_", "-"), "--dry-run", "--json").json
     assert report["global_batch_size"] == BATCHES[name]
     assert report["settings"]["exif_rotation"] == (report["settings"]["data"] != "imagenet")
-    assert load_config(write(tmp_path / "saved.yaml", to_yaml(load_config(name)))) == load_config(
-        name
-    )
+    assert load_config(
+        write(tmp_path / "saved.yaml", to_yaml(load_config(name).as_dict()))
+    ) == load_config(name)
     assert re.search(f"(?m)^{name} +\\w.{{20,}}$", cli("recipes").out)
 
 

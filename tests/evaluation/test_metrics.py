@@ -10,15 +10,20 @@ import numpy as np
 import pytest
 import torch
 
-from headrace.backends.device import Logits
+from headrace.backends.device import Outputs
 from headrace.backends.distributed.cluster import Cluster
 from headrace.config.settings import Config
+from headrace.config.tasks import check_metric
 from headrace.errors import SettingsError
-from headrace.models.metrics import multi_label_metrics
-from headrace.train import evaluation
-from headrace.train.scores import describe_score, merit, same_samples, warnings_about
+from headrace.evaluation import inference
+from headrace.evaluation.trained import Trained
+from headrace.tasks.base import same_samples, warnings_about
+from headrace.tasks.classification import Classification
+from headrace.tasks.metrics import multi_label_metrics
+from headrace.tasks.multilabel import Multilabel
 
 sk = pytest.importorskip("sklearn.metrics")
+SINGLE, MULTI = Classification(["c0", "c1"]), Multilabel([f"c{i}" for i in range(7)])
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
@@ -55,17 +60,19 @@ def on_ranks(monkeypatch):
         logits, valid = torch.as_tensor(logits).float(), torch.ones(len(logits), dtype=torch.bool)
         valid[list(corrupt)] = False
 
-        def dealt(device, *_):
+        def shard(device, *_):
             for at in range(7 * device.cluster.rank, len(logits), 7 * ranks):
-                yield Logits(at, None, valid[at : at + 7], logits[at : at + 7])
+                yield Outputs(at, None, valid[at : at + 7], logits[at : at + 7])
 
-        monkeypatch.setattr(evaluation, "logits_of", dealt)
+        monkeypatch.setattr(inference, "outputs_of", shard)
         source, shared = Given(labels, logits.shape[1]), ([None] * ranks, threading.Barrier(ranks))
+        kind = Multilabel if labels.ndim == 2 else Classification
+        trained = Trained(None, Config(), kind(source.classes))
         with ThreadPoolExecutor(ranks) as pool:
             return [
                 pool.submit(
-                    evaluation.evaluate,
-                    *(SimpleNamespace(cluster=Threads(rank, *shared)), None, Config(), source),
+                    inference.evaluate,
+                    *(SimpleNamespace(cluster=Threads(rank, *shared)), trained, source),
                     should_stop and should_stop(rank),
                 )
                 for rank in range(ranks)
@@ -129,10 +136,10 @@ def test_multi_label_metrics_equal_scikit_learns(summarise, seed, ranks):
     assert {key: found[key] for key in expected} == pytest.approx(expected)
     assert_per_class(found, sk.precision_recall_fscore_support(targets, said))
     assert json.loads(json.dumps(found)) == found
-    assert describe_score(found).startswith("mAP") and merit(found)[0] == pytest.approx(
-        expected["mean_average_precision"]
-    )
-    assert "No image here is labelled c0" in warnings_about(found)[-1]
+    assert MULTI.describe(found).startswith("mAP") and MULTI.merit(found, "top1")[
+        0
+    ] == pytest.approx(expected["mean_average_precision"])
+    assert "No image here is labelled c0" in warnings_about(MULTI, found)[-1]
 
 
 def test_a_perfect_ranking_of_few_images_is_still_uncertain():
@@ -150,7 +157,7 @@ def test_chance_is_the_mean_over_every_ranking(summarise):
     expected = [sk.average_precision_score(np.eye(5)[own].sum(0), range(5)) for own in rankings]
     found = summarise(np.zeros((5, 1)), targets)
     assert found["chance_average_precision"] == pytest.approx(np.mean(expected))
-    assert "no better than chance" in warnings_about(found)[0]
+    assert "no better than chance" in warnings_about(MULTI, found)[0]
 
 
 @pytest.mark.parametrize(
@@ -164,7 +171,7 @@ def test_chance_is_the_mean_over_every_ranking(summarise):
 def test_a_model_that_has_learnt_nothing_is_called_that(summarise, rare_found, words):
     labels = np.repeat([0, 1], [70, 30])
     predictions = np.repeat([0, 1], [100 - rare_found, rare_found])
-    found = warnings_about(summarise(np.eye(2)[predictions], labels))
+    found = warnings_about(SINGLE, summarise(np.eye(2)[predictions], labels))
     assert len(found) == len(words) and all(map(str.__contains__, found, words))
 
 
@@ -180,10 +187,14 @@ def test_scores_that_skipped_other_images_are_told_apart(summarise):
 def test_merit_follows_the_chosen_metric_and_then_the_loss():
     first = {"top1": 0.9, "balanced_accuracy": 0.5, "loss": 0.4}
     second = {"top1": 0.8, "balanced_accuracy": 0.7, "loss": 0.3}
+
+    def merit(summary, metric="top1"):
+        return SINGLE.merit(summary, metric)
+
     assert merit(first) > merit(second) > merit({**second, "loss": None})
     assert all(merit(second, name) > merit(first, name) for name in ("balanced_accuracy", "loss"))
-    with pytest.raises(SettingsError, match="multi-label"):
-        merit(first, "mean_average_precision")
+    with pytest.raises(SettingsError, match="is for multilabel"):
+        check_metric("mean_average_precision", "classification")
 
 
 @pytest.mark.parametrize(("asker", "poll"), list(itertools.product(range(3), range(2))))
@@ -193,7 +204,7 @@ def test_all_ranks_stop_together_though_their_shares_differ(on_ranks, asker, pol
         return lambda: rank == asker and next(polls) >= poll
 
     for future in on_ranks(np.eye(22), np.arange(22), 3, should_stop=should_stop):
-        assert isinstance(future.exception(), evaluation.EvaluationStopped)
+        assert isinstance(future.exception(), inference.EvaluationStopped)
 
 
 def test_polling_changes_nothing_when_a_rank_has_no_batch(summarise):

@@ -17,9 +17,9 @@ from datasets_for_tests import CLASSES, TESTS, encode, picture, write, write_fol
 from PIL import Image
 
 import headrace
+from headrace.evaluation.trained import load_trained
 from headrace.export import classifier, folder, trials
 from headrace.export.runtimes.onnxruntime import import_quietly
-from headrace.models.checkpoint import load_trained
 
 pytest.importorskip("onnxscript", reason="needs the export extra")
 

@@ -9,8 +9,8 @@ from PIL import Image
 from runs_for_tests import quick
 
 import headrace
-from headrace import pages
-from headrace.pages.charts import line_chart
+from headrace.reports import pages
+from headrace.reports.pages.charts import line_chart
 
 NAME = '<em title="x">R&D</em>' + "long" * 40
 

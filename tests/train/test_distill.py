@@ -1,25 +1,22 @@
 """A student learns from a teacher."""
 
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import small_models
 import torch
 from datasets_for_tests import multi_label_set
-from runs_for_tests import StopAt, assert_same_run, quick
+from runs_for_tests import StopAt, assert_same_run, quick, read
 from torch.nn import functional
 
 import headrace
+from headrace.config.sections.objective import ObjectiveSpec
 from headrace.config.sections.preprocessing import PreprocessingSpec
-from headrace.models.checkpoint import load_trained
 from headrace.models.classifier import Classifier
-from headrace.objectives.classification import Classification
 from headrace.objectives.distillation import Distillation
-from headrace.train.choices import choose_settings
-from headrace.train.request import Parts
-from headrace.train.teaching import shared_size
+from headrace.tasks.classification import CrossEntropy
+from headrace.train.distillation import Teacher
 
 
 @pytest.fixture(scope="module")
@@ -33,9 +30,7 @@ def teacher(photos, tmp_path_factory):
 def test_the_loss_is_hintons_with_each_model_at_its_own_normalisation():
     student = Classifier(small_models.plain(3).eval(), PreprocessingSpec())
     teacher = Classifier(small_models.plain(3), PreprocessingSpec(mean=(0.1,) * 3)).eval()
-    objective = Distillation(
-        Classification(student.model, 3), student, teacher, ((8, 8), (8, 8)), 0.75, 2.0
-    )
+    objective = Distillation(CrossEntropy(), 3, student, teacher, ((8, 8), (8, 8)), 0.75, 2.0)
     pixels, labels = torch.randint(256, (4, 3, 8, 8), dtype=torch.uint8), torch.tensor([0, 2, 3, 3])
     own, taught = student(pixels), teacher(pixels)
     soft = 4 * functional.kl_div(
@@ -83,11 +78,10 @@ def test_a_student_of_padded_images_has_its_teachers_shape(photos):
     taught = headrace.fit(**quick(photos, "teacher", image_size="32x128", resize_mode="pad")).path
     with pytest.raises(headrace.HeadraceError, match=r"16x32 and the teacher's 32x128.*distorted"):
         headrace.fit(**quick(photos, teacher=taught, image_size="16x32"))
-    teacher = load_trained(taught)
-    assert shared_size((16, 56), teacher.config, teacher) == (37, 128)
-    config = replace(teacher.config, image_size=128, auto_settings=("image_size",))
-    chosen = choose_settings(config, headrace.open_dataset(photos), Parts(teacher=teacher), None)
-    assert chosen.image_size == (64, 256)
+    supervision = Teacher(taught, ObjectiveSpec())
+    assert supervision.decoded_size(PreprocessingSpec(image_size=(16, 56))) == (37, 128)
+    student = quick(photos, teacher=taught, image_size=128, auto_settings=["image_size"], epochs=1)
+    assert read(headrace.fit(**student).path)["settings"]["image_size"] == [64, 256]
 
 
 def test_multi_label():

@@ -16,7 +16,7 @@ from sklearn.linear_model import LogisticRegression
 import headrace
 from headrace.models import transformers_format
 from headrace.models.factory import patch_size
-from headrace.models.regression import assign_folds, fit_regression
+from headrace.tasks.logistic_regression import assign_folds, fit_logistic
 
 
 def test_the_regression_is_scikit_learns_at_the_strength_that_it_chose():
@@ -25,7 +25,7 @@ def test_the_regression_is_scikit_learns_at_the_strength_that_it_chose():
     features = (chance.normal(size=(150, 20)) + np.eye(20)[labels]).astype(np.float32) * 3 + 5
     weights = torch.tensor(50 / np.bincount(labels)[labels], dtype=torch.float32)
     folds = assign_folds(labels, None, np.arange(150))
-    fit = fit_regression(torch.tensor(features), torch.tensor(labels), 3, weights, folds)
+    fit = fit_logistic(torch.tensor(features), torch.tensor(labels), 3, weights, folds)
     strength = fit.strength * 150 * features.var(axis=0).mean()
     reference = LogisticRegression(
         C=1 / strength, class_weight="balanced", tol=1e-8, max_iter=5000

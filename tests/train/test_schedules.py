@@ -5,13 +5,14 @@ import pytest
 import torch
 
 import headrace
+from headrace.config.phases import phases_of
 from headrace.objectives.mixing import Mixing
 from headrace.train.schedule import schedules_of
 
 
 def rates(**settings):
     config = headrace.load_config(lr=2, epochs=6, micro_batch_size=1, **settings)
-    (schedule,) = schedules_of(config, 10)
+    (schedule,) = schedules_of(phases_of(config), 10)
     return [schedule.learning_rate(step) for step in range(schedule.steps)]
 
 
@@ -48,7 +49,7 @@ def test_the_loss_scale_doubles_in_even_stages():
     config = headrace.load_config(
         epochs=3, micro_batch_size=1, loss_scaling=128, initial_loss_scaling=32
     )
-    assert [schedules_of(config, 2)[0].loss_scale(s) for s in range(6)] == [
+    assert [schedules_of(phases_of(config), 2)[0].loss_scale(s) for s in range(6)] == [
         32,
         32,
         64,

@@ -280,7 +280,9 @@ def test_the_gpus_half_precision_path_run_on_the_cpu(photos, compute):
             TorchDeviceOnCpu(config, Cluster(), torch.device("cpu"), dtype),
         )
         stream = factory.make_stream(c, factory.open_data(c).split("train"), train=True)
-        device.start_phase(program_for(small_models.plain(3), c, 3), c, stream, state)
+        device.start_phase(program_for(small_models.plain(3), c, 3), c, stream)
+        if state:
+            device.load_state_dict(state)
         device.start_epoch(stream, 0, 0)
         return device
 
@@ -293,12 +295,12 @@ def test_the_gpus_half_precision_path_run_on_the_cpu(photos, compute):
         before = overflowing.weights()["head.weight"]
         overflowing.train(0.1, 1)
         assert torch.equal(overflowing.weights()["head.weight"], before)
-        resumed = start(compute, 2.0**40, overflowing.training_state())
-        assert resumed.training_state()["scaler"]["scale"] == 2.0**39
+        resumed = start(compute, 2.0**40, overflowing.state_dict())
+        assert resumed.state_dict()["scaler"]["scale"] == 2.0**39
 
 
 class TorchDeviceOnCpu(TorchDevice):
-    is_available = claim = None
+    is_available = select = None
 
     def __init__(self, config, cluster, device, compute):
         super().__init__(config, cluster, device)

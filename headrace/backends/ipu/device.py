@@ -13,15 +13,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from headrace.backends.device import Device, Logits
+from headrace.backends.device import Capabilities, Device, Outputs
 from headrace.backends.distributed.cluster import Cluster
 from headrace.backends.ipu import sdk
 from headrace.backends.ipu.checks import check_hardware, check_training
 from headrace.backends.ipu.inference import Inference
 from headrace.backends.ipu.instances import find_instances, join, under_poprun
 from headrace.backends.ipu.training import Training
+from headrace.config.checks import check_for_ipu
 from headrace.config.launch import Launch
-from headrace.config.phases import stage_count
+from headrace.config.sections.execution import ExecutionSpec
 from headrace.config.settings import Config
 from headrace.datasets.loading.stream import Stream
 from headrace.errors import HeadraceError, first_line
@@ -33,13 +34,13 @@ log = logging.getLogger(__name__)
 
 class IpuDevice(Device):
     name = "ipu"
-    runs_python = False
+    capabilities = Capabilities(python=False)
 
-    def __init__(self, config: Config, cluster: Cluster) -> None:
-        super().__init__(config, cluster)
-        self.updates_per_call, self.only_compiles = config.device_iterations, config.compile_only
+    def __init__(self, spec: ExecutionSpec, cluster: Cluster) -> None:
+        super().__init__(spec, cluster)
+        self.updates_per_call, self.only_compiles = spec.device_iterations, spec.compile_only
         self._instances = find_instances()
-        # A checkpoint's own count suited the machine that trained it. Only `settle` raises this.
+        # A checkpoint's own count suited the machine that trained it. Only `resolve` raises this.
         self._replicas = self._instances.replicas if self._instances else 1
         self._is_running = False
         self._training: Training | None = None
@@ -50,32 +51,29 @@ class IpuDevice(Device):
         return sdk.is_installed() and (under_poprun() or sdk.has_ipus(1))
 
     @classmethod
-    def claim(cls, launch: Launch) -> None:
+    def select(cls, launch: Launch) -> None:
         sdk.load()
         join(launch)
 
-    def settle(self, config: Config) -> Config:
+    def resolve(self, config: Config) -> Config:
         self.updates_per_call = config.device_iterations
         self._replicas = config.replicas or self._replicas
         config = replace(config, replicas=self._replicas)
-        check_training(config, self._instances)
-        self.name = f"ipu ({self._replicas} replicas × {stage_count(config)} stages)"
+        check_for_ipu(config)
+        check_training(config.spec(ExecutionSpec), self._instances)
+        self.name = f"ipu ({self._replicas} replicas × {config.stages} stages)"
         if config.compile:
             log.info("compile is not used on an IPU, where PopTorch compiles every model.")
         if config.compile_only and not config.model_cache_path:
             log.info("There is no model_cache_path, so the compiled programs are not kept.")
         return config
 
-    def start_phase(
-        self, program: Program, config: Config, stream: Stream, state: Mapping[str, Any] | None
-    ) -> None:
+    def start_phase(self, program: Program, spec: ExecutionSpec, stream: Stream) -> None:
         self.finish_phase()
-        check_training(config, self._instances)
+        check_training(spec, self._instances)
         self.cluster.broadcast_tensors(list(program.classifier.model.state_dict().values()))
         with _explaining("compile the training program"):
-            self._training = Training(program, config, stream)
-        if state is not None:
-            self._training.restore(state)
+            self._training = Training(program, spec, stream)
 
     def start_epoch(self, stream: Stream, epoch: int, position: int) -> None:
         self._inputs = self._phase.inputs(epoch, position)
@@ -107,8 +105,11 @@ class IpuDevice(Device):
     def set_weights(self, weights: Mapping[str, torch.Tensor]) -> None:
         self._phase.set_weights(weights)
 
-    def training_state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         return self._phase.state()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._phase.restore(state)
 
     def finish_phase(self) -> None:
         for program in (self._training, self._inference):
@@ -124,22 +125,24 @@ class IpuDevice(Device):
         vars(self).pop("_inputs", None)
         gc.collect()  # an executor and its optimizer refer to each other
 
-    def classify(self, classifier: nn.Module, config: Config, stream: Stream) -> Iterator[Logits]:
+    def infer(
+        self, classifier: nn.Module, spec: ExecutionSpec, stream: Stream
+    ) -> Iterator[Outputs]:
         assert isinstance(classifier, Classifier)
-        config = replace(config, replicas=self._replicas)
-        if config.precision == "bfloat16":
+        spec = replace(spec, replicas=self._replicas)
+        if spec.precision == "bfloat16":
             log.info("An IPU has no bfloat16, so it computes in float32.")
-            config = replace(config, precision="32.32")
+            spec = replace(spec, precision="32.32")
         if self._training:
             self._training.release()
         self.cluster.broadcast_tensors(list(classifier.buffers()))
-        if self._inference and not self._inference.serves(classifier, config, stream):
+        if self._inference and not self._inference.serves(classifier, spec, stream):
             _discard(self._inference)
             self._inference = None
         if not self._inference:
-            check_hardware(config, self._instances)
+            check_hardware(spec, self._instances)
             with _explaining("compile the classifier"):
-                self._inference = Inference(classifier, config, stream)
+                self._inference = Inference(classifier, spec, stream)
         if not self.only_compiles:
             with _explaining("run the classifier"):
                 yield from self._inference.classify(classifier)

@@ -15,8 +15,8 @@ from torch import nn
 from headrace.backends.ipu import sdk
 from headrace.backends.ipu.precision import set_precision
 from headrace.backends.ipu.stages import split_into_stages
+from headrace.config.sections.execution import ExecutionSpec
 from headrace.config.sections.preprocessing import ImageSize
-from headrace.config.settings import Config
 from headrace.errors import SettingsError
 from headrace.models.classifier import Classifier
 from headrace.models.norms import GroupNorm
@@ -33,35 +33,31 @@ class MarkedLoss(nn.Module):
         return sdk.load().identity_loss(self.program(images, labels, mix), "none")
 
 
-def for_training(program: Program, config: Config, image_size: ImageSize) -> MarkedLoss:
+def for_training(program: Program, spec: ExecutionSpec, image_size: ImageSize) -> MarkedLoss:
     program = copy.deepcopy(program)
-    _adapt(program.classifier, config, image_size)
+    _adapt(program.classifier, spec, image_size)
     model = program.classifier.model
-    for path in set(kept_modules(model, config.recompute_mode, config.recompute_checkpoints)):
+    for path in set(kept_modules(model, spec.recompute_mode, spec.recompute_checkpoints)):
         model.get_submodule(path).register_forward_hook(_keep_output)
     return MarkedLoss(program).train()
 
 
-def for_inference(classifier: Classifier, config: Config, image_size: ImageSize) -> Classifier:
+def for_inference(classifier: Classifier, spec: ExecutionSpec, image_size: ImageSize) -> Classifier:
     classifier = copy.deepcopy(classifier)
-    _adapt(classifier, config, image_size)
+    _adapt(classifier, spec, image_size)
     return classifier.eval()
 
 
-def strides_groups(config: Config) -> bool:
-    return config.enable_fast_groupnorm and config.norm_type == "group"
-
-
-def _adapt(classifier: Classifier, config: Config, image_size: ImageSize) -> None:
+def _adapt(classifier: Classifier, spec: ExecutionSpec, image_size: ImageSize) -> None:
     # Stages come first, so that a stage has begun by the time that its weights are cast.
-    split_into_stages(classifier.model, config.pipeline_splits, image_size)
-    set_precision(classifier, config.precision)
+    split_into_stages(classifier.model, spec.pipeline_splits, image_size)
+    set_precision(classifier, spec.precision)
     for path, module in classifier.model.named_modules():
         if getattr(module, "fused_attn", False):  # PopTorch has no fused attention
             vars(module)["fused_attn"] = False
         if isinstance(module, GroupNorm):
             module.strided = False  # the session's option does the striding
-        elif isinstance(module, nn.GroupNorm) and module.num_groups > 1 and strides_groups(config):
+        elif isinstance(module, nn.GroupNorm) and module.num_groups > 1 and spec.strided_groups:
             raise SettingsError(
                 f"On an IPU, enable_fast_groupnorm would also regroup the model's own {path}, and "
                 "its weights would then work nowhere else. Turn that setting off."

@@ -16,8 +16,7 @@ from headrace.backends.ipu.modules import for_training
 from headrace.backends.ipu.optimizers import create_optimizer
 from headrace.backends.ipu.options import training_options
 from headrace.backends.ipu.rows import blank_chunk
-from headrace.config.sections.optimizer import OptimizerSpec
-from headrace.config.settings import Config
+from headrace.config.sections.execution import ExecutionSpec
 from headrace.datasets.loading.stream import Stream
 from headrace.datasets.order import derive
 from headrace.errors import SettingsError
@@ -27,18 +26,21 @@ log = logging.getLogger(__name__)
 
 
 class Training:
-    def __init__(self, program: Program, config: Config, stream: Stream) -> None:
-        self._mixing, self._config = program.mixing, config
+    def __init__(self, program: Program, spec: ExecutionSpec, stream: Stream) -> None:
+        self._mixing, self._spec = program.mixing, spec
         self.model = program.classifier.model
         """The host's plain float32 model. `collect` brings it up to date."""
-        options = training_options(config, constants=list(program.objective.buffers(recurse=False)))
-        self.loader = IpuLoader(stream, config, options, True, asynchronous=config.workers != 0)
+        self._repeats_a_batch = stream.source.format == "synthetic"
+        own = {id(buffer) for buffer in self.model.buffers()}
+        constants = [buffer for buffer in program.objective.buffers() if id(buffer) not in own]
+        options = training_options(spec, constants)
+        self.loader = IpuLoader(stream, spec, options, True, asynchronous=spec.workers != 0)
         images, labels, _ = blank_chunk(stream, self.loader.layout.rows)
         self._unmixed = self._mix(0, 0, images)
 
-        module = for_training(program, config, (images.shape[-2], images.shape[-1]))
+        module = for_training(program, spec, (images.shape[-2], images.shape[-1]))
         self._compiled_model = module.program.classifier.model
-        self._optimizer = create_optimizer(module.program.objective, config.spec(OptimizerSpec))
+        self._optimizer = create_optimizer(module.program.objective, spec)
         self.executor = sdk.load().trainingModel(module, options, self._optimizer)
         self.executor.compile(images, labels.zero_(), self._unmixed)
         self._collected = True
@@ -68,7 +70,7 @@ class Training:
         }
 
     def inputs(self, epoch: int, start: int) -> Iterator[tuple[torch.Tensor, ...]]:
-        c = self._config
+        c = self._spec
         if start % self.loader.layout.call_size:
             raise SettingsError(
                 f"The checkpoint is {start // c.global_batch_size:,} updates into its epoch, which "
@@ -78,7 +80,7 @@ class Training:
         self._seed = derive("ipu", c.seed, epoch, start) >> 1
         for position, images, labels, _ in self.loader.host_calls(epoch, start):
             mix = self._mix(epoch, position, images) if self._mixing else self._unmixed
-            if c.data == "synthetic":
+            if self._repeats_a_batch:
                 batch = images.clone(), labels.clone(), mix
                 self.loader.close()
                 yield from itertools.repeat(batch)
@@ -96,7 +98,7 @@ class Training:
         self._optimizer.loss_scaling = loss_scale
         self.executor.setOptimizer(self._optimizer)  # PopTorch sends only a change
         self._collected = False
-        return self.executor(*inputs).float().reshape(self._config.device_iterations, -1).mean(1)
+        return self.executor(*inputs).float().reshape(self._spec.device_iterations, -1).mean(1)
 
     def collect(self) -> None:
         """Read the IPUs. Under poprun, every instance has to do so together."""
@@ -119,7 +121,7 @@ class Training:
             self.executor.detachFromDevice()
 
     def _mix(self, epoch: int, position: int, images: torch.Tensor) -> torch.Tensor:
-        size = self._config.micro_batch_size
+        size = self._spec.micro_batch_size
         starts = [start for span in self.loader.layout.spans(position) for start in span[::size]]
         return torch.cat([self._mixing.sample(epoch, start, size, images) for start in starts])
 

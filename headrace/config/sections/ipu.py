@@ -28,3 +28,7 @@ class IpuSpec:
     )
     model_cache_path: Optional[str] = setting(None, "cache of compiled IPU programs", free=True)
     compile_only: bool = setting(False, "compile for the IPU, offline, and exit", free=True)
+
+    @property
+    def stages(self) -> int:
+        return len(self.pipeline_splits) + 1

@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from headrace.config.sections.preprocessing import PreprocessingSpec
-from headrace.config.settings import Config
-from headrace.datasets.factory import make_stream
+from headrace.config.sections.loading import LoadingSpec
 from headrace.datasets.loading.updates import make_loader
 from headrace.datasets.sources.base import Selection, Source, nothing_readable
+from headrace.evaluation.inference import validation_stream
+from headrace.evaluation.trained import Trained
 from headrace.export.inputs.samples import (
     MOST_FOR_CALIBRATION,
     Data,
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 def read_images(
-    config: Config, train: Source, validation: Source | None, most_verified: int, labelled: bool
+    trained: Trained, train: Source, validation: Source | None, most_verified: int, labelled: bool
 ) -> Data:
     if validation is None:
         log.info(f"{train.path} has one split, so a part calibrates and the rest verifies.")
@@ -34,22 +34,20 @@ def read_images(
             shuffled_rows(len(train))[:MOST_FOR_CALIBRATION],
             shuffled_rows(len(validation))[:most_verified],
         )
-    calibration, verification = _read(config, train, rows[0]), _read(config, validation, rows[1])
+    calibration, verification = _read(trained, train, rows[0]), _read(trained, validation, rows[1])
     if not verification.size:
         raise nothing_readable(validation)
     return Data(calibration, verification if labelled else verification._replace(labels=None))
 
 
-def _read(config: Config, source: Source, rows: np.ndarray) -> Samples:
-    images = np.empty((len(rows), 3, *config.spec(PreprocessingSpec).size), np.uint8)
-    labels = np.empty((len(rows), *source.labels.shape[1:]), np.int64)
+def _read(trained: Trained, source: Source, rows: np.ndarray) -> Samples:
+    images = np.empty((len(rows), 3, *trained.preprocessing.size), np.uint8)
     valid = np.empty(len(rows), bool)
     if len(rows):
-        config = replace(config, eight_bit_io=True, replicas=1, gradient_accumulation=1)
-        stream = make_stream(config, Selection(source, rows), train=False)
-        with make_loader(config, stream, 0, 1, drop_last=False) as loader:
-            for position, pixels, numbers, sound in loader.micro_batches(0):
-                span = slice(position, position + len(numbers))
-                images[span], labels[span] = pixels.numpy(), numbers.numpy()
-                valid[span] = sound.numpy()
-    return Samples([images], labels).rows(np.flatnonzero(valid))
+        spec = replace(trained.config.spec(LoadingSpec), replicas=1, gradient_accumulation=1)
+        stream = validation_stream(trained, Selection(source, rows))
+        with make_loader(spec, stream, 0, 1, drop_last=False) as loader:
+            for position, pixels, _, sound in loader.micro_batches(0):
+                span = slice(position, position + len(sound))
+                images[span], valid[span] = pixels.numpy(), sound.numpy()
+    return Samples([images], source.labels[rows]).rows(np.flatnonzero(valid))

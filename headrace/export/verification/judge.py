@@ -6,13 +6,17 @@ from collections.abc import Sequence
 from typing import List, NamedTuple
 
 import numpy as np
+import torch
 
 from headrace.errors import HeadraceError
-from headrace.models.metrics import average_precision
+from headrace.tasks.base import Scores, Task
+from headrace.tasks.classification import Classification
 
 Answers = List[List[np.ndarray]]
 """For each batch, an array for each output."""
 
+TITLES = {"top1": "top-1 accuracy", "mean_average_precision": "mAP"}
+"""Of each task's `export_metric`."""
 ROUNDING = 1e-9
 """So that the loss of one image in a hundred is within a drop of 0.01."""
 PROBE_SLACK = 3
@@ -28,7 +32,10 @@ class Verdict(NamedTuple):
 
 
 class Judge:
-    """`expected` answers the batches of `sweep`, and then those of `probes`."""
+    """`expected` answers the batches of `sweep`, and then those of `probes`.
+
+    With no `task`, the output that looks most like class scores is taken for them.
+    """
 
     def __init__(
         self,
@@ -39,11 +46,13 @@ class Judge:
         names: Sequence[str],
         tolerances: Sequence[float],
         drops: Sequence[float],
+        task: Task | None = None,
     ) -> None:
         self._expected, self._labels, self._names = expected, labels, names
         self._tolerances, self._drops = tolerances, drops
         self._sizes, self._swept = [len(rows) for rows in (*sweep, *probes)], len(sweep)
-        self._scores = self._find_scores()
+        self._task = task
+        self._scores = 0 if task else self._find_scores()
         self.top1 = self._top1(expected, self._scores)
 
     def verdict(self, found: Answers, reduced: bool) -> Verdict:
@@ -97,10 +106,9 @@ class Judge:
     def _loss(self, found: Answers, index: int) -> tuple[float, str]:
         top1, agreement = self._top1(found, self._scores), self._agreement(found)
         if index == self._scores and top1 is not None and self.top1 is not None:
-            assert self._labels is not None
             return (
                 self.top1 - top1,
-                "mAP falls" if self._labels.ndim == 2 else "top-1 accuracy falls",
+                f"{TITLES[self._task.export_metric if self._task else 'top1']} falls",
             )
         if index == self._scores and agreement is not None:
             return 1 - agreement, "top-1 agreement falls"
@@ -137,26 +145,24 @@ class Judge:
             )
         return max(wide, key=lambda index: self._top1(self._expected, index) or 0)
 
-    def _predictions(self, answers: Answers, index: int) -> np.ndarray:
-        return np.concatenate([batch[index].argmax(axis=1) for batch in answers[: self._swept]])
+    def _joined(self, answers: Answers, index: int) -> np.ndarray:
+        return np.concatenate([batch[index] for batch in answers[: self._swept]])
 
     def _top1(self, answers: Answers, index: int | None) -> float | None:
+        """Or the task's own `export_metric`."""
         if index is None or self._labels is None:
             return None
-        if self._labels.ndim == 2:
-            scores = np.concatenate([batch[index] for batch in answers[: self._swept]])
-            return float(
-                np.mean([average_precision(*pair) for pair in zip(self._labels.T > 0, scores.T)])
-            )
-        return float(np.mean(self._predictions(answers, index) == self._labels))
+        outputs, labels, task = self._joined(answers, index), self._labels, self._task
+        if task is None:
+            return float(np.mean(outputs.argmax(axis=1) == labels))
+        columns = task.score(torch.from_numpy(outputs), torch.from_numpy(labels))
+        return task.metrics(Scores(task, columns, labels, np.empty(0)))[task.export_metric]
 
     def _agreement(self, found: Answers) -> float | None:
         if self._scores is None:
             return None
-        predictions = [
-            self._predictions(answers, self._scores) for answers in (found, self._expected)
-        ]
-        return float(np.mean(predictions[0] == predictions[1]))
+        pair = (self._joined(answers, self._scores) for answers in (found, self._expected))
+        return (self._task or Classification([])).agreement(*pair)
 
 
 def _error(output: np.ndarray, original: np.ndarray) -> np.ndarray:

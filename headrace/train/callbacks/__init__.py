@@ -1,1 +1,1 @@
-"""All that watches a run and is not the loop: progress, loggers, early stopping, the report."""
+"""All that watches a run and is not the loop: progress, loggers, early stopping, signals."""

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from torch import nn
+
+from headrace.train.checkpoint.state import TrainState
 
 
 @dataclass
@@ -20,12 +22,18 @@ class State:
     rank: int
     steps: int
     epochs: int
-    step: int = 0
-    """Updates done."""
-    epoch: int = 0
-    """That of the latest update, from 1."""
+    _saved: TrainState = field(repr=False)
     stop_requested: bool = False
-    finish_requested: bool = False
+
+    @property
+    def step(self) -> int:
+        """Updates done."""
+        return self._saved.step
+
+    @property
+    def epoch(self) -> int:
+        """That of the latest update, from 1."""
+        return self._saved.epoch
 
     def stop(self) -> None:
         """Save after this update, and return from `fit`. `resume=True` carries on."""
@@ -33,7 +41,7 @@ class State:
 
     def finish(self) -> None:
         """End the run after this update as if it were the last, with its summary and report."""
-        self.finish_requested = True
+        self._saved.finished = True
 
 
 class Callback:

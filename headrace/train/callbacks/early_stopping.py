@@ -6,8 +6,8 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from headrace.train.best import Best
 from headrace.train.callbacks.base import Callback, State
+from headrace.train.checkpoint.best import Best
 
 log = logging.getLogger(__name__)
 

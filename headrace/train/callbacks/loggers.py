@@ -82,5 +82,5 @@ class Loggers(Callback):
             yield
         except Exception as error:
             self._open.pop(name, None)
-            cure = f" Install it with `pip install {name}`." * isinstance(error, ImportError)
+            cure = f" Run `pip install {name}`." if isinstance(error, ImportError) else ""
             log.warning(f"The run goes on without {name}: {first_line(error)}.{cure}")

@@ -9,8 +9,8 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from headrace.tasks.base import Task
 from headrace.train.callbacks.base import Callback, State
-from headrace.train.scores import describe_score
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # a notebook without ipywidgets gets a bar of text
@@ -23,6 +23,9 @@ BAR = "{desc} {percentage:3.0f}%|{bar}| {n}/{total} updates, {remaining} left{po
 
 
 class Progress(Callback):
+    def __init__(self, task: Task) -> None:
+        self._task = task
+
     def on_start(self, state: State) -> None:
         self._first, self._is_printed = state.step, False
         self._began = self._printed = time.monotonic()
@@ -42,9 +45,11 @@ class Progress(Callback):
     def on_log(self, state: State, metrics: Mapping[str, Any]) -> None:
         if not state.step:
             if "validation" in metrics and state.steps:
-                log.info(f"Before any update: validation {describe_score(metrics['validation'])}")
+                log.info(
+                    f"Before any update: validation {self._task.describe(metrics['validation'])}"
+                )
             return
-        self._bar.set_postfix_str(_figures(metrics), refresh=False)
+        self._bar.set_postfix_str(_loss_and_speed(metrics), refresh=False)
         self._is_printed = (
             bool(self._bar.disable) and time.monotonic() - self._printed > QUIET_SECONDS
         )
@@ -63,9 +68,9 @@ class Progress(Callback):
 
     def _print(self, state: State, line: Mapping[str, Any]) -> None:
         self._printed = time.monotonic()
-        parts = [f"{_title(state)}, step {state.step:,}: {_figures(line)}"]
+        parts = [f"{_title(state)}, step {state.step:,}: {_loss_and_speed(line)}"]
         if "validation" in line:
-            parts.append(f"validation {describe_score(line['validation'])}")
+            parts.append(f"validation {self._task.describe(line['validation'])}")
         if self._first < state.step < state.steps:
             pace = (self._printed - self._began) / (state.step - self._first)
             parts.append(f"{tqdm.format_interval(pace * (state.steps - state.step))} left")
@@ -76,5 +81,5 @@ def _title(state: State) -> str:
     return f"Epoch {state.epoch}/{state.epochs}"
 
 
-def _figures(line: Mapping[str, Any]) -> str:
+def _loss_and_speed(line: Mapping[str, Any]) -> str:
     return f"loss {line['loss']:.3f}, {line['images_per_second']:,.0f} images/s"

@@ -11,7 +11,7 @@ from ipu_for_tests import SCRIPTS, TESTS, launch, standin, trainer  # noqa: F401
 from runs_for_tests import program_for
 
 import headrace
-from headrace.backends import open_backend
+from headrace.backends import open_device
 from headrace.backends.ipu import modules, optimizers, options
 from headrace.config.recipes import shipped_recipes
 from headrace.models.factory import create_model
@@ -40,8 +40,8 @@ def test_every_pod_recipe_is_listed_here():
 def test_a_pod_recipe_builds_its_published_options(poptorch, recipe):
     micro_batch, accumulation, replicas, stages, optimizer, scale = PUBLISHED[recipe]
     config = headrace.load_config(recipe, device="ipu")
-    with open_backend(config) as (device, _):
-        assert device.settle(config).micro_batch_size == micro_batch
+    with open_device(config) as device:
+        assert device.resolve(config).micro_batch_size == micro_batch
         assert device.name == f"ipu ({replicas} replicas × {stages} stages)"
     training, inference = options.training_options(config), options.inference_options(config)
     assert training.Training.gradient_accumulation == accumulation
@@ -220,12 +220,12 @@ def test_settings_must_agree_with_poprun(poptorch, monkeypatch, settings, words)
     monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "2")
     monkeypatch.setenv("POPDIST_NUM_TOTAL_REPLICAS", "4")
     monkeypatch.setenv("POPDIST_NUM_IPUS_PER_REPLICA", "1")
-    IpuDevice.claim(detect_launch())
+    IpuDevice.select(detect_launch())
     plain = headrace.load_config()
-    assert IpuDevice(plain, Cluster()).settle(plain).replicas == 4
+    assert IpuDevice(plain, Cluster()).resolve(plain).replicas == 4
     config = headrace.load_config(gradient_accumulation=3, **settings)
     with pytest.raises(headrace.HeadraceError, match=words):
-        IpuDevice(config, Cluster()).settle(config)
+        IpuDevice(config, Cluster()).resolve(config)
 
 
 def test_several_processes_need_poprun(poptorch, train, monkeypatch):

@@ -12,7 +12,7 @@ from runs_for_tests import quick
 
 import headrace
 from headrace import HeadraceError, open_dataset
-from headrace.train.evaluation import under_classes
+from headrace.tasks.classification import Classification
 
 TWO = {"train": [20, 20]}
 CASES = {
@@ -64,9 +64,8 @@ def test_each_shared_download_gives_its_stated_result(downloads, case):
 def test_classes_named_by_number_are_imagenets(tmp_path):
     for name in ("0", "2", "10"):
         write(Path(f"set/{name}/a.jpg"), encode(picture(0)))
-    assert under_classes(
-        open_dataset("set"), [f"n{i:08d}" for i in range(1000)]
-    ).labels.tolist() == [0, 10, 2]
+    imagenet = Classification([f"n{i:08d}" for i in range(1000)])
+    assert imagenet.align(open_dataset("set")).labels.tolist() == [0, 10, 2]
 
 
 def test_a_class_called_train_and_wrappers_and_exclusions(tmp_path):

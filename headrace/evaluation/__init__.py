@@ -1,0 +1,1 @@
+"""Running a trained model: its predictions, scores, embeddings and heat maps."""

@@ -1,0 +1,73 @@
+"""A model with all that is needed to feed it and to read its outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from headrace.config.recipes import from_stored
+from headrace.config.sections.model import ModelSpec
+from headrace.config.sections.preprocessing import PreprocessingSpec
+from headrace.config.settings import Config
+from headrace.errors import SettingsError
+from headrace.models import checkpoint, weights
+from headrace.models.classifier import Classifier
+from headrace.tasks import stored_task
+from headrace.tasks.base import Task
+from headrace.tasks.classification import Classification
+
+
+@dataclass
+class Trained:
+    classifier: nn.Module
+    """From uint8 images to the outputs that `task` reads."""
+    config: Config
+    task: Task
+    dataset: Mapping[str, Any] | None = None
+    """The fingerprint of its training set."""
+    step: int | None = None
+    """The update that the weights are from, where that is known."""
+    is_latest: bool = False
+    """Whether they are simply a run's newest weights, and so were not chosen by a score."""
+
+    @property
+    def preprocessing(self) -> PreprocessingSpec:
+        return self.config.spec(PreprocessingSpec)
+
+
+def load_trained(path: str | Path, module: nn.Module | None = None) -> Trained:
+    content = checkpoint.read_checkpoint(path)
+    config = from_stored(content["settings"])
+    model = checkpoint.restored_model(config.spec(ModelSpec), content, path, module)
+    classifier = Classifier(model, config.spec(PreprocessingSpec)).eval()
+    facts = content.get("dataset"), content.get("step"), "training" in content
+    return Trained(classifier, config, stored_task(content), *facts)
+
+
+def load_pretrained(config: Config) -> Trained:
+    """A model with the head that it was published with."""
+    file = weights.open_weights(config.weights)
+    config = weights.with_weights_preprocessing(config, file)
+    task = Classification(weights.published_classes(config.model))
+    if not task.classes:
+        raise SettingsError(f"The classes of {config.model} are not known. Validate a checkpoint.")
+    model, has_head = starting_model(config.spec(ModelSpec), task, file)
+    if not has_head:
+        raise SettingsError(
+            f"The head in {config.weights or config.model} is not for {config.model}'s "
+            f"{len(task.classes):,} published classes, so its own are not known. Validate a "
+            "checkpoint."
+        )
+    return Trained(Classifier(model, config.spec(PreprocessingSpec)).eval(), config, task)
+
+
+def starting_model(
+    spec: ModelSpec, task: Task, file: weights.WeightsFile | None
+) -> tuple[nn.Module, bool]:
+    """Also returns whether its head was trained for this task."""
+    fits = not (file and file.settings) or task.can_reuse_head(stored_task(file.content))
+    return weights.starting_model(spec, task.classes, file, fits)

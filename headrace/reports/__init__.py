@@ -1,0 +1,1 @@
+"""The HTML pages: a run's report and a dataset's audit."""

@@ -1,0 +1,40 @@
+"""Self-contained HTML pages: they need no other file, and run no script.
+
+Every function escapes the strings that it is given. Only `Markup`, which they return, is HTML.
+"""
+
+from headrace.reports.pages.elements import (
+    bar,
+    bold,
+    code,
+    columns,
+    details,
+    facts,
+    join,
+    notice,
+    page,
+    paragraph,
+    preformatted,
+    section,
+    table,
+)
+from headrace.reports.pages.pictures import gallery, picture, picture_sets
+
+__all__ = [
+    "bar",
+    "bold",
+    "code",
+    "columns",
+    "details",
+    "facts",
+    "gallery",
+    "join",
+    "notice",
+    "page",
+    "paragraph",
+    "picture",
+    "picture_sets",
+    "preformatted",
+    "section",
+    "table",
+]

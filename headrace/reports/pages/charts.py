@@ -1,0 +1,57 @@
+"""Charts as inline SVG. They are apart from the other elements, as matplotlib is slow to import."""
+
+from __future__ import annotations
+
+import io
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+
+import matplotlib
+import numpy as np
+from markupsafe import Markup
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from headrace.reports.pages.elements import element
+
+MOST_POINTS = 1000
+COLOURS = ("#1769aa", "#d9730d", "#2f8f5b")
+
+
+def chart(title: str, figure: Figure) -> Markup:
+    """Any figure. Its text stays text, which the browser draws in its own fonts."""
+    text = io.StringIO()
+    with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure.savefig(text, format="svg")
+    svg = re.sub(r'(?s)<metadata>.*?</metadata>| xmlns(:\w+)?="[^"]*"', "", text.getvalue())
+    return element("section", element("h3", title), Markup(svg[svg.index("<svg") :]))
+
+
+def line_chart(
+    title: str,
+    lines: Mapping[str, Sequence[tuple[float, float]]],
+    across: str,
+    percent: bool = False,
+) -> Markup:
+    """Up to three named lines of (x, y) points. With no points there is no chart."""
+    lines = {name: points for name, points in lines.items() if len(points)}
+    if not lines:
+        return Markup()
+    figure = Figure((4.2, 2.7))
+    figure.subplots_adjust(0.17, 0.18, 0.96, 0.96)
+    axes = figure.add_subplot()
+    for (name, points), colour in zip(lines.items(), COLOURS):
+        groups = np.array_split(np.array(points), min(len(points), MOST_POINTS))
+        x, y = np.array([group.mean(axis=0) for group in groups]).T
+        axes.plot(x, y, color=colour, label=name, marker="." if len(x) < 30 else "", clip_on=False)
+    axes.set(xlabel=across, xlim=(0, None), ylim=(0, 1 if percent else None))
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    if percent:
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    if len(lines) > 1:
+        axes.legend(frameon=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(axis="y", color="#e3e8ee")
+    return chart(title, figure)

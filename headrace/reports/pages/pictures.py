@@ -1,0 +1,42 @@
+"""Thumbnails, embedded in the page."""
+
+from __future__ import annotations
+
+import base64
+import io
+import os
+from collections.abc import Iterable
+
+from markupsafe import Markup
+from PIL import Image
+
+from headrace.reports.pages.elements import element, join, paragraph
+
+THUMBNAIL = 200
+
+
+def picture(image: Image.Image, *caption: object, file: str = "") -> Markup:
+    """Below the caption comes the last part of `file`. All of it shows under the pointer."""
+    scale = min(1, THUMBNAIL / max(image.size))
+    width, height = (max(1, round(side * scale)) for side in image.size)
+    small = image.convert("RGB").resize((width, height), reducing_gap=2)
+    small.info.clear()
+    jpeg = io.BytesIO()
+    small.save(jpeg, "JPEG", quality=85)
+    source = f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}"
+    name = Markup('<small title="{}">{}</small>').format(file, os.path.basename(file))
+    return element(
+        "figure",
+        Markup('<img alt="" src="{}">').format(source),
+        element("figcaption", *caption, name if file else ""),
+    )
+
+
+def gallery(pictures: Iterable[Markup]) -> Markup:
+    figures = join(*pictures)
+    return element("div", figures, css="pictures") if figures else paragraph("None.")
+
+
+def picture_sets(sets: Iterable[Iterable[Markup]]) -> Markup:
+    """Pictures that belong together, each set in a box of its own."""
+    return element("div", *(element("div", *pictures) for pictures in sets), css="sets")

@@ -1,0 +1,81 @@
+"""Pictures: the worst mistakes, and the labels that look wrong."""
+
+from __future__ import annotations
+
+import contextlib
+
+import numpy as np
+
+from headrace.datasets.sources.base import image_at
+from headrace.errors import CorruptImage
+from headrace.evaluation.heat_maps import NoHeatMap, explain
+from headrace.models.classifier import Classifier
+from headrace.reports import pages
+from headrace.reports.run.results import Results, Split
+
+MISTAKES, SUSPECTS, HEAT_MAPS = 18, 30, 6
+
+
+def mistakes(results: Results) -> str:
+    if not results.splits:
+        return ""
+    split = results.splits[0]
+    pictures = []
+    for row in _worst(split, MISTAKES):
+        index, caption = int(split.scores.columns["index"][row]), _caption(split, row)
+        with contextlib.suppress(CorruptImage):  # it has changed since it was scored
+            image = image_at(split.source, index)
+            pictures.append(pages.picture(image, *caption, file=split.source.name(index)))
+    return pages.section("Worst mistakes", pages.gallery(pictures))
+
+
+def suspects(results: Results) -> str:
+    source, pictures = results.training_set, []
+    for rank, each in enumerate(results.suspects[:SUSPECTS], 1):
+        assert source is not None
+        doubt = f", looks like {each['prediction']} ({each['probability']:.0%})"
+        with contextlib.suppress(CorruptImage):
+            image, file = image_at(source, each["index"]), source.name(each["index"])
+            pictures.append(
+                pages.picture(image, f"{rank}. ", pages.bold(each["label"]), doubt, file=file)
+            )
+    if not pictures:
+        return ""
+    how = (
+        "Each training image was judged by a linear probe that had not seen its label. These "
+        "disagree the most. Some are mislabelled, and others only hard. summary.json lists more."
+    )
+    return pages.section("Suspect labels", pages.paragraph(how), pages.gallery(pictures))
+
+
+def heat_maps(results: Results) -> str:
+    """Of the worst mistakes, and of the surest right answer in some of the classes."""
+    trained = results.trained
+    if not results.splits or not isinstance(trained.classifier, Classifier):
+        return ""
+    split = results.splits[0]
+    columns, worst = split.scores.columns, _worst(split, HEAT_MAPS // 2)
+    by_loss = np.argsort(columns["loss"], kind="stable")
+    right = by_loss[trained.task.errors(split.scores)[by_loss] == 0]
+    surest = right[np.sort(np.unique(columns["output"][right], return_index=True)[1])]
+    pictures = []
+    for row in [*surest[: HEAT_MAPS - len(worst)], *worst]:
+        index, said = int(columns["index"][row]), int(columns["output"][row])
+        caption = _caption(split, row)
+        with contextlib.suppress(CorruptImage, NoHeatMap):
+            image = explain(trained, image_at(split.source, index), said).overlay()
+            pictures.append(pages.picture(image, *caption, file=split.source.name(index)))
+    if not pictures:
+        return ""
+    how = "Which parts of each image drove the prediction: the brighter, the more."
+    return pages.section("Heat maps", pages.paragraph(how), pages.gallery(pictures))
+
+
+def _worst(split: Split, count: int) -> list[int]:
+    errors = split.scores.task.errors(split.scores)
+    return np.argsort(-errors, kind="stable")[: min(count, (errors > 0).sum())].tolist()
+
+
+def _caption(split: Split, row: int) -> list[str]:
+    label, answer = split.scores.task.caption(split.scores, row)
+    return [pages.bold(label), f", {answer}"]

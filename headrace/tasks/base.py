@@ -1,0 +1,242 @@
+"""What training, prediction, export and the reports ask of a task."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Dict, NamedTuple
+
+import numpy as np
+from torch import Tensor, nn
+
+from headrace.datasets.sources.base import Source
+from headrace.tasks.logistic_regression import Fit
+
+Summary = Mapping[str, Any]
+"""What `Scores.summary` gave. Release 0.1 stored only the counts, top-1, top-5 and the loss."""
+Columns = Dict[str, np.ndarray]
+"""Arrays with a row for each image."""
+
+
+class Choice(NamedTuple):
+    """A value for one of `auto_settings`. One without a reason goes unannounced."""
+
+    name: str
+    value: Any
+    reason: str = ""
+
+
+class Table(NamedTuple):
+    title: str
+    headings: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    text_columns: int = 1
+    """Those that come before the numbers."""
+    note: str = ""
+    bold_row: int | None = None
+
+
+class Curve(NamedTuple):
+    title: str
+    axis: str
+    shares: Sequence[float]
+
+
+class Loss(nn.Module, ABC):
+    """Targets come as rows, which mixup may have blended. Buffers are constants."""
+
+    def forward(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return self.per_image(outputs, targets).mean()
+
+    @abstractmethod
+    def per_image(self, outputs: Tensor, targets: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def divergence(self, outputs: Tensor, taught: Tensor) -> Tensor:
+        """For each image, from a teacher's outputs."""
+
+
+@dataclass
+class Task(ABC):
+    """A subclass's own fields are facts about the training labels, stored with the weights."""
+
+    classes: list[str]
+    """The name of each of the model's outputs."""
+    metric: ClassVar[str]
+    """The summary's key for the main metric, which `title` names."""
+    title: ClassVar[str]
+
+    @classmethod
+    def of(cls, training_set: Source) -> Task:
+        return cls(list(training_set.classes))
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__.lower()
+
+    def stored(self) -> dict[str, Any]:
+        """Keys for a checkpoint or a manifest, which `stored_task` reads."""
+        return {"classes": list(self.classes), "multi_label": self.name == "multilabel"}
+
+    # Training
+
+    @abstractmethod
+    def align(self, source: Source) -> Source:
+        """The same images, labelled as this model's outputs are ordered."""
+
+    @abstractmethod
+    def can_reuse_head(self, earlier: Task) -> bool: ...
+
+    def automatic_settings(self, source: Source) -> Iterator[Choice]:
+        return iter(())
+
+    @abstractmethod
+    def loss(self, source: Source, smoothing: float, balance: bool, by_margin: bool) -> Loss: ...
+
+    @abstractmethod
+    def fit_probe(
+        self, features: Tensor, labels: np.ndarray, folds: np.ndarray, balance: bool
+    ) -> Fit:
+        """A head for these features."""
+
+    @abstractmethod
+    def doubts(self, labels: np.ndarray, held_out: Tensor) -> Iterator[tuple[int, dict[str, Any]]]:
+        """The rows whose labels the probe's out-of-fold outputs speak against, the worst first,
+        each with its `label` and `prediction` in words."""
+
+    # Predictions
+
+    @abstractmethod
+    def predictions(self, outputs: Tensor) -> Tensor:
+        """What `model.predict` gives."""
+
+    @abstractmethod
+    def answers(self, outputs: Tensor, count: int | None, brief: bool) -> Columns:
+        """All that `record` needs. `count` is `--top-k`, and `brief` asks for a short default."""
+
+    @abstractmethod
+    def record(self, row: Mapping[str, Any], count: int | None, threshold: float) -> dict[str, Any]:
+        """An image's entry in `predict --json`."""
+
+    @abstractmethod
+    def headings(self, csv: bool) -> list[str]: ...
+
+    @abstractmethod
+    def cells(self, record: Mapping[str, Any], csv: bool) -> list[list[Any]]:
+        """An image's rows under `headings`: at least one, so that a join does not lose it."""
+
+    def explained(self, outputs: Tensor, index: int) -> Tensor:
+        """Of one image's outputs, the number whose gradient makes the heat map for one of them."""
+        return outputs[index]
+
+    # Scores
+
+    @abstractmethod
+    def score(self, outputs: Tensor, labels: Tensor) -> Columns:
+        """With at least `loss`, and as `output` the index of the one that a heat map shows."""
+
+    @abstractmethod
+    def metrics(self, scores: Scores) -> dict[str, Any]: ...
+
+    @property
+    def export_metric(self) -> str:
+        """A metric that is 1 at best. `metric_drop` is what an export may lose of it."""
+        return self.metric
+
+    @abstractmethod
+    def agreement(self, outputs: np.ndarray, original: np.ndarray) -> float:
+        """Of an export with its model. It is 1 at best."""
+
+    def merit(self, summary: Summary, best_metric: str) -> tuple[float, float]:
+        """Greater is better, and the loss breaks ties."""
+        keys = self.metric if best_metric == "top1" else best_metric, "loss"
+        signs = (-1 if key == "loss" else 1 for key in keys)
+        first, second = (
+            -math.inf if summary.get(key) is None else sign * summary[key]
+            for key, sign in zip(keys, signs)
+        )
+        return first, second
+
+    # Words and pictures
+
+    def format(self, value: float) -> str:
+        """A value of the main metric."""
+        return f"{value:.1%}"
+
+    def counts(self, summary: Summary) -> str:
+        return f"{summary['samples']:,} images"
+
+    def describe(self, summary: Summary) -> str:
+        skipped = f", {summary['skipped']:,} skipped" if summary["skipped"] else ""
+        return f"{self.title} {self.format(summary[self.metric])} ({self.counts(summary)}{skipped})"
+
+    def interval(self, summary: Summary) -> str:
+        """The main metric's 95% confidence interval, or nothing if the summary has none."""
+        return " to ".join(map(self.format, summary.get(f"{self.metric}_interval") or ()))
+
+    @abstractmethod
+    def details(self, summary: Summary) -> dict[str, str]:
+        """By name, the metrics that go beside the main one."""
+
+    @abstractmethod
+    def baselines(self, summary: Summary) -> dict[str, str]: ...
+
+    @abstractmethod
+    def warnings(self, summary: Summary) -> Iterator[str]:
+        """What the main metric hides, in sentences."""
+
+    @abstractmethod
+    def breakdown(self, summary: Summary) -> Table:
+        """A row for each output, from the worst up."""
+
+    @abstractmethod
+    def curves(self, summary: Summary) -> dict[str, str]:
+        """By name, the keys to plot over the course of training."""
+
+    @abstractmethod
+    def sections(self, scores: Scores) -> list[Table | Curve]:
+        """Those of the report, besides the breakdown."""
+
+    @abstractmethod
+    def errors(self, scores: Scores) -> np.ndarray:
+        """How bad each image's answer is: above 0 for one that is worth showing."""
+
+    @abstractmethod
+    def caption(self, scores: Scores, row: int) -> tuple[str, str]:
+        """An image's label, and what the model made of it."""
+
+
+@dataclass(frozen=True)
+class Scores:
+    task: Task
+    columns: Columns
+    """What `Task.score` gave and each `index`, for the readable images in the dataset's order."""
+    labels: np.ndarray
+    skipped_indices: np.ndarray
+    threshold: float = 0.5
+
+    def summary(self) -> dict[str, Any]:
+        """Plain values, fit for JSON. docs/evaluation.md describes each."""
+        loss = float(self.columns["loss"].mean(dtype=np.float64))
+        skipped = self.skipped_indices.astype("<i8").tobytes()
+        return {
+            "samples": len(self.labels),
+            "skipped": len(self.skipped_indices),
+            "skipped_digest": hashlib.sha256(skipped).hexdigest()[:16] if skipped else None,
+            "loss": loss if math.isfinite(loss) else None,
+            **self.task.metrics(self),
+        }
+
+
+def warnings_about(task: Task, summary: Summary) -> list[str]:
+    not_finite = ["The model's outputs are not finite, so these scores mean nothing."]
+    return not_finite if summary["loss"] is None else list(task.warnings(summary))
+
+
+def same_samples(first: Summary, second: Summary) -> bool:
+    """Whether two summaries of one split skipped the same images. Release 0.1 only counted them."""
+    keys = {"samples", "skipped", "skipped_digest"} & first.keys() & second.keys()
+    return all(first[key] == second[key] for key in keys)

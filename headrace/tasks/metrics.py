@@ -1,0 +1,138 @@
+"""Metrics as scikit-learn defines them, from counts by class and never a confusion matrix."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+Z_95 = 1.959963984540054
+
+
+def wilson_interval(correct: float, samples: int) -> list[float]:
+    """The 95% confidence interval of an accuracy. It stays sound at 0%, 100% and few samples."""
+    middle = correct + Z_95**2 / 2
+    reach = Z_95 * math.sqrt(correct * max(samples - correct, 0) / samples + Z_95**2 / 4)
+    return _clipped(middle / (samples + Z_95**2), reach / (samples + Z_95**2))
+
+
+def single_label_metrics(
+    classes: Sequence[str], labels: np.ndarray, predictions: np.ndarray
+) -> dict[str, Any]:
+    samples, predicted, hits = (
+        np.bincount(values, minlength=len(classes))
+        for values in (labels, predictions, labels[labels == predictions])
+    )
+    return {
+        **_largest_class(classes, samples, len(labels)),
+        "balanced_accuracy": float(_share(hits, samples)[samples > 0].mean()),
+        "macro_f1": float(_f1(samples, predicted, hits)[samples + predicted > 0].mean()),
+        "per_class": _per_class(classes, samples, predicted, hits),
+    }
+
+
+def multi_label_metrics(
+    classes: Sequence[str], targets: np.ndarray, probabilities: np.ndarray, threshold: float
+) -> dict[str, Any]:
+    """`targets` and `probabilities` are (samples, classes)."""
+    total = len(targets)
+    samples, predicted, hits = np.zeros((3, len(classes)), np.int64)
+    precisions, exact = np.zeros(len(classes)), np.ones(total, bool)
+    for label in range(len(classes)):
+        present, column = targets[:, label] > 0, np.nan_to_num(probabilities[:, label])
+        found = column >= threshold
+        samples[label], predicted[label] = present.sum(), found.sum()
+        hits[label], precisions[label] = (present & found).sum(), average_precision(present, column)
+        exact &= present == found
+    rejected = total - samples - predicted + hits
+    sides = (samples > 0).astype(int) + (samples < total)
+    balanced = (_share(hits, samples) + _share(rejected, total - samples)) / sides
+    per_class = _per_class(classes, samples, predicted, hits)
+    return {
+        **_largest_class(classes, samples, total),
+        "mean_average_precision": float(precisions.mean()),
+        "mean_average_precision_interval": _precision_interval(precisions, samples),
+        "chance_average_precision": _chance_precision(samples, total),
+        "threshold": threshold,
+        "exact_match": float(exact.mean()),
+        "balanced_accuracy": float(balanced.mean()),
+        "macro_f1": float(_f1(samples, predicted, hits).mean()),
+        "micro_f1": float(_f1(samples.sum(), predicted.sum(), hits.sum())),
+        "per_class": [
+            {**row, "average_precision": value}
+            for row, value in zip(per_class, precisions.tolist())
+        ],
+    }
+
+
+def at_threshold(
+    targets: np.ndarray, probabilities: np.ndarray, threshold: float
+) -> tuple[float, ...]:
+    """Micro precision, micro recall, micro F1 and macro F1."""
+    found, present = probabilities >= threshold, targets > 0
+    counts = [each.sum(axis=0) for each in (present, found, present & found)]
+    samples, predicted, hits = (each.sum() for each in counts)
+    micro = _share(hits, predicted), _share(hits, samples), _f1(samples, predicted, hits)
+    return tuple(map(float, (*micro, _f1(*counts).mean())))
+
+
+def average_precision(present: np.ndarray, probabilities: np.ndarray) -> float:
+    """The mean, over a class's images, of the precision at the threshold that just admits each."""
+    own = np.sort(probabilities[present])
+    if not len(own):
+        return 0.0
+    hits = len(own) - np.searchsorted(own, own)
+    admitted = len(probabilities) - np.searchsorted(np.sort(probabilities), own)
+    return float((hits / admitted).mean())
+
+
+def _precision_interval(precisions: np.ndarray, samples: np.ndarray) -> list[float]:
+    """Approximate: each class's average precision is taken as a binomial share of its images, and
+    the reaches of their Wilson intervals add in quadrature, as in Newcombe's method."""
+    present = [(p, n) for p, n in zip(precisions.tolist(), samples.tolist()) if n]
+    reaches = np.reshape([np.subtract(wilson_interval(p * n, n), p) for p, n in present], (-1, 2))
+    below, above = np.linalg.norm(reaches, axis=0) / len(precisions)
+    return np.clip(precisions.mean() + np.array([-below, above]), 0, 1).tolist()
+
+
+def _chance_precision(samples: np.ndarray, total: int) -> float:
+    """What a random ranking scores on average. With few images, that is above the class's share."""
+    harmonic = (1 / np.arange(1, total + 1)).sum()
+    expected = (harmonic + (samples - 1) / max(total - 1, 1) * (total - harmonic)) / total
+    return float(np.where(samples > 0, expected, 0).mean())
+
+
+def _largest_class(classes: Sequence[str], samples: np.ndarray, total: int) -> dict[str, Any]:
+    return {
+        "largest_class": classes[int(samples.argmax())],
+        "largest_class_top1": int(samples.max()) / total,
+    }
+
+
+def _per_class(
+    classes: Sequence[str], samples: np.ndarray, predicted: np.ndarray, hits: np.ndarray
+) -> list[dict[str, Any]]:
+    columns = {
+        "name": classes,
+        "samples": samples.tolist(),
+        "predicted": predicted.tolist(),
+        "precision": _share(hits, predicted).tolist(),
+        "recall": _share(hits, samples).tolist(),
+        "f1": _f1(samples, predicted, hits).tolist(),
+    }
+    return [dict(zip(columns, values)) for values in zip(*columns.values())]
+
+
+def _f1(samples: np.ndarray, predicted: np.ndarray, hits: np.ndarray) -> np.ndarray:
+    return _share(2 * hits, samples + predicted)
+
+
+def _share(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    """A share of nothing is 0."""
+    return part / np.maximum(whole, 1)
+
+
+def _clipped(middle: float, reach: float) -> list[float]:
+    return [max(middle - reach, 0.0), min(middle + reach, 1.0)]

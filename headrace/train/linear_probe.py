@@ -1,0 +1,78 @@
+"""The linear probe: a head fitted to the frozen model's features, and the labels that it doubts."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import time
+
+import numpy as np
+import torch
+from torch import nn
+
+from headrace.backends.cpu import CpuDevice
+from headrace.config.sections.execution import ExecutionSpec
+from headrace.datasets.order import keys_for
+from headrace.errors import DatasetError
+from headrace.evaluation.inference import features_of
+from headrace.models.features import logit_layers
+from headrace.tasks.logistic_regression import Fit, assign_folds
+from headrace.train.setup.training_setup import TrainingSetup
+
+log = logging.getLogger(__name__)
+
+MOST_SUSPECTS = 100
+
+
+def fit_linear_probe(setup: TrainingSetup) -> None:
+    """Fit the head, unless it is trained and about to be trained on. This is step 0."""
+    config, source, task, device = setup.config, setup.data.train, setup.task, setup.device
+    began, cluster = time.perf_counter(), device.cluster
+    if not device.capabilities.python:
+        device = CpuDevice(config.spec(ExecutionSpec), cluster)
+    valid, found = features_of(device, setup.trained, source)
+    if not valid.any() or 1 - valid.mean() > config.max_damaged:
+        raise DatasetError(
+            f"{(~valid).sum():,} of {len(valid):,} training images could not be read. "
+            f"`headrace check {source.path}` says why; or raise max_damaged."
+        )
+    kept = np.flatnonzero(valid)
+    features, labels = torch.from_numpy(found[kept]), source.labels[kept]
+    groups = None if source.groups is None else source.groups[kept]
+    folds = assign_folds(labels, groups, keys_for(kept, "probe", config.seed))
+    # One process fits, so that all have the same bits.
+    given = features, labels, folds, config.class_balance != "none"
+    fit = cluster.broadcast(None if cluster.rank else task.fit_probe(*given))
+    assert fit
+    if not (setup.has_trained_head and setup.schedules[-1].end):
+        _set_head(logit_layers(setup.model), fit, len(task.classes))
+    setup.state.suspects = [
+        {"index": int(kept[row]), "id": source.id(int(kept[row])), **doubt}
+        for row, doubt in itertools.islice(task.doubts(labels, fit.held_out), MOST_SUSPECTS)
+    ]
+    log.info(
+        f"Fitted a linear probe: {features.shape[1]:,} features, L2 strength {fit.strength:.2g}."
+    )
+    setup.state.line = {
+        "step": 0,
+        "epoch": 0,
+        "lr": 0.0,
+        "loss": fit.loss,
+        "images_per_second": round(len(source) / (time.perf_counter() - began), 2),
+        "data_wait": 0.0,
+    }
+
+
+@torch.no_grad()
+def _set_head(layers: list[nn.Linear | nn.Conv2d], fit: Fit, classes: int) -> None:
+    """Several heads share the features, and the model averages their logits."""
+    for layer, weight in zip(
+        layers, fit.weight.split([each.weight.shape[1] for each in layers], 1)
+    ):
+        if layer.bias is None or layer.weight.numel() != weight.numel():
+            raise DatasetError(
+                f"A linear probe needs a last layer with a bias and {classes} outputs, and the "
+                f"model's is {layer}. Change that layer, or turn linear_probe off."
+            )
+        layer.weight.copy_(weight.reshape(layer.weight.shape) * len(layers))
+        layer.bias.copy_(fit.bias)

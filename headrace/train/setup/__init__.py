@@ -1,0 +1,1 @@
+"""From settings, a dataset and starting weights to one `TrainingSetup`."""

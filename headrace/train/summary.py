@@ -1,0 +1,73 @@
+"""The end of a run: the scores of the weights that `predict` will use, and its two files."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from headrace.errors import first_line
+from headrace.reports.run import Results, render
+from headrace.tasks.base import Scores, warnings_about
+from headrace.train.checkpoint.record import Record
+from headrace.train.setup.training_setup import TrainingSetup
+
+log = logging.getLogger(__name__)
+
+
+def summarise(
+    setup: TrainingSetup, record: Record, last: Scores | None, should_stop: Callable[[], bool]
+) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """Every rank calls this, and gets the summary and the lines of metrics.
+
+    `last` is the final weights' score, if that is known.
+    """
+    data, state = setup.data, setup.state
+    weights, metrics, scored = record.best_weights(), record.metrics(), {}
+    if data.validation is not None:
+        last = last or setup.score(data.validation, None, should_stop)
+        known = last if record.best.step == state.step else record.best_scores
+        scored["validation"] = (
+            data.validation,
+            known or setup.score(data.validation, weights, should_stop),
+        )
+    if data.test is not None:
+        scored["test"] = data.test, setup.score(data.test, weights, should_stop)
+    summaries = {name: scores.summary() for name, (_, scores) in scored.items()}
+    best, chose_epoch = record.best.summary(), sum("validation" in line for line in metrics) > 1
+    warnings = []
+    if "validation" in summaries:
+        warnings = [*state.cautions, *warnings_about(setup.task, summaries["validation"])]
+    summary = {
+        "steps": state.step,
+        "validation": last and last.summary(),
+        "best": best and {**best, "chose_epoch": chose_epoch},
+        "test": summaries.get("test"),
+        "warnings": warnings,
+        **({"suspects": state.suspects} if state.suspects else {}),
+    }
+    text = json.dumps(summary, indent=1) + "\n"
+    for warning in warnings:
+        log.warning(warning)
+    if record.folder:
+        record.folder.write("summary.json", text)
+        trained, others = setup.trained, setup.supervision.models
+        results = Results(
+            trained,
+            scored,
+            metrics,
+            record.best.step,
+            chose_epoch,
+            state.cautions,
+            data.train,
+            state.suspects,
+            {**others, setup.supervision.role: trained} if others else {},
+        )
+        try:
+            with setup.holding(weights):
+                trained.classifier.eval()
+                record.folder.write("report.html", render(results))
+        except Exception as error:  # the weights are safe, and matter more
+            log.warning(f"The report could not be written: {first_line(error)}.")
+    return json.loads(text), metrics
