@@ -2,11 +2,12 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 from datasets_for_tests import CLASSES, TESTS
-from runs_for_tests import metrics_of, read
+from runs_for_tests import flat, metrics_of, read
 
 import headrace
 
@@ -53,3 +54,31 @@ def test_a_run_stopped_under_v1_ends_as_it_would_have(cli):
 def test_a_newer_checkpoint_asks_for_an_upgrade(cli):
     torch.save({**read("run_v1"), "format_version": 99}, "run_v1/checkpoints/last.pt")
     assert "Upgrade" in cli("train", "--run-dir", "run_v1", "--resume", status=1).err
+
+
+@pytest.fixture
+def v2():
+    """Three runs stopped at step 6 of 12, a multi-label pack and an export, all with version 2 of
+    the settings. Gives what that release predicted with each, and how each run ended under it."""
+    shutil.copytree(SAVED / "v2", ".", dirs_exist_ok=True)
+    shutil.copytree(SAVED / "photos_v1", "photos")
+    return torch.load("expected.pt", weights_only=True)
+
+
+@pytest.mark.parametrize("name", ["probed", "multilabel", "student", "export"])
+def test_a_v2_model_predicts_as_it_did(v2, name):
+    if name == "export":
+        pytest.importorskip("onnxruntime")
+    model = headrace.load_model(name)
+    assert model.task == ("classification" if name in ("probed", "student") else "multilabel")
+    found = model.predict(sorted(Path("photos").rglob("*.*"))[::5])
+    torch.testing.assert_close(torch.tensor(found), v2[name]["predictions"], atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["probed", "multilabel", "student"])
+def test_a_run_stopped_under_v2_resumes_to_the_same_weights(v2, name):
+    assert read(name)["step"] == 6
+    summary = flat(headrace.fit(run_dir=name, resume=True).summary)
+    # Processors round differently. Another batch or another loss moves a weight by over 1e-3.
+    torch.testing.assert_close(read(name)["model"], v2[name]["weights"], atol=2e-5, rtol=1e-4)
+    assert scores_agree(summary, flat(v2[name]["summary"]))
