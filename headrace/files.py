@@ -7,14 +7,19 @@ import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO, Protocol
 
 from headrace.errors import HeadraceError, first_line
 
-if TYPE_CHECKING:
-    from headrace.storage import Location
-
 MAX_TEXT_BYTES = 2_000_000_000
+
+
+class StoredFile(Protocol):
+    """A file that may be remote or in an archive. `storage.Location` is one."""
+
+    def open(self) -> IO[bytes]: ...
+
+    def size(self) -> int: ...
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
@@ -23,7 +28,7 @@ def user_path(path: str | os.PathLike[str]) -> Path:
 
 
 def read_text(
-    path: Path | Location, error: type[HeadraceError], most_bytes: int = MAX_TEXT_BYTES
+    path: Path | StoredFile, error: type[HeadraceError], most_bytes: int = MAX_TEXT_BYTES
 ) -> str:
     data = bytearray()
     try:
