@@ -93,6 +93,12 @@ def test_rows_keep_their_bytes_among_rows_that_have_none(kind, in_struct, option
         assert stored(source) == stored(source) == [image or None for image in images]
 
 
+def test_images_that_begin_alike_and_have_one_size_keep_their_own_bytes():
+    images = [bytes(40) + bytes([n % 5]) for n in range(25)]
+    assert stored(open_dataset(write_rows(images, **PLAIN, **SMALL_PAGES))) == images
+    assert decoded_row_groups() == 0
+
+
 def test_padding_after_a_pages_values_is_not_taken_for_its_null_rows():
     """fastparquet ends each page with zeros, and each four of them look like an empty value."""
     a, b = jpegs(2)

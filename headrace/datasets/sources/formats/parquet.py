@@ -16,14 +16,18 @@ from headrace.config.sections.data import DataSpec
 from headrace.datasets.order import derive
 from headrace.datasets.sources import tree
 from headrace.datasets.sources.base import Source, Splits
-from headrace.datasets.sources.formats.parquet_pages import plain_chunks
 from headrace.datasets.sources.formats.parquet_schema import (
     Columns,
     columns_of,
     open_parquet,
     read_labels,
 )
-from headrace.datasets.sources.formats.parquet_source import ParquetSource, RowGroup, index_of
+from headrace.datasets.sources.formats.parquet_source import (
+    ParquetSource,
+    RowGroup,
+    index_of,
+    plain_chunks,
+)
 from headrace.datasets.sources.formats.shard_files import check_numbering
 from headrace.datasets.sources.splits import UNLABELLED, split_in, visible
 from headrace.errors import DatasetError, some_of

@@ -24,12 +24,12 @@ class Columns(NamedTuple):
 
 
 @contextlib.contextmanager
-def open_parquet(file: Location) -> Iterator[Any]:
+def open_parquet(file: Location, buffer_size: int = 0) -> Iterator[Any]:
     arrow = import_extra("pyarrow", "parquet", "Reading Parquet")
     try:
         with file.open() as stream:
             yield import_extra("pyarrow.parquet", "parquet", "Reading Parquet").ParquetFile(
-                stream, pre_buffer=False
+                stream, pre_buffer=False, buffer_size=buffer_size
             )
     except (arrow.ArrowException, OSError) as error:
         raise DatasetError(
@@ -100,11 +100,10 @@ def read_labels(table: Any, columns: Columns) -> tuple[list[Any], list[Any]]:
     return [None if label == -1 else label for label in labels], found.get(columns.group, [])
 
 
-def read_images(table: Any, group: int, column: str) -> Any:
-    """One row group's encoded images, as a binary column. A row that has none is null."""
+def images_in(cells: Any) -> Any:
+    """An image column's encoded images, as a binary column. A row that has none is null."""
     from pyarrow import types
 
-    cells = table.read_row_group(group, [column], use_threads=False).column(0)
     if types.is_struct(cells.type):
         return cells.flatten()[cells.type.get_field_index("bytes")]
     return cells

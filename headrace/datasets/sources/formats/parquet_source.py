@@ -7,14 +7,15 @@ decoded whole. So it is decoded once, into the disk cache, from where its images
 from __future__ import annotations
 
 import collections
+import contextlib
 import errno
 import functools
 import itertools
 import logging
 import os
 import threading
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -22,8 +23,7 @@ from headrace.datasets.order import derive
 from headrace.datasets.parallel import in_processes, indexing_workers, progress
 from headrace.datasets.sources.base import Source, unreadable_shard
 from headrace.datasets.sources.files import as_stored
-from headrace.datasets.sources.formats.parquet_pages import PlainChunk, values_in
-from headrace.datasets.sources.formats.parquet_schema import contents_of, open_parquet, read_images
+from headrace.datasets.sources.formats.parquet_schema import contents_of, images_in, open_parquet
 from headrace.datasets.sources.index import Build, Index, Rows, cached_index
 from headrace.errors import CorruptImage
 from headrace.storage import LOCAL, FileChanged, Location, Span
@@ -35,6 +35,8 @@ MEMORY_BYTES = 1 << 30
 """For row groups that the disk cache has no room for."""
 ENCODED = (0, 0)
 """In the index, the offset and the size of a row that cannot be read in place."""
+PAGE_HEADER_BYTES = 32 << 10
+"""The most that may lie between two images for them to be read in place."""
 
 
 class RowGroup(NamedTuple):
@@ -42,34 +44,83 @@ class RowGroup(NamedTuple):
     version: int
     number: int
     rows: int
-    plain: PlainChunk | None
+    plain_start: int | None
+    """Where its images begin in the file, if they may be read in place."""
 
     @property
     def name(self) -> str:
         return f"{derive(ascii(str(self.file)), self.version, self.number):016x}"
 
 
+def plain_chunks(table: Any, column: str) -> dict[int, int]:
+    """By row group, the offset of the images that are uncompressed and have no dictionary."""
+    paths, about = (column, f"{column}.bytes"), table.metadata
+    leaves = [number for number, leaf in enumerate(table.schema) if leaf.path in paths]
+    if len(leaves) != 1:  # another column has a dot in its name
+        return {}
+    chunks = (about.row_group(group).column(leaves[0]) for group in range(about.num_row_groups))
+    return {
+        group: chunk.data_page_offset
+        for group, chunk in enumerate(chunks)
+        if chunk.compression == "UNCOMPRESSED" and not chunk.has_dictionary_page
+    }
+
+
 def index_of(root: Location, split: str, groups: Sequence[RowGroup], column: str) -> Index | None:
     """Where each row's image lies in its file, unless none can be read in place."""
-    if not any(group.plain for group in groups):
+    if not any(group.plain_start for group in groups):
         return None
     files = [list(own) for _, own in itertools.groupby(groups, lambda group: group.file)]
 
     def scan(build: Build) -> Iterator[Rows]:
-        found = in_processes(_scan, files, indexing_workers())
+        found = in_processes(functools.partial(_scan, column), files, indexing_workers())
         yield from progress(found, len(files), f"Indexing {split}", "file")
 
     inputs = [column, [(own[0].file.key, own[0].version) for own in files]]
     return cached_index(root, inputs, scan, f"parquet {split}")
 
 
-def _scan(groups: Sequence[RowGroup]) -> Rows:
-    places = []
-    with groups[0].file.open() as file:
+def _scan(column: str, groups: Sequence[RowGroup]) -> Rows:
+    from pyarrow import ArrowException
+
+    places, path = [], groups[0].file
+    # With a buffer, pyarrow holds a page at a time. A row group may be larger than the memory.
+    with open_parquet(path, buffer_size=1 << 16) as table, path.open() as file:
         for group in groups:
-            found = values_in(file, group.plain, group.rows) if group.plain else None
-            places += found or [ENCODED] * group.rows
+            found = []
+            if group.plain_start:
+                with contextlib.suppress(ArrowException, OSError):  # reading it reports the fault
+                    found = _find(_each_image(table, group, column), file, group.plain_start)
+            places += found if len(found) == group.rows else [ENCODED] * group.rows
     return Rows(offsets=[offset for offset, _ in places], sizes=[size for _, size in places])
+
+
+def _each_image(table: Any, group: RowGroup, column: str) -> Iterator[bytes | None]:
+    for batch in table.iter_batches(16, [group.number], [column], use_threads=False):
+        yield from images_in(batch.column(0)).to_pylist()
+
+
+def _find(images: Iterable[bytes | None], file: IO[bytes], at: int) -> list[tuple[int, int]]:
+    """Each one's offset and size, up to the first that is not stored as it is, after its length.
+
+    pyarrow does not tell where a value was. Any place that holds the same bytes will do.
+    """
+    places = []
+    for image in images:
+        size = len(image or b"")
+        if image:
+            window = os.pread(file.fileno(), PAGE_HEADER_BYTES + size, at)
+            # Searching for a whole image is slow, and a page's statistics may begin as it does.
+            head = size.to_bytes(4, "little") + image[:16]
+            gap = window.find(head)
+            while gap >= 0 and not window.startswith(image, gap + 4):
+                gap = window.find(head, gap + 1)
+            if gap < 0:
+                break
+            at += gap + 4
+        places.append((at, size))
+        at += size
+    return places
 
 
 class ParquetSource(Source):
@@ -159,7 +210,8 @@ class ParquetSource(Source):
         """The row group's images, as an Arrow column."""
         group = self._groups[number]
         with open_parquet(group.file) as table:
-            images = read_images(table, group.number, self._column)
+            rows = table.read_row_group(group.number, [self._column], use_threads=False)
+        images = images_in(rows.column(0))
         now = group.file.stat()
         if not now or now.version != group.version:
             raise FileChanged.at(group.file)
