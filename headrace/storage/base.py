@@ -75,9 +75,6 @@ class Span(NamedTuple):
 class Prefetch:
     """Fetches samples before they are read. This one, for storage that is near, does nothing."""
 
-    def waited(self, seconds: float) -> None:
-        """Say how long the consumer has waited for the batch that it is now given."""
-
     def close(self) -> None:
         """Stop fetching."""
 

@@ -59,8 +59,6 @@ class Backlog:
     def __init__(self) -> None:
         self.process = os.getpid()
         self.fetchers: list[Fetcher] = []
-        self.speed = 0.0
-        """The bytes a second of a recent request, its latency included."""
         self._lock, self._is_planning = threading.RLock(), False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -88,12 +86,6 @@ class Backlog:
                 requests.update(fetcher.claim(spans))
         return {span: request.result().get(span) for span, request in requests.items()}
 
-    def record(self, size: int, seconds: float) -> None:
-        self.speed += (size / seconds - self.speed) / (CONNECTIONS if self.speed else 1)
-
-    def is_idle(self) -> bool:
-        return all(fetcher.is_idle() for fetcher in list(self.fetchers))
-
     @contextlib.contextmanager
     def _planning(self) -> Iterator[None]:
         with self._lock:
@@ -120,7 +112,6 @@ class Fetcher(Prefetch):
         self._later: collections.deque[Span] = collections.deque()
         self._read_early: collections.Counter[Span] = collections.Counter()
         self._requests: dict[Span, Future[Fetched]] = {}
-        self._newest: Future[Fetched] | None = None
         self._failure: StorageError | None = None
         self._has_neighbours = self._is_closed = False
         backlog.add(self)
@@ -164,9 +155,6 @@ class Fetcher(Prefetch):
                 self._requests.pop(span, None)
         return requests
 
-    def is_idle(self) -> bool:
-        return self._newest is None or self._newest.done()
-
     def close(self) -> None:
         if not self._is_closed:
             self._is_closed = True
@@ -193,10 +181,10 @@ class Fetcher(Prefetch):
         beside = [s for run in runs(spans + self._following()) for s in run if s not in needed]
         for run in runs(spans + self._storage.uncached(beside)):
             try:
-                self._newest = self._pool.submit(self._fetch, run)
+                request = self._pool.submit(self._fetch, run)
             except RuntimeError:  # it has been closed meanwhile
                 return
-            self._requests.update(dict.fromkeys(run, self._newest))
+            self._requests.update(dict.fromkeys(run, request))
 
     def _following(self) -> list[Span]:
         while self._has_neighbours and len(self._later) < LARGEST_REACH and self._look_further():

@@ -8,7 +8,6 @@ import functools
 import io
 import os
 import posixpath
-import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
@@ -133,7 +132,7 @@ class RemoteStorage(Storage):
             fits = missing and self.cache.could_hold(2 * sum(file.size for file in files))
             lock = self.cache.claim() if fits else None
             if lock:
-                return Download(missing, self._download_block, lock, self._own_backlog())
+                return Download(missing, self._download_block, lock)
         return Prefetch()
 
     def _own_backlog(self) -> Backlog:
@@ -220,9 +219,8 @@ class RemoteStorage(Storage):
         return name in self.listings.get(folder, ())
 
     def _fetch(self, run: list[Span]) -> dict[Span, Any]:
-        start, began = run[0].offset, time.perf_counter()
+        start = run[0].offset
         data = self._get(run[0].key, start, run[-1].offset + run[-1].size - start)
-        self._backlog.record(len(data), time.perf_counter() - began)
         parts = {span: data[span.offset - start :][: span.size] for span in run}
         self.cache.write_each({self._cached.name(span): part for span, part in parts.items()})
         return parts

@@ -270,64 +270,29 @@ def test_a_web_folders_files_are_asked_about_together(formats):
     assert not turns and not together.broken
 
 
-class Link:
-    """Stands for the requests for samples beside a download, and holds its blocks up."""
-
-    def __init__(self, is_idle, speed):
-        self.is_idle, self.speed = lambda: is_idle, speed
-        self.started, self.gate = [], threading.Semaphore(0)
-
-    def store(self, block):
-        self.started.append(block)
-        return self.gate.acquire()
-
-    def settles_at(self, count):
-        wait_until(lambda: len(self.started) >= count)
-        time.sleep(5 * downloading.POLL_SECONDS)
-        return len(self.started) == count
-
-    @contextlib.contextmanager
-    def download(self):
-        blocks = [Span("shard", n, 1) for n in range(200)]
-        download = downloading.Download(blocks, self.store, threading.Semaphore(), self)
-        try:
-            yield download
-        finally:
-            download.close()
-            self.finish(200)
-
-    def finish(self, count):
-        for _ in range(count):
-            self.gate.release()
+def wait_for_downloads():
+    wait_until(lambda: "headrace-download" not in {thread.name for thread in threading.enumerate()})
 
 
-def starve(download, monkeypatch):
-    monkeypatch.setattr(downloading, "MEMORY_SECONDS", 0.01)
-    for _ in range(2):
-        time.sleep(0.05)
-        download.waited(1)
+@pytest.mark.parametrize("ending", ["closed", "cache full", "server down"])
+def test_a_download_keeps_to_its_connections_and_starts_no_block_after_it_ends(ending):
+    started, gate = [], threading.Event()
 
+    def store(block):
+        started.append(block)
+        gate.wait(20)
+        if ending == "server down":
+            raise stores.ServerDown
+        return ending == "closed"
 
-def test_a_download_gives_way_to_samples_until_the_consumer_starves(monkeypatch):
-    link = Link(is_idle=False, speed=0)
-    with link.download() as download:
-        for wait in (100, 0):
-            download.waited(wait)
-        assert link.settles_at(0)
-        starve(download, monkeypatch)
-        assert link.settles_at(4)
-        link.finish(20)
-        assert link.settles_at(20 + 32)
-
-
-def test_a_download_keeps_few_connections_for_a_fed_consumer_and_one_on_a_full_link(monkeypatch):
-    spare, full = Link(is_idle=True, speed=0), Link(is_idle=True, speed=1e12)
-    with spare.download(), full.download() as download:
-        starve(download, monkeypatch)
-        assert spare.settles_at(4) and full.settles_at(4)
-        for link in (spare, full):
-            link.finish(20)
-        assert spare.settles_at(20 + 4) and full.settles_at(20 + 1)
+    blocks = [Span("shard", n, 1) for n in range(200)]
+    download = downloading.Download(blocks, store, threading.Semaphore())
+    wait_until(lambda: len(started) >= downloading.CONNECTIONS)
+    if ending == "closed":
+        download.close()
+    gate.set()
+    wait_for_downloads()
+    assert sorted(started) == blocks[: downloading.CONNECTIONS]
 
 
 @pytest.mark.parametrize("kernel", ["on", "off"])
@@ -360,11 +325,11 @@ def test_downloaded_shards_serve_every_sample_and_may_be_evicted(s3, formats, mo
     """A sample lies across several of the small blocks, and mostly within one of the large."""
     monkeypatch.setattr(cached_spans, "BLOCK_BYTES", block)
     source, local = open_dataset("s3://data/sets/webdataset"), open_dataset(formats / "webdataset")
-    with contextlib.closing(source.download()) as download:
+    with contextlib.closing(source.download()):
         assert (
             type(open_dataset("s3://data/sets/webdataset").download()) is Prefetch
         )  # one at a time
-        download._thread.join()
+        wait_for_downloads()
     assert blocks_in_cache(block) > 2
     with monkeypatch.context() as patch:
         patch.setattr(stores.Store, "get", None)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import logging
-import time
 import weakref
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from numbers import Integral
@@ -25,7 +24,6 @@ from headrace.datasets.loading.threads import fill_with_threads, sample_bytes
 from headrace.datasets.sources.map_style import as_source
 from headrace.datasets.transforms.plan import Plan
 from headrace.errors import SettingsError
-from headrace.storage import Prefetch
 
 log = logging.getLogger(__name__)
 
@@ -145,21 +143,15 @@ class BaseLoader:
         self._repeating = epoch == self._epoch
 
     def _fill(self, epoch: int, spans: Iterable[range]) -> Generator[Batch, None, None]:
-        stream, download = self._stream, Prefetch()
+        stream = self._stream
         with contextlib.ExitStack() as stack:
             if stream.source.is_remote:
                 spans = list(spans)
                 upcoming = (each.indices for each in requests(stream, epoch, spans))
                 stack.callback(stream.source.prefetch(upcoming).close)
                 if stream.shuffle and not stream.source.shuffle_window:  # or requests are large
-                    download = stack.enter_context(contextlib.closing(stream.source.download()))
-            batches = self._from_workers(epoch, spans)
-            stack.callback(batches.close)
-            asked = time.perf_counter()
-            for batch in batches:
-                download.waited(time.perf_counter() - asked)
-                yield batch
-                asked = time.perf_counter()
+                    stack.callback(stream.source.download().close)
+            yield from self._from_workers(epoch, spans)
 
     def _from_workers(self, epoch: int, spans: Iterable[range]) -> Generator[Batch, None, None]:
         stream = self._stream
