@@ -41,18 +41,12 @@ def _temporary_cache(unwritable: Path) -> Path:
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Wait to be the only thread at work in `folder`. A killed holder lets go by itself."""
-    with writing_to(folder):
+    """An exclusive lock on `folder`, released if its holder is killed. Faults that only writing
+    meets are blamed on the cache, and not on the dataset."""
+    try:
         folder.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(folder / "lock"):
             yield
-
-
-@contextlib.contextmanager
-def writing_to(folder: Path) -> Iterator[None]:
-    """Blame the cache, and not the dataset, for faults that only writing meets."""
-    try:
-        yield
     except OSError as error:
         if error.errno not in WRITE_FAULTS:
             raise

@@ -18,7 +18,7 @@ RETRIES = {
         "base": 2,
     },
 }
-PATIENCE = {"timeout": "1h", "read_timeout": "60s"}
+TIMEOUTS = {"timeout": "1h", "read_timeout": "60s"}
 ENDPOINT_VARIABLES = {
     "s3": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
     "gs": ("GOOGLE_BASE_URL",),
@@ -43,7 +43,7 @@ def obstore() -> Any:
 
 
 def web_client(url: str, headers: dict[str, str] | None = None) -> Any:
-    options = {**PATIENCE, "allow_http": True, "default_headers": headers or {}}
+    options = {**TIMEOUTS, "allow_http": True, "default_headers": headers or {}}
     return obstore().store.HTTPStore.from_url(url, client_options=options, retry_config=RETRIES)
 
 
@@ -52,7 +52,7 @@ def bucket_client(url: str) -> Any:
     endpoint = next(filter(None, map(os.environ.get, ENDPOINT_VARIABLES[cloud])), "")
     options = {
         "retry_config": RETRIES,
-        "client_options": {**PATIENCE, "allow_http": endpoint.lower().startswith("http://")},
+        "client_options": {**TIMEOUTS, "allow_http": endpoint.lower().startswith("http://")},
     }
     try:
         if cloud != "s3":
@@ -60,7 +60,7 @@ def bucket_client(url: str) -> Any:
         place = {"endpoint": endpoint} if endpoint else {}
         return stores.S3Store.from_url(url, **options, **place, **_s3_credentials())
     except obstore().exceptions.BaseError as error:
-        raise no_credentials(url, _naming_variables(str(error)).partition("\n")[0]) from None
+        raise no_credentials(url, _redacted(str(error)).partition("\n")[0]) from None
 
 
 def no_credentials(url: str, cause: str) -> StorageError:
@@ -72,7 +72,7 @@ def _cloud_of(url: str) -> str:
     return url[:2] if url[:2] in ("s3", "gs") else "az"
 
 
-def _naming_variables(text: str) -> str:
+def _redacted(text: str) -> str:
     """obstore quotes what it was given, which may be a key where it wanted a key file's path."""
     for name, value in os.environ.items():
         if name.startswith(("AWS_", "GOOGLE_", "AZURE_")) and len(value) >= SHORTEST_SECRET:

@@ -65,7 +65,7 @@ class DiskCache:
         with locked(self._root):
             return size <= self._capacity(self._usage())
 
-    def claim(self) -> filelock.BaseFileLock | None:
+    def try_lock(self) -> filelock.BaseFileLock | None:
         """A lock on this dataset, unless another process on the machine has it."""
         lock = filelock.FileLock(f"{self._home}.lock", thread_local=False)
         with contextlib.suppress(filelock.Timeout):
@@ -77,12 +77,10 @@ class DiskCache:
         """For each (name, offset, size), a memoryview; or None if that entry is not here whole."""
         if not parts:
             return []
-        found = native.read_spans(
-            [(self._prefix + name.encode(), at, size) for name, at, size in parts]
-        )
+        spans = [(self._prefix + name.encode(), at, size) for name, at, size in parts]
         return [
             None if isinstance(each, int) or len(each) != part[2] else each
-            for each, part in zip(found, parts)
+            for each, part in zip(native.read_spans(spans), parts)
         ]
 
     def write(self, name: str, *pieces: Any) -> bool:

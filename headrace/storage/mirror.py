@@ -18,12 +18,8 @@ class Mirror:
     def __init__(self, url: str, purpose: str = "runs") -> None:
         self._store, self._prefix = open_store(url)
         self.url = without_secrets(url).rstrip("/")
-        self.path = (
-            cache_folder()
-            / purpose
-            / f"{derive(ascii(self.url)):016x}"
-            / self.url.rpartition("/")[2]
-        )
+        home = cache_folder() / purpose / f"{derive(ascii(self.url)):016x}"
+        self.path = home / self.url.rpartition("/")[2]
 
     def download(self, names: Iterable[str]) -> None:
         for name in names:

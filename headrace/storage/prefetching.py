@@ -16,7 +16,7 @@ from headrace.storage.base import WHOLE, Prefetch, Span, StorageError
 CONNECTIONS = 48
 AHEAD_BYTES = 256 << 20
 """Half for the samples that come next, and half for later ones that lie beside them."""
-FIRST_REACH, LARGEST_REACH = 256, 4096
+MIN_LOOKAHEAD, MAX_LOOKAHEAD = 256, 4096
 """In samples. It grows as they are read, so that a burst of requests does not delay the first."""
 MERGED_GAP, MERGED_BYTES = 8192, 8 << 20
 
@@ -44,8 +44,8 @@ def merged(spans: Sequence[Span]) -> list[list[Span]]:
     return sorted(runs, key=lambda run: min(map(ranks.__getitem__, run)))
 
 
-class Fetching(NamedTuple):
-    """What a storage does for its fetchers."""
+class StorageCalls(NamedTuple):
+    """What a storage does for its prefetchers."""
 
     sized: Callable[[Sequence[Span]], list[Span]]
     """The spans that can be read, with their sizes filled in."""
@@ -58,32 +58,32 @@ class Backlog:
 
     def __init__(self) -> None:
         self.process = os.getpid()
-        self.fetchers: list[Fetcher] = []
+        self.prefetchers: list[Prefetcher] = []
         self._lock, self._is_planning = threading.RLock(), False
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process starts with none."""
         return Backlog, ()
 
-    def add(self, fetcher: Fetcher) -> None:
+    def add(self, prefetcher: Prefetcher) -> None:
         with self._planning():
-            fetcher.plan([])
-            self.fetchers.insert(0, fetcher)
+            prefetcher.plan([])
+            self.prefetchers.insert(0, prefetcher)
 
     def collect(self, spans: Sequence[Span]) -> Fetched:
         """The bytes of those that have been asked for. The caller reads the others itself."""
         with self._lock:
-            fetchers = list(self.fetchers)
-            if self._is_planning or not fetchers:  # a zip reads its headers to give its spans
+            prefetchers = list(self.prefetchers)
+            if self._is_planning or not prefetchers:  # a zip reads its headers to give its spans
                 return {}
             with self._planning():
-                for fetcher in fetchers:
-                    fetcher.plan(spans)
+                for prefetcher in prefetchers:
+                    prefetcher.plan(spans)
             # A read does not name its loader. If it is due in none, it may be early in any.
-            likeliest = max(fetchers, key=lambda fetcher: fetcher.count_due(spans))
+            likeliest = max(prefetchers, key=lambda prefetcher: prefetcher.count_due(spans))
             requests = {}
-            for fetcher in [likeliest] if likeliest.count_due(spans) else fetchers:
-                requests.update(fetcher.claim(spans))
+            for prefetcher in [likeliest] if likeliest.count_due(spans) else prefetchers:
+                requests.update(prefetcher.take(spans))
         return {span: request.result().get(span) for span, request in requests.items()}
 
     @contextlib.contextmanager
@@ -96,13 +96,13 @@ class Backlog:
                 self._is_planning = False
 
 
-class Fetcher(Prefetch):
+class Prefetcher(Prefetch):
     """It stays ahead of the furthest reader, however many there are, because each read plans the
     requests that follow it. So each upcoming span must be read once, in roughly that order. Its
-    backlog lets one thread at a time plan or claim."""
+    backlog lets one thread at a time plan or take."""
 
     def __init__(
-        self, upcoming: Iterable[Sequence[Span]], storage: Fetching, backlog: Backlog
+        self, upcoming: Iterable[Sequence[Span]], storage: StorageCalls, backlog: Backlog
     ) -> None:
         self._order, self._storage = itertools.chain.from_iterable(upcoming), storage
         self._backlog, self._pool = backlog, ThreadPoolExecutor(CONNECTIONS, "headrace-fetch")
@@ -118,12 +118,12 @@ class Fetcher(Prefetch):
 
     def plan(self, reading: Sequence[Span]) -> None:
         """Requests go in bursts, since finding neighbours costs the same for one as for many."""
-        reach = min(FIRST_REACH + self._read_count // 4, LARGEST_REACH)
+        lookahead = min(MIN_LOOKAHEAD + self._read_count // 4, MAX_LOOKAHEAD)
         count, size = len(reading), sum(span.size for span in reading)
 
         def has_room(share: float) -> bool:
-            is_within_reach = self._due_count < count + share * reach
-            return is_within_reach and self._due_bytes < size + share * AHEAD_BYTES / 2
+            is_within_count = self._due_count < count + share * lookahead
+            return is_within_count and self._due_bytes < size + share * AHEAD_BYTES / 2
 
         if not has_room(3 / 4):
             return
@@ -141,7 +141,7 @@ class Fetcher(Prefetch):
     def count_due(self, spans: Sequence[Span]) -> int:
         return sum(map(self._due.__contains__, spans))
 
-    def claim(self, spans: Sequence[Span]) -> dict[Span, Future[Fetched]]:
+    def take(self, spans: Sequence[Span]) -> dict[Span, Future[Fetched]]:
         """Count these as read, and hand over the requests for them."""
         requests = {span: self._requests[span] for span in spans if span in self._requests}
         self._read_count += len(spans)
@@ -158,7 +158,7 @@ class Fetcher(Prefetch):
     def close(self) -> None:
         if not self._is_closed:
             self._is_closed = True
-            self._backlog.fetchers.remove(self)
+            self._backlog.prefetchers.remove(self)
             self._pool.shutdown(wait=False)
 
     def _look_further(self) -> bool:
@@ -187,7 +187,7 @@ class Fetcher(Prefetch):
             self._requests.update(dict.fromkeys(run, request))
 
     def _following(self) -> list[Span]:
-        while self._has_neighbours and len(self._later) < LARGEST_REACH and self._look_further():
+        while self._has_neighbours and len(self._later) < MAX_LOOKAHEAD and self._look_further():
             pass
         ends = itertools.accumulate(span.size for span in self._later)
         near = (span for span, end in zip(self._later, ends) if end <= AHEAD_BYTES // 2)

@@ -59,10 +59,7 @@ def serve() -> None:
             answer = getattr(stores.setdefault(store.top, store), method)(*arguments)
         except (HeadraceError, OSError) as error:
             answer = error
-        pickle.dump(
-            (bytes(answer[0]), answer[1])
-            if method == "get" and isinstance(answer, tuple)
-            else answer,
-            sys.stdout.buffer,
-        )
+        if method == "get" and isinstance(answer, tuple):  # a memoryview does not pickle
+            answer = bytes(answer[0]), answer[1]
+        pickle.dump(answer, sys.stdout.buffer)
         sys.stdout.buffer.flush()

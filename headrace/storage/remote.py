@@ -32,7 +32,7 @@ from headrace.storage.cached_spans import CachedSpans
 from headrace.storage.clients import AccessDenied
 from headrace.storage.disk_cache import DiskCache
 from headrace.storage.downloading import Download
-from headrace.storage.prefetching import CONNECTIONS, Backlog, Fetcher, Fetching, merged
+from headrace.storage.prefetching import CONNECTIONS, Backlog, Prefetcher, StorageCalls, merged
 from headrace.storage.stores import (
     FOLDER,
     MANIFEST,
@@ -109,18 +109,17 @@ class RemoteStorage(Storage):
         found.update(self._cached.read([span for span in wanted if found.get(span) is None]))
         for fetched in _at_once(self._fetch, merged([s for s in wanted if found.get(s) is None])):
             found.update(fetched)
-        return [
-            found[span]
-            if span in found
-            else os_error(errno.EFBIG if span else errno.ENOENT, self.describe(asked.key))
-            if span is None or span.size
-            else memoryview(b"")
-            for span, asked in zip(sized, spans)
-        ]
+
+        def unread(span: Span | None, key: str) -> Any:
+            if span and not span.size:
+                return memoryview(b"")
+            return os_error(errno.EFBIG if span else errno.ENOENT, self.describe(key))
+
+        return [found[s] if s in found else unread(s, a.key) for s, a in zip(sized, spans)]
 
     def prefetch(self, upcoming: Iterable[Sequence[Span]]) -> Prefetch:
-        work = Fetching(self._sized_if_readable, self._cached.uncached, self._fetch)
-        return Fetcher(upcoming, work, self._own_backlog())
+        work = StorageCalls(self._sized_if_readable, self._cached.uncached, self._fetch)
+        return Prefetcher(upcoming, work, self._own_backlog())
 
     def download(self, keys: Sequence[str], examples: Sequence[Span]) -> Prefetch:
         if not self._cached.uncached(self._sized_if_readable(examples)):
@@ -130,7 +129,7 @@ class RemoteStorage(Storage):
         # Samples that are needed before their block comes are cached by themselves too.
         with contextlib.suppress(StorageError, OSError):  # a cache that fails is only not used
             fits = missing and self.cache.could_hold(2 * sum(file.size for file in files))
-            lock = self.cache.claim() if fits else None
+            lock = self.cache.try_lock() if fits else None
             if lock:
                 return Download(missing, self._download_block, lock)
         return Prefetch()
@@ -242,7 +241,7 @@ class RemoteStorage(Storage):
             found = None
         if found != known:
             raise FileChanged.at(self.describe(key))
-        return memoryview(data)[offset * is_whole :][:size]
+        return memoryview(data)[offset if is_whole else 0 :][:size]
 
 
 def _readable(spans: Iterable[Span | None]) -> list[Span]:

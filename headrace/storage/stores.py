@@ -61,21 +61,15 @@ class Store:
     @fork_safe
     def list(self, path: str) -> Listing:
         """Empty where there is no such folder."""
-        with self.explaining(path):
+        with self._translating_errors(path):
             found = obstore().list_with_delimiter(self.client, path or None)
-        files = {
-            m["path"].rpartition("/")[2]: Object.of(m)
-            for m in found["objects"]
-            if m["path"] != path
-        }
-        return {
-            **files,
-            **{prefix.rpartition("/")[2]: FOLDER for prefix in found["common_prefixes"]},
-        }
+        files = {each["path"]: Object.of(each) for each in found["objects"] if each["path"] != path}
+        entries = {**files, **dict.fromkeys(found["common_prefixes"], FOLDER)}
+        return {key.rpartition("/")[2]: entry for key, entry in entries.items()}
 
     @fork_safe
     def head(self, path: str) -> Object | None:
-        with contextlib.suppress(FileNotFoundError), self.explaining(path):
+        with contextlib.suppress(FileNotFoundError), self._translating_errors(path):
             return Object.of(obstore().head(self.client, path))
         return None
 
@@ -87,7 +81,7 @@ class Store:
 
         With `into`, they go to that file in their place, and are never held whole.
         """
-        with self.explaining(path):
+        with self._translating_errors(path):
             answer = obstore().get(self.client, path, options={"range": span} if span else None)
             found = Object.of(answer.meta)
             if into is None:
@@ -98,21 +92,21 @@ class Store:
 
     def put(self, path: str, file: os.PathLike[str]) -> None:
         """The object appears whole or not at all."""
-        with self.explaining(path), open(file, "rb") as stream:
+        with self._translating_errors(path), open(file, "rb") as stream:
             obstore().put(self.client, path, stream)
 
     def has_ranges(self, path: str) -> bool:
         return True
 
     @contextlib.contextmanager
-    def explaining(self, path: str) -> Iterator[None]:
+    def _translating_errors(self, path: str) -> Iterator[None]:
         """obstore has one type for most faults, so the store's own code in the text must tell."""
         try:
             yield
         except (obstore().exceptions.BaseError, FileNotFoundError, PermissionError) as error:
             text, place = str(error), f"{self.name}/{path}"
             if "Error performing token request" in text:
-                raise no_credentials(self.name, "no access token could be had") from None
+                raise no_credentials(self.name, "the request for an access token failed") from None
             if re.search("NoSuchBucket|ContainerNotFound|bucket does not exist", text):
                 raise StorageError(f"There is no bucket {self.name}. Check its name.") from None
             if isinstance(error, FileNotFoundError):
@@ -168,7 +162,7 @@ class WebServer(Store):
         """A folder's index page is no file, and may not state its length."""
         if "." not in path.rpartition("/")[2] and not re.search(r"\d-of-\d", path):
             return None
-        with contextlib.suppress(FileNotFoundError), self.explaining(path):
+        with contextlib.suppress(FileNotFoundError), self._translating_errors(path):
             answer = obstore().get(self.client, path, options={"head": True})
             is_page = "text/html" in answer.attributes.get("Content-Type", "")
             return None if is_page else Object.of(answer.meta)
@@ -186,7 +180,7 @@ class WebServer(Store):
         return self._has_ranges
 
     def _get_page(self, path: str) -> Any:
-        with self.explaining(path):
+        with self._translating_errors(path):
             answer = obstore().get(self.client, path)
             return (
                 answer.bytes() if "text/html" in answer.attributes.get("Content-Type", "") else b""
@@ -214,7 +208,7 @@ class HubDataset(WebServer):
         super().__init__(top)
         self.name = top
         self._repository, _, revision = top[len("hf://datasets/") :].partition("@")
-        with self._asking_hub() as api:
+        with self._hub_api() as api:
             self._commit = api.dataset_info(
                 self._repository, revision=unquote(revision) or None
             ).sha
@@ -222,7 +216,7 @@ class HubDataset(WebServer):
     def list(self, path: str) -> Listing:
         from huggingface_hub.errors import EntryNotFoundError
 
-        with self._asking_hub() as api, contextlib.suppress(EntryNotFoundError):
+        with self._hub_api() as api, contextlib.suppress(EntryNotFoundError):
             entries = api.list_repo_tree(
                 self._repository, path or None, revision=self._commit, repo_type="dataset"
             )
@@ -253,7 +247,7 @@ class HubDataset(WebServer):
         return web_client(url, {"authorization": f"Bearer {token}"} if token else None)
 
     @contextlib.contextmanager
-    def _asking_hub(self) -> Iterator[Any]:
+    def _hub_api(self) -> Iterator[Any]:
         import huggingface_hub as hub
 
         try:
@@ -269,7 +263,7 @@ def open_store(url: str) -> tuple[Store, str]:
     """The store that a URL is in, and the path inside it."""
     parts, scheme = urlsplit(url), url.partition(":")[0].lower()
     if scheme in ("http", "https"):
-        top = f"{scheme}://{parts.netloc}" + f"?{parts.query}" * bool(parts.query)
+        top = f"{scheme}://{parts.netloc}" + (f"?{parts.query}" if parts.query else "")
         return WebServer(top), unquote(parts.path).strip("/")
     if scheme in ("s3", "s3a", "gs", "az", "abfs", "abfss"):
         bucket, _, path = url.partition("://")[2].partition("/")

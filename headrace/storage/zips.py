@@ -192,7 +192,8 @@ def _key(info: zipfile.ZipInfo) -> str:
     if not info.flag_bits & UTF8_NAME:  # macOS and Info-ZIP write UTF-8 without saying so
         with contextlib.suppress(UnicodeError):
             name = name.encode("cp437").decode()
-    return posixpath.normpath("/" + name.lstrip("/")).rstrip("/") + "/" * name.endswith("/")
+    key = posixpath.normpath("/" + name.lstrip("/")).rstrip("/")
+    return f"{key}/" if name.endswith("/") else key
 
 
 def _header_length(header: Any) -> int:

@@ -42,7 +42,7 @@ from headrace.storage import (
     stores,
 )
 from headrace.storage.disk_cache import DiskCache
-from headrace.storage.prefetching import Backlog, Fetcher, Fetching
+from headrace.storage.prefetching import Backlog, Prefetcher, StorageCalls
 
 pytest.importorskip("obstore")
 
@@ -145,14 +145,14 @@ def test_a_shuffle_window_is_fetched_in_runs_and_each_sample_once(s3, formats):
 
 @contextlib.contextmanager
 def fetching(spans, backlog):
-    """The runs that a fetcher asks for, of a storage that has nothing cached."""
+    """The runs that a prefetcher asks for, of a storage that has nothing cached."""
     runs = []
 
     def fetch(run):
         runs.append(run)
         return {span: span.offset for span in run}
 
-    with contextlib.closing(Fetcher([spans], Fetching(list, list, fetch), backlog)):
+    with contextlib.closing(Prefetcher([spans], StorageCalls(list, list, fetch), backlog)):
         yield runs
 
 
@@ -164,20 +164,20 @@ def windows_of_runs():
 
 @pytest.mark.parametrize("chunk", [1, 7, 50])
 def test_prefetching_joins_later_neighbours_and_holds_a_bounded_number_of_bytes(monkeypatch, chunk):
-    monkeypatch.setattr(prefetching, "FIRST_REACH", 4)
+    monkeypatch.setattr(prefetching, "MIN_LOOKAHEAD", 4)
     monkeypatch.setattr(prefetching, "AHEAD_BYTES", 2 * 40 * 1000)
     spans, backlog = windows_of_runs(), Backlog()
     with fetching(spans, backlog) as runs:
         for first in range(0, len(spans), chunk):
             own = spans[first : first + chunk]
             assert backlog.collect(own) == {span: span.offset for span in own}
-            assert len(backlog.fetchers[0]._requests) <= 80
-        assert not backlog.fetchers[0]._requests
+            assert len(backlog.prefetchers[0]._requests) <= 80
+        assert not backlog.prefetchers[0]._requests
     assert sorted(span for run in runs for span in run) == sorted(spans) and len(runs) == 50
 
 
 def test_a_repeated_sample_is_fetched_once_and_one_read_early_is_not_fetched(monkeypatch):
-    monkeypatch.setattr(prefetching, "FIRST_REACH", 8)
+    monkeypatch.setattr(prefetching, "MIN_LOOKAHEAD", 8)
     *spans, last = (Span("shard", 10**6 * n, 1000) for n in range(100))
     order, backlog = [span for span in spans for _ in range(2)], Backlog()
     with fetching([*order, last, last], backlog) as runs:
@@ -187,7 +187,7 @@ def test_a_repeated_sample_is_fetched_once_and_one_read_early_is_not_fetched(mon
 
 
 def test_a_paused_loader_keeps_its_requests_while_another_reads_the_same_samples(monkeypatch):
-    monkeypatch.setattr(prefetching, "FIRST_REACH", 16)
+    monkeypatch.setattr(prefetching, "MIN_LOOKAHEAD", 16)
     spans, backlog = [Span("shard", 10**6 * n, 1000) for n in range(200)], Backlog()
     shuffled = [spans[n * 37 % 200] for n in range(200)]
 
@@ -202,9 +202,9 @@ def test_a_paused_loader_keeps_its_requests_while_another_reads_the_same_samples
 
 
 def test_two_loaders_may_plan_at_once_though_planning_reads_as_a_zips_does(monkeypatch):
-    monkeypatch.setattr(prefetching, "FIRST_REACH", 1)
+    monkeypatch.setattr(prefetching, "MIN_LOOKAHEAD", 1)
     monkeypatch.setattr(prefetching, "CONNECTIONS", 1)
-    backlog, storage = Backlog(), Fetching(list, list, dict.fromkeys)
+    backlog, storage = Backlog(), StorageCalls(list, list, dict.fromkeys)
 
     def upcoming(spans):
         for span in spans:
@@ -219,12 +219,12 @@ def test_two_loaders_may_plan_at_once_though_planning_reads_as_a_zips_does(monke
     threads = []
     for name in "ab":
         spans = [Span(f"{name}{n}") for n in range(200)]
-        Fetcher(upcoming(spans), storage, backlog)
+        Prefetcher(upcoming(spans), storage, backlog)
         threads += [threading.Thread(None, read, args=[spans[n::3]], daemon=True) for n in range(3)]
     for thread in threads:
         thread.start()
     wait_until(lambda: not any(thread.is_alive() for thread in threads))
-    assert [fetcher._due_count for fetcher in backlog.fetchers] == [0, 0]
+    assert [prefetcher._due_count for prefetcher in backlog.prefetchers] == [0, 0]
 
 
 def test_an_outage_is_reported_after_one_round_of_retries(endpoint, s3, monkeypatch):
@@ -306,7 +306,7 @@ def test_cache_entries_are_written_together_and_a_fault_leaves_no_part(monkeypat
 
 
 def test_readers_that_outrun_the_prefetching_fetch_nothing_twice(s3, formats, monkeypatch):
-    monkeypatch.setattr(prefetching, "FIRST_REACH", 2)
+    monkeypatch.setattr(prefetching, "MIN_LOOKAHEAD", 2)
     monkeypatch.setattr(prefetching, "AHEAD_BYTES", 8000)
     source, before = open_dataset("s3://data/sets/webdataset", cache_size=1), s3.sent
     stored = sum(map(len, open_dataset(formats / "webdataset").read(np.arange(48))))
