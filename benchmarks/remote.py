@@ -1,7 +1,7 @@
 """A packed set on S3, with a delay on each request, beside its peers and the disk; and Parquet.
 
     pip install litdata webdataset datasets
-    python benchmarks/remote.py FOLDER_OF_JPEGS [--images 20000]
+    python benchmarks/remote.py FOLDER_OF_JPEGS [--images 20000] [--rounds 5] [--link MB/S]
 
 It needs `minio` on the PATH. The server and the proxy that delays it share this machine's cores.
 """
@@ -34,16 +34,28 @@ from headrace.datasets.decode import native
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import servers_for_tests as servers
 
-DELAY, CONSUMER_RATE, WORKERS, WINDOW, ROUNDS = 0.03, 500, 2, 1000, 5
+DELAY, CONSUMER_RATE, WORKERS, WINDOW = 0.03, 500, 2, 1000
 Figure = Tuple[str, List[str]]
 Measures = Dict[str, float]
 
 
-def delaying_proxy(port: int, target: int, sent: Any) -> None:
+def delaying_proxy(port: int, target: int, sent: Any, link: float | None) -> None:
+    """`link` is the MB a second that all connections share."""
+    busy_until = 0.0
+
+    def delay_of(answer: bytes) -> float:
+        nonlocal busy_until
+        sent.value += len(answer)
+        if not link:
+            return 0
+        now = time.monotonic()
+        # The slack makes up for sleeps that end late.
+        busy_until = max(busy_until, now - 0.005) + len(answer) / link / 1e6
+        return busy_until - now
+
     async def pump(reader: Any, writer: Any, is_request: bool) -> None:
-        while data := await reader.read(1 << 20):
-            await asyncio.sleep(DELAY * is_request)
-            sent.value += len(data) * (not is_request)
+        while data := await reader.read(1 << 16 if link else 1 << 20):
+            await asyncio.sleep(DELAY if is_request else delay_of(data))
             writer.write(data)
             await writer.drain()
         writer.close()
@@ -60,7 +72,7 @@ def delaying_proxy(port: int, target: int, sent: Any) -> None:
 
 
 def epoch(path: object, number: int = 0, rate: float | None = None, **settings: Any) -> Measures:
-    began, before = time.perf_counter(), os.times()
+    began = time.perf_counter()
     pipeline = headrace.get_preprocessing_pipeline(True, eightbit=True)
     loader = headrace.Loader(
         headrace.open_dataset(str(path), **settings), pipeline, BATCH, True, workers=WORKERS
@@ -76,14 +88,10 @@ def epoch(path: object, number: int = 0, rate: float | None = None, **settings: 
     for thread in threading.enumerate():  # the last blocks count, and must not meet the next run
         if thread.name.startswith("headrace-download"):
             thread.join()
-    after = os.times()
     return {
         "first": opened - began + waits[0],
         "waiting": sum(waits[1:]) / (asked - opened - waits[0]),
         "rate": count / (asked - began),
-        "rate once open": count / (asked - opened),
-        "cpu": after.user - before.user + after.system - before.system,
-        "user": after.user - before.user,
     }
 
 
@@ -105,7 +113,9 @@ def spread(values: Iterable[float], form: str) -> str:
     return f"{middle} ({low} to {high})"
 
 
-def from_s3(files: Path, work: Path, endpoint: str, sent: Any, peers: bool) -> Iterator[Figure]:
+def from_s3(
+    files: Path, work: Path, endpoint: str, sent: Any, count: int, peers: bool
+) -> Iterator[Figure]:
     def upload(folder: Path) -> str:
         url = servers.upload(endpoint, folder, folder.name)
         if folder != packed:
@@ -120,9 +130,6 @@ def from_s3(files: Path, work: Path, endpoint: str, sent: Any, peers: bool) -> I
 
     def one_round(number: int, window: int | None) -> dict[str, Measures]:
         found = {"paced": first_epoch(rate=CONSUMER_RATE, shuffle_window=window)}
-        use_cache(work / "cache")
-        native.kernel().forget()
-        found["local first"] = epoch(packed, shuffle_window=window)
         found["first"] = first_epoch(shuffle_window=window)
         later = [("cached", url, "remote-cache"), ("local", packed, "cache")]
         for name, path, cache in later[:: -1 if number % 2 else 1]:
@@ -139,24 +146,16 @@ def from_s3(files: Path, work: Path, endpoint: str, sent: Any, peers: bool) -> I
     packed = work / "packed"
     size, url = headrace.pack(files, packed)["bytes"], upload(packed)
     epoch(packed)
-    rounds = [*zip(*([one_round(n, w) for w in (None, WINDOW)] for n in range(ROUNDS)))]
+    rounds = [*zip(*([one_round(n, w) for w in (None, WINDOW)] for n in range(count)))]
     yield "From opening to the first batch", figure("paced", "first", "{:.1f} s")
     yield "A consumer of 500 images/s waits", figure("paced", "waiting", "{:.1%}")
     yield "The first epoch's images/s", figure("first", "rate", "{:,.0f}")
     yield "Its bytes, over the set's", figure("first", "bytes", "{:.2f}×")
-    yield "Its CPU time, over local files'", ratio("first", "local first", "cpu", "{:.2f}×")
-    yield "The same, in user space alone", ratio("first", "local first", "user", "{:.2f}×")
-    yield (
-        "A cached epoch's speed, over local files'",
-        ratio("cached", "local", "rate once open", "{:.0%}"),
-    )
-    yield "The same, with opening the dataset", ratio("cached", "local", "rate", "{:.0%}")
+    yield "A cached epoch's speed, over local files'", ratio("cached", "local", "rate", "{:.0%}")
     for prepare in (remote_contenders.litdata, remote_contenders.webdataset) * peers:
         name = prepare.__name__
         theirs = prepare(sorted(files.glob("*/*")), work / name, upload, WORKERS)
         yield f"The first epoch's speed, over {name}'s", figure("first", "rate", "{:.2f}×", theirs)
-    tenths = [first_epoch(cache_size=size // 10, shuffle_window=w) for w in (None, WINDOW)]
-    yield "An epoch's bytes, with a cache of a tenth", [f"{e['bytes']:.2f}×" for e in tenths]
 
 
 def write_parquet(folder: Path, plain: Path, compressed: Path) -> None:
@@ -174,7 +173,7 @@ def write_parquet(folder: Path, plain: Path, compressed: Path) -> None:
     parquet.write_table(parquet.read_table(plain), compressed, row_group_size=100)
 
 
-def from_parquet(files: Path, work: Path) -> Iterator[Figure]:
+def from_parquet(files: Path, work: Path, count: int, peers: bool) -> Iterator[Figure]:
     def rate(path: Path, is_first: bool) -> float:
         (start_afresh if is_first else use_cache)(work / f"cache-{path.name}")
         return epoch(path, 0 if is_first else next(numbers))["rate"]
@@ -182,16 +181,15 @@ def from_parquet(files: Path, work: Path) -> Iterator[Figure]:
     paths, numbers = [work / "plain.parquet", work / "snappy.parquet"], itertools.count(1)
     write_parquet(files, *paths)
     epoch(files)
-    theirs = statistics.median(remote_contenders.datasets(paths[0], WORKERS) for _ in range(3))
+    theirs = [remote_contenders.datasets(paths[0], WORKERS) for _ in range(3 if peers else 0)]
     for name, is_first in (("The first epoch", True), ("A later epoch", False)):
         sides = {path.name: partial(rate, path, is_first) for path in (*paths, files)}
-        *ours, folders = in_turn(sides, 2 * ROUNDS).values()
+        *ours, folders = in_turn(sides, count).values()
         shares = [spread((a / b for a, b in zip(own, folders)), "{:.0%}") for own in ours]
         yield f"{name}'s speed, over folders'", shares
-        yield (
-            "The same, over that of `datasets`",
-            [spread((each / theirs for each in own), "{:.1f}×") for own in ours],
-        )
+        if theirs:
+            speedups = [[each / statistics.median(theirs) for each in own] for own in ours]
+            yield "The same, over that of `datasets`", [spread(own, "{:.1f}×") for own in speedups]
 
 
 def print_table(columns: list[str], figures: Iterator[Figure]) -> None:
@@ -205,14 +203,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path)
     parser.add_argument("--images", type=int, default=20_000)
-    parser.add_argument("--alone", action="store_true", help="leave out the peers and Parquet")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--link", type=float, metavar="MB/S", help="limit the bandwidth")
+    parser.add_argument("--alone", action="store_true", help="leave out the peers")
     arguments = parser.parse_args()
-    photos = find_photos(arguments.photos)
+    photos, options = find_photos(arguments.photos), (arguments.rounds, not arguments.alone)
     with tempfile.TemporaryDirectory() as name, servers.minio(Path(name, "server")) as endpoint:
         work, port, sent = Path(name), servers.free_port(), multiprocessing.Value("q", 0)
         target = int(endpoint.rpartition(":")[2])
         multiprocessing.Process(
-            target=delaying_proxy, args=(port, target, sent), daemon=True
+            target=delaying_proxy, args=(port, target, sent, arguments.link), daemon=True
         ).start()
         os.environ.update(
             servers.KEYS,
@@ -221,11 +221,10 @@ def main() -> None:
             HEADRACE_CACHE=f"{name}/cache",
         )
         files = copy_photos(photos, work / "files", arguments.images)
-        figures = from_s3(files, work, endpoint, sent, not arguments.alone)
+        figures = from_s3(files, work, endpoint, sent, *options)
         print_table(["Full shuffle", f"`shuffle_window: {WINDOW}`"], figures)
-        if not arguments.alone:
-            few = copy_photos(photos, work / "few", arguments.images // 4)
-            print_table(["Uncompressed", "Snappy"], from_parquet(few, work))
+        few = copy_photos(photos, work / "few", min(arguments.images, 5000))
+        print_table(["Uncompressed", "Snappy"], from_parquet(few, work, *options))
 
 
 if __name__ == "__main__":
