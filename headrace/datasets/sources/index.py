@@ -22,7 +22,7 @@ from headrace.files import sync, write_text
 from headrace.storage import LOCAL, Location, is_url, locate
 from headrace.storage.cache_folder import cache_folder, locked
 
-INDEX_VERSION = 4
+INDEX_VERSION = 5
 COLUMNS = {
     "labels": "<i4",
     "label_ends": "<u4",

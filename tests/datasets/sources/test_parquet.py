@@ -151,3 +151,12 @@ def test_corrupt_pages_are_refused_or_give_each_row_its_own_bytes(version):
         else:
             assert all(new is None or new.count(old[0]) >= 5 for new, old in zip(found, values))
     assert 20 < refusals < 130
+
+
+def test_columns_are_chosen_as_a_tables_are():
+    columns = {"photo": jpegs(4), "class": list("abab"), "species": list("xxyy")}
+    parquet.write_table(arrow.table(columns), "train.parquet")
+    with pytest.raises(HeadraceError, match=r"could be in column class, species.*label_column"):
+        open_dataset("train.parquet")
+    for given in ("Species", 3):
+        assert open_dataset("train.parquet", label_column=given).labels.tolist() == [0, 0, 1, 1]

@@ -290,3 +290,32 @@ def test_a_stray_image_in_the_top_folder_is_mentioned_once(folder, words):
     write(Path("set/labels.csv"), table(ROWS))
     (note,) = open_dataset("set").notes
     assert note.startswith(words)
+
+
+@pytest.mark.parametrize(
+    ("title", "settings"),
+    [("label", {}), ("label", {"label_column": "label"}), ("grade", {"label_column": "grade"})],
+)
+def test_a_title_or_a_setting_beats_a_column_whose_values_look_like_the_classes(title, settings):
+    images(*(f"train/{n % 3}/t{n}.jpg" for n in range(9)), *(f"val/v{n}.jpg" for n in range(9)))
+    rows = [(f"v{n}.jpg", n // 3, n % 3) for n in range(9)]
+    write(Path("set/val.csv"), table([("image", "fold", title), *rows]))
+    assert read(**settings) == {f"t{n}": str(n % 3) for n in range(9)}
+    assert read("validation", **settings) == {f"v{n}": str(n % 3) for n in range(9)}
+    assert read("validation", label_column="fold") == {f"v{n}": str(n // 3) for n in range(9)}
+    write(Path("set/val.csv"), table([("image", "fold", "grade"), *rows]))
+    with pytest.raises(HeadraceError, match=r"could be in column fold.*grade.*label_column"):
+        read("validation")
+
+
+def test_a_title_beats_columns_that_look_one_hot():
+    images(*(f"{n}.jpg" for n in range(8)))
+    rows = [(f"{n}.jpg", n // 4, n % 2) for n in range(8)]
+    write(Path("set/t.csv"), table([("image", "fold", "label"), *rows]))
+    assert read() == {str(n): str(n % 2) for n in range(8)}
+
+
+def test_a_flat_split_may_give_a_classs_number_and_its_folders_name():
+    images("train/cat/1.jpg", "train/dog/2.jpg", "val/3.jpg", "val/4.jpg")
+    write(Path("set/val.csv"), "image,label,animal\n3.jpg,1,dog\n4.jpg,0,cat\n")
+    assert read("validation") == {"3": "dog", "4": "cat"}

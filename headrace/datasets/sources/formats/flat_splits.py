@@ -4,7 +4,9 @@ validation split has none; and tables that would give the images other classes."
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from headrace.config.sections.data import DataSpec
@@ -13,10 +15,9 @@ from headrace.datasets.sources.files import ID_MARK
 from headrace.datasets.sources.filters import is_among, matcher
 from headrace.datasets.sources.index import Build, Rows
 from headrace.datasets.sources.splits import split_in, visible
-from headrace.datasets.sources.tables.boxes import file_key, read_solution
-from headrace.datasets.sources.tables.joining import Tables, counted, tables_among
+from headrace.datasets.sources.tables.joining import Tables, tables_among
 from headrace.datasets.sources.tables.lookup import Lookup
-from headrace.datasets.sources.tables.merging import describe
+from headrace.datasets.sources.tables.merging import LEFT_OUT, merge
 from headrace.errors import DatasetError
 from headrace.storage import Location
 
@@ -35,48 +36,45 @@ def find_file(name: str, folders: Sequence[Location]) -> Location | None:
 
 def tables_near(base: Location, folder: Location) -> list[Location]:
     """In a split's folder and beside it, but for those that are named for another split."""
-    solution = _solution(base) if split_in(folder.name) == "validation" else None
+    is_near = not base.storage.is_remote or tree.KAGGLE_IMAGENET in base.key
+    above = list(base.parents)[:3] if is_near else []
+    if split_in(folder.name) == "validation" and (
+        solution := find_file(SOLUTION_FILE, [base, *above])
+    ):
+        return [solution]
     names = {place: [e.name for e in visible(place) if not e.is_dir()] for place in (folder, base)}
     own = (split_in(folder.name), None) if folder != base else ("train", None)
-    tables = [
-        place / n for place in names for n in tables_among(names[place]) if split_in(n) in own
-    ]
-    return [solution] if solution else tables
+    return [place / n for place in names for n in tables_among(names[place]) if split_in(n) in own]
 
 
-def has_table(base: Location, folder: Location) -> bool:
-    if not tables_near(base, folder):
-        return False
-    files = tree.walk(folder, Build(Path())).images
-    reader, tables = _reader(base, folder, files)
+def has_table(base: Location, folder: Location, spec: DataSpec) -> bool:
+    tables = tables_near(base, folder)
+    files = tree.walk(folder, Build(Path())).images if tables else []
+    reader = _reader(base, folder, files, spec)
     try:
-        return bool(reader.with_labels(list(reader.naming_images(tables, False))))
+        return bool(reader.with_labels(reader.join(tables)))
     except DatasetError:  # opening the split will say what is ambiguous
         return True
 
 
 def scan(base: Location, folder: Location, spec: DataSpec, build: Build) -> Iterator[Rows]:
     """Under the training split's classes, which `build.facts` holds."""
-    classes, files = (
-        build.facts["classes"],
-        list(filter(matcher(spec.include), tree.walk(folder, build).images)),
-    )
-    reader, tables = _reader(base, folder, files)
-    ids: dict[int, str] = {}
-    if tables and tables[0].name.lower() == SOLUTION_FILE:
-        answers = read_solution(tables[0])
-        found = {
-            n: answers.get(file_key(file.rpartition("/")[2]), "") for n, file in enumerate(files)
-        }
+    classes, tables = build.facts["classes"], tables_near(base, folder)
+    files = list(filter(matcher(spec.include), tree.walk(folder, build).images))
+    is_solution = bool(tables) and tables[0].name.lower() == SOLUTION_FILE
+    if is_solution:  # each cell is a class and a box, once for each object
+        spec = replace(spec, label_column=spec.label_column or ("2",), label_separator="never")
+    reader = _reader(base, folder, files, spec)
+    labelled = reader.with_labels(reader.join(tables), classes)
+    found = merge(labelled, labelled, files)
+    answers = {file: " ".join(own) for file, own in sorted(found.labels.items())}
+    if is_solution:  # a benchmark's score needs every image
+        answers = {n: re.sub(r"( +[\d.]+){4}.*", "", answers.get(n, "")) for n in range(len(files))}
     else:
-        labelled = reader.with_labels(list(reader.naming_images(tables, False)), classes)
-        said, tables = describe(labelled, labelled, files), [each.table.file for each in labelled]
-        found, ids = {file: " ".join(own) for file, own in sorted(said.labels.items())}, said.ids
-        rest = [file for n, file in enumerate(files) if n not in said.ids]
-        build.facts["notes"] += said.notes + counted(
-            rest, "file has no row, and is left out", "files have no row, and are left out"
-        )
-    if files and not found:
+        rest = [file for n, file in enumerate(files) if n not in found.ids]
+        found.count(rest, f"file|files has|have no row, {LEFT_OUT}")
+        build.facts["notes"] += found.notes
+    if files and not found.labels:
         raise DatasetError(
             f"{folder} holds images but no class folders, so their labels are unknown. Sort them "
             "into a folder per class, or put a table of their labels, such as "
@@ -85,54 +83,38 @@ def scan(base: Location, folder: Location, spec: DataSpec, build: Build) -> Iter
     labels = {_spelling(name): label for label, name in enumerate(classes)}
     labels.update({name: label for label, name in enumerate(classes)})
     rows = Rows()
-    for file, answer in found.items():
+    for file, answer in answers.items():
         label = labels.get(answer, labels.get(_spelling(answer)))
         if label is not None:
-            rows.names.append(files[file] + (ID_MARK + ids[file] if ids else ""))
+            rows.names.append(files[file] + ("" if is_solution else ID_MARK + found.ids[file]))
             rows.labels.append(label)
         elif not is_among(answer, spec.exclude_classes):
             problem = f"the unknown class {answer}" if answer else "no class"
-            raise DatasetError(f"{tables[0]} gives {problem} for {files[file]}. Fix that row.")
+            raise DatasetError(
+                f"{labelled[0].file} gives {problem} for {files[file]}. Fix that row."
+            )
     yield rows
 
 
-def rival_tables(base: Location, folder: Location, files: Sequence[str]) -> list[str]:
-    """A note for each table whose labels would part these images otherwise than their folders."""
-    notes = []
+def rival_tables(base: Location, folder: Location, files: Sequence[str]) -> Iterator[str]:
+    """A note for each table that groups these images otherwise than their folders do."""
     small = [t for t in tables_near(base, folder) if t.size() < LARGEST_COMPARED_BYTES]
-    reader = _reader(base, folder, files)[0] if small else None
+    reader = _reader(base, folder, files if small else [], DataSpec())
     for table in small:
-        assert reader
         with contextlib.suppress(DatasetError):  # it is in no state to be an alternative
-            for rows in reader.with_labels(list(reader.naming_images([table], False))):
-                assert rows.labels
-                pairs = {
-                    (files[f].partition("/")[0], own)
-                    for f, own in zip(rows.files, rows.labels.rows)
-                    if f is not None
-                }
-                if len(pairs) > min(len({each[side] for each in pairs}) for side in (0, 1)):
-                    notes.append(
-                        f"The classes are the folders of {folder}, but {table.name} gives those "
-                        f"images other labels. To use these, give --labels {table}."
-                    )
-    return notes
+            labelled = reader.with_labels(reader.join([table]))
+            labels = merge(labelled, labelled, files).labels
+            pairs = {(files[file].partition("/")[0], own) for file, own in labels.items()}
+            if len(pairs) > min(len({each[side] for each in pairs}) for side in (0, 1)):
+                yield (
+                    f"The classes are the folders of {folder}, but {table.name} gives those "
+                    f"images other labels. To use these, give --labels {table}."
+                )
 
 
-def _reader(
-    base: Location, folder: Location, files: Sequence[str]
-) -> tuple[Tables, list[Location]]:
-    tables, prefix = tables_near(base, folder), f"{folder.name}/" * (folder != base)
-    return Tables(base, Lookup([prefix + file for file in files]), DataSpec(), tables), tables
-
-
-def _solution(base: Location) -> Location | None:
-    above = (
-        []
-        if base.storage.is_remote and tree.KAGGLE_IMAGENET not in base.key
-        else list(base.parents)[:3]
-    )
-    return find_file(SOLUTION_FILE, [base, *above])
+def _reader(base: Location, folder: Location, files: Sequence[str], spec: DataSpec) -> Tables:
+    prefix = "" if folder == base else f"{folder.name}/"
+    return Tables(base, Lookup([prefix + f for f in files]), spec, tables_near(base, folder))
 
 
 def _spelling(name: str) -> str:

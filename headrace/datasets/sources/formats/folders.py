@@ -57,6 +57,16 @@ def find(root: Location, spec: DataSpec) -> Splits:
     return splits
 
 
+def reads_columns(root: Location, spec: DataSpec) -> bool:
+    """Whether the stated columns are those of a flat split's table, beside training classes."""
+    if not (spec.image_column or spec.label_column) or spec.split_column or spec.group_column:
+        return False
+    folders = tree.split_folders(root)[0]
+    classed = {s for s, f in folders.items() if tree.has_class_folders(tree.inside_wrappers(f))}
+    flat = (folder for split, folder in folders.items() if split not in classed)
+    return "train" in classed and any(flat_splits.has_table(root, each, spec) for each in flat)
+
+
 @dataclass
 class _Layout:
     root: Location
@@ -73,7 +83,9 @@ class _Layout:
             return example in self._index("train").facts["labels"]
         # Release 0.1 left such a split out, and its runs hold images out as if it were not there.
         is_sought = self.spec.holdout_by != "position"
-        return not self._is_flat(split) or (is_sought and flat_splits.has_table(self.base, folder))
+        return not self._is_flat(split) or (
+            is_sought and flat_splits.has_table(self.base, folder, self.spec)
+        )
 
     def open(self, split: str) -> Source:
         folder, spec = self.folders[split], self.spec
@@ -154,6 +166,7 @@ class _Layout:
                 build.facts["notes"].append(f"{box_file} names none of the images in {folder}.")
 
         reading = [spec.label_pattern, spec.class_depth, spec.include, spec.exclude_classes]
+        reading += [spec.image_column, spec.label_column]
         inputs = [split, known, str(box_file), list(map(str, tables)), reading]
         return cached_index(folder, inputs, scan, ascii(reading))
 

@@ -15,43 +15,42 @@ from headrace.datasets.sources import tree
 from headrace.datasets.sources.base import Source, Splits
 from headrace.datasets.sources.files import ID_MARK, FileSource
 from headrace.datasets.sources.filters import matcher, nothing_included
+from headrace.datasets.sources.formats import folders
 from headrace.datasets.sources.index import Build, Rows, cached_index
 from headrace.datasets.sources.splits import SPLITS, UNLABELLED, split_in
-from headrace.datasets.sources.tables import joining
-from headrace.datasets.sources.tables.columns import NUMBER
-from headrace.datasets.sources.tables.joining import Tables, counted, stated_columns, tables_among
+from headrace.datasets.sources.tables.columns import stated_columns
+from headrace.datasets.sources.tables.joining import Joined, Tables, tables_among
+from headrace.datasets.sources.tables.labels import note_on_look_alikes
 from headrace.datasets.sources.tables.lookup import Lookup
-from headrace.datasets.sources.tables.merging import Described, describe
-from headrace.datasets.sources.tables.reading import is_table
-from headrace.datasets.sources.tables.spelling import note_on_look_alikes
+from headrace.datasets.sources.tables.merging import LEFT_OUT, Annotations, merge
+from headrace.datasets.sources.tables.reading import NUMBER, is_table
 from headrace.errors import DatasetError, some_of
 from headrace.storage import Location, is_url, locate
 
 log = logging.getLogger(__name__)
 
-SETTINGS = (
-    "image_column",
-    "label_column",
-    "label_separator",
-    "split_column",
-    "group_column",
-    "include",
-)
+SETTINGS = ("image_column", "label_column", "label_separator", "split_column", "group_column")
 
 
 def find(root: Location, spec: DataSpec) -> Splits:
     table = root if root.is_file() and is_table(root.name) else _stated_table(root, spec)
     is_asked = bool(table or stated_columns(spec))
-    if not is_asked and (not root.is_dir() or _says_its_classes(root, spec)):
+    if not is_asked and (not root.is_dir() or _has_class_folders(root, spec)):
         return {}
     # A list may lie in a folder of its own, such as meta/, beside the images' folder.
     bases = [root.parent, root.parent.parent] if table is root else [root] if root.is_dir() else []
     for base in bases:
         if base is bases[0] or not tree.first_image(bases[0]):
-            inputs = [str(table), *(getattr(spec, name) for name in SETTINGS)]
+            inputs = [str(table), spec.include, *(getattr(spec, name) for name in SETTINGS)]
             index = cached_index(
                 base, inputs, functools.partial(_scan, base, table, spec), f"table {table}"
             )
+            if (
+                not table
+                and "train" not in index.facts["splits"]
+                and folders.reads_columns(root, spec)
+            ):
+                return folders.find(root, spec)
             if index.facts["splits"]:
                 whole = FileSource("table", base, base, index)
                 return {
@@ -76,7 +75,7 @@ def _stated_table(root: Location, spec: DataSpec) -> Location | None:
     return table
 
 
-def _says_its_classes(root: Location, spec: DataSpec) -> bool:
+def _has_class_folders(root: Location, spec: DataSpec) -> bool:
     """Class folders outrank any table, unless a setting asks for one."""
     if spec.label_pattern or spec.class_depth != 1 or (root / tree.KAGGLE_IMAGENET).is_dir():
         return True
@@ -111,26 +110,27 @@ def _scan(root: Location, table: Location | None, spec: DataSpec, build: Build) 
     for place in filter(None, [table, *nearby]):
         build.watch(place)
     reader = Tables(root, lookup, spec, nearby)
-    tables = list(reader.naming_images([table] if table else nearby, bool(table)))
+    tables = list(reader.join([table] if table else nearby, bool(table)))
     labelled = reader.with_labels(tables)
-    if table:  # on its own, val.csv is a whole dataset
-        tables = [_without_split(each) for each in tables]
-    said = describe(tables, labelled, files)
-    build.facts.update(splits={}, classes=[""], notes=said.notes)
-    if not said.labels and not (table and said.ids):
+    for each in tables if table else ():  # on its own, val.csv is a whole dataset
+        each.split = None
+    found = merge(tables, labelled, files)
+    build.facts.update(splits={}, classes=[""], notes=found.notes)
+    if not found.labels and not (table and found.ids):
         return
-    classes = _classes(reader, labelled, said, [each.table.file for each in tables])
+    classes = _classes(reader, labelled, found, [each.file for each in tables])
     parts: dict[str, list[int]] = collections.defaultdict(list)
-    for file in sorted(said.labels):
-        parts[said.splits.get(file) or (not table and lookup.split(file)) or "train"].append(file)
-    parts[UNLABELLED] = _unlabelled(said, lookup)
-    said.notes += (
-        note_on_look_alikes(classes)
-        + _without_rows(said, files, parts[UNLABELLED])
-        + _shared_groups(said, parts)
-    )
+    for file in sorted(found.labels):
+        parts[found.splits.get(file) or (not table and lookup.split(file)) or "train"].append(file)
+    parts[UNLABELLED] = _unlabelled(found, lookup)
+    found.notes += note_on_look_alikes(classes)
+    _note_files_without_rows(found, files, parts[UNLABELLED])
+    trained = {found.groups.get(file) for file in parts["train"]}
+    scored = {found.groups.get(file) for split in SPLITS[1:] for file in parts[split]}
+    shared = sorted(filter(None, trained & scored))
+    found.count(shared, "group|groups is|are in both the training split and another")
     names = some_of(
-        each.name + (f" (column {each.labels.column})" if each.labels else "")
+        each.file.name + (f" (column {each.labels.column})" if each.labels else "")
         for each in labelled or tables
     )
     build.facts.update(
@@ -140,14 +140,14 @@ def _scan(root: Location, table: Location | None, spec: DataSpec, build: Build) 
     numbers, start = {label: number for number, label in enumerate(classes)}, 0
     for split in (name for name in (*SPLITS, UNLABELLED) if parts[name]):
         members = parts[split]
-        own = [[numbers[label] for label in said.labels.get(file, ())] for file in members]
+        own = [[numbers[label] for label in found.labels.get(file, ())] for file in members]
         yield Rows(
             [
-                files[file] + ID_MARK + (said.ids.get(file) or _id_like(files[file], said))
+                files[file] + ID_MARK + (found.ids.get(file) or _id_like(files[file], found))
                 for file in members
             ],
-            own if said.multi_label else [each[0] if each else 0 for each in own],
-            groups=[derive(ascii(said.groups.get(f, files[f]))) >> 1 for f in members]
+            own if found.multi_label else [each[0] if each else 0 for each in own],
+            groups=[derive(ascii(found.groups.get(f, files[f]))) >> 1 for f in members]
             if spec.group_column
             else [],
         )
@@ -155,16 +155,11 @@ def _scan(root: Location, table: Location | None, spec: DataSpec, build: Build) 
         start += len(members)
 
 
-def _without_split(rows: joining.Rows) -> joining.Rows:
-    rows.split = None
-    return rows
-
-
 def _classes(
-    reader: Tables, labelled: Sequence[joining.Rows], said: Described, used: Collection[Location]
+    reader: Tables, labelled: Sequence[Joined], found: Annotations, used: Collection[Location]
 ) -> dict[str, str]:
     """Each label's name, in the order of the classes."""
-    present = {label for each in set(said.labels.values()) for label in each}
+    present = {label for each in set(found.labels.values()) for label in each}
     columns = [name for each in labelled if each.labels for name in each.labels.classes]
     if columns:
         return {name: name for name in (*columns, *sorted(present))}
@@ -176,48 +171,37 @@ def _classes(
     }
 
 
-def _unlabelled(said: Described, lookup: Lookup) -> list[int]:
+def _unlabelled(found: Annotations, lookup: Lookup) -> list[int]:
     """Those that a table lists, in its order; or else those in a folder such as test/."""
     listed = [
         f
-        for f in said.ids
-        if f not in said.labels and (said.splits.get(f) == "test" or not said.labels)
+        for f in found.ids
+        if f not in found.labels and (found.splits.get(f) == "test" or not found.labels)
     ]
     return listed or [
-        f for f in range(len(lookup.files)) if lookup.split(f) == "test" and f not in said.ids
+        f for f in range(len(lookup.files)) if lookup.split(f) == "test" and f not in found.ids
     ]
 
 
-def _id_like(path: str, said: Described) -> str:
+def _id_like(path: str, found: Annotations) -> str:
     """For a file with no row: its name, written as the table writes the others'."""
-    example = next(iter(said.ids.values()))
+    example = next(iter(found.ids.values()))
     name = path if "/" in example else path.rpartition("/")[2]
     return name if tree.is_image(example) else name.rpartition(".")[0]
 
 
-def _without_rows(said: Described, files: Sequence[str], unlabelled: Collection[int]) -> list[str]:
+def _note_files_without_rows(
+    found: Annotations, files: Sequence[str], unlabelled: Collection[int]
+) -> None:
     """Only in folders that the tables draw on: others hold logos, masks or another split."""
 
     def top(file: int) -> str:
         return files[file].partition("/")[0] if "/" in files[file] else "."
 
-    used, known = set(map(top, said.ids)), {*said.ids, *unlabelled}
+    used, known = set(map(top, found.ids)), {*found.ids, *unlabelled}
     rest = [file for file in range(len(files)) if file not in known]
     inside = [files[file] for file in rest if top(file) in used]
-    others = sorted(set(map(top, rest)) - used)
-    outside = ["the top folder" if folder == "." else folder for folder in others]
-    notes = counted(
-        inside, "file has no row, and is left out", "files have no row, and are left out"
-    )
-    return notes + [f"No row names the images in {some_of(outside)}, so they are left out."] * bool(
-        outside
-    )
-
-
-def _shared_groups(said: Described, parts: dict[str, list[int]]) -> list[str]:
-    trained = {said.groups.get(file) for file in parts["train"]} if said.groups else set()
-    scored = {said.groups.get(file) for split in SPLITS[1:] for file in parts[split]}
-    shared = sorted(filter(None, trained & scored))
-    return counted(
-        shared, *(f"{n} in both the training split and another" for n in ("group is", "groups are"))
-    )
+    found.count(inside, f"file|files has|have no row, {LEFT_OUT}")
+    outside = ["the top folder" if f == "." else f for f in sorted(set(map(top, rest)) - used)]
+    if outside:
+        found.notes.append(f"No row names the images in {some_of(outside)}, so they are left out.")

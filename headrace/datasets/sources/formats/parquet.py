@@ -17,7 +17,7 @@ from headrace.datasets.order import derive
 from headrace.datasets.sources import tree
 from headrace.datasets.sources.base import Source, Splits
 from headrace.datasets.sources.formats.parquet_schema import (
-    Columns,
+    Fields,
     columns_of,
     open_parquet,
     read_labels,
@@ -149,8 +149,8 @@ class _Parquet:
             ) from None
         return found
 
-    def _read(self, split: str) -> tuple[Columns, list[RowGroup], list[Any], list[Any] | None]:
-        def read(file: Location) -> tuple[Columns, list[RowGroup], list[Any], list[Any]]:
+    def _read(self, split: str) -> tuple[Fields, list[RowGroup], list[Any], list[Any] | None]:
+        def read(file: Location) -> tuple[Fields, list[RowGroup], list[Any], list[Any]]:
             stat = file.stat()
             assert stat
             with open_parquet(file) as table:

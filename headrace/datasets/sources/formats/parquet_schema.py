@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from headrace.config.sections.data import DataSpec
-from headrace.datasets.sources.tables.reading import LABEL_WORDS, word
+from headrace.datasets.sources.tables.columns import Columns
+from headrace.datasets.sources.tables.reading import Table
 from headrace.errors import DatasetError, first_line, some_of
 from headrace.extras import import_extra
 from headrace.storage import Location
 
 
-class Columns(NamedTuple):
+class Fields(NamedTuple):
     image: str
     label: str | None
     group: str | None
@@ -37,7 +38,7 @@ def open_parquet(file: Location, buffer_size: int = 0) -> Iterator[Any]:
         ) from None
 
 
-def columns_of(schema: Any, spec: DataSpec, file: Location) -> Columns:
+def columns_of(schema: Any, spec: DataSpec, file: Location) -> Fields:
     from pyarrow import types
 
     def holds_bytes(kind: Any) -> bool:
@@ -48,50 +49,23 @@ def columns_of(schema: Any, spec: DataSpec, file: Location) -> Columns:
         )
         return bool(types.is_binary(inner) or types.is_large_binary(inner))
 
-    def pick(setting: str, stated: str | None, *likely: Sequence[str]) -> str | None:
-        found = (
-            [n for n in schema.names if word(n) == word(stated)]
-            if stated
-            else next(filter(None, likely), [])
-        )
-        if len(found) > 1 or (stated and not found):
-            problem = (
-                f"has no column '{stated}'" if stated else f"could have them in {some_of(found)}"
-            )
-            raise DatasetError(
-                f"For {setting}, {file} {problem}. Its columns are {some_of(schema.names, 12)}. "
-                f"Set {setting} to one."
-            )
-        return found[0] if found else None
-
-    if len(spec.label_column) > 1:
-        raise DatasetError("A Parquet dataset takes one label_column. It may hold lists.")
-    named = _class_names(schema)
-    binary = [field.name for field in schema if holds_bytes(field.type)]
-    image = pick(
-        "image_column",
-        spec.image_column,
-        [n for n in binary if word(n) in ("image", "img")],
-        binary,
-    )
-    if image not in binary:
+    names, named = schema.names, _class_names(schema)
+    images = [n for n, field in enumerate(schema) if holds_bytes(field.type)]
+    columns = Columns(Table(file, names, [()] * len(names)), spec, images) if images else None
+    if not columns or columns.image not in images:
         raise DatasetError(
-            f"{file} has no column of images' bytes, only {some_of(schema.names, 12)}. Check the "
-            "path."
+            f"{file} has no column of images' bytes, only {some_of(names, 12)}. Check the path."
         )
-    usual = [
-        [n for n in schema.names if word(n) in words]
-        for words in (("label", "labels"), LABEL_WORDS)
-    ]
-    label = pick(
-        "label_column", next(iter(spec.label_column), None), usual[0], list(named), usual[1]
+    labels = columns.labels(declared=[n for n, name in enumerate(names) if name in named])
+    if len(labels) > 1:
+        raise DatasetError("A Parquet dataset takes one label_column. It may hold lists.")
+    label, group = (
+        None if n is None else names[n] for n in (next(iter(labels), None), columns.group)
     )
-    return Columns(
-        image or "", label, pick("group_column", spec.group_column), named.get(label or "")
-    )
+    return Fields(names[columns.image], label, group, named.get(label or ""))
 
 
-def read_labels(table: Any, columns: Columns) -> tuple[list[Any], list[Any]]:
+def read_labels(table: Any, columns: Fields) -> tuple[list[Any], list[Any]]:
     """Each row's label, which is None where it has none; and its group."""
     found = table.read(
         list(filter(None, {columns.label, columns.group})), use_threads=False

@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import re
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from headrace.config.sections.data import DataSpec
 from headrace.datasets.sources.splits import split_in
-from headrace.datasets.sources.tables import columns
+from headrace.datasets.sources.tables.columns import (
+    FLAG_TITLES,
+    Columns,
+    naming_images,
+    stated_columns,
+)
+from headrace.datasets.sources.tables.labels import Labels, read_labels
 from headrace.datasets.sources.tables.lookup import Lookup, split_of
 from headrace.datasets.sources.tables.reading import Table, is_table, read_table, word
-from headrace.errors import DatasetError, some_of
+from headrace.errors import DatasetError
 from headrace.storage import Location
 
 MOST_TABLES_IN_A_FOLDER = 24
@@ -27,26 +34,22 @@ NAMES_NAME = re.compile(r"(?i)class|categor|label|names|synset")
 
 
 @dataclass
-class Rows:
-    """One table's rows, and the file that each names."""
+class Joined:
+    """A table, and the file that each of its rows names."""
 
-    table: Table
-    cells: Sequence[str]
+    file: Location
+    columns: Columns
     files: list[int | None]
     split: str | None
     """That which the table's name or folder gives."""
-    splits: Sequence[str] | None
-    groups: Sequence[str] | None
-    taken: Collection[int | None]
-    labels: columns.Labels | None = None
-    found: set[int | None] = field(init=False)
+    labels: Labels | None = None
 
-    def __post_init__(self) -> None:
-        self.found = set(self.files) - {None}
+    @functools.cached_property
+    def found(self) -> set[int | None]:
+        return set(self.files) - {None}
 
-    @property
-    def name(self) -> str:
-        return self.table.file.name
+    def cells(self, column: int | None) -> Sequence[str]:
+        return () if column is None else self.columns.table.columns[column]
 
 
 def tables_among(names: Sequence[str]) -> list[str]:
@@ -61,13 +64,6 @@ def tables_among(names: Sequence[str]) -> list[str]:
     ]
 
 
-def stated_columns(spec: DataSpec) -> list[str]:
-    return [
-        *spec.label_column,
-        *filter(None, (spec.image_column, spec.split_column, spec.group_column)),
-    ]
-
-
 class Tables:
     """The tables near some images. Those that name none of the images may still name classes."""
 
@@ -76,47 +72,50 @@ class Tables:
     ) -> None:
         self._root, self._lookup, self._spec, self._nearby = root, lookup, spec, nearby
 
-    def naming_images(self, files: Sequence[Location], is_stated: bool) -> Iterator[Rows]:
+    def join(self, files: Sequence[Location], is_stated: bool = False) -> Iterator[Joined]:
+        """Those of `files` that name images."""
+        names_image, stated = self._lookup.names_image, self._spec.image_column
         for file in files:
             start = None if is_stated else self._start(file)
-            if is_stated or (start and columns.image_column(start, self._lookup, None) is not None):
-                table, stated = self._read(file), self._spec.image_column
+            if is_stated or (start and naming_images(start, names_image)):
+                table = self._read(file)
                 if not len(table):
                     raise DatasetError(f"{file} has no rows. Save or download it again.")
-                image = columns.image_column(table, self._lookup, stated)
-                if image is None and stated and (is_stated or not TEMPLATE.search(file.name)):
-                    table.column(stated, "image_column")
-                if image is not None:
-                    yield self._rows(
-                        table if table.names else self._joined_by_key(table, image), image
-                    )
+                if (
+                    stated
+                    and not is_stated
+                    and TEMPLATE.search(file.name)
+                    and table.find(stated) is None
+                ):
+                    continue
+                images = naming_images(table, names_image)
+                if images or stated:
+                    is_numbered = images == [1] and not table.names
+                    yield self._joined(self._with_keyed(table) if is_numbered else table, images)
 
-    def with_labels(self, tables: list[Rows], known: Collection[str] = ()) -> list[Rows]:
+    def with_labels(self, tables: Iterable[Joined], known: Collection[str] = ()) -> list[Joined]:
         """Those whose labels count: for any image, one table's."""
-        ranked = [each for each in tables if not TEMPLATE.search(each.name)]
-        chosen: list[Rows] = []
-        for each in sorted(
-            ranked,
-            key=lambda each: (not self._has_stated(each), self._rank(each), -len(each.found)),
-        ):
-            if self._spec.label_column and not self._has_stated(each) and chosen:
+        ranked = [each for each in tables if not TEMPLATE.search(each.file.name)]
+        ranked.sort(key=lambda each: (each.columns.lacks_stated, _rank(each), -len(each.found)))
+        chosen: list[Joined] = []
+        for each in ranked:
+            rivals = (c for c in chosen if len(c.found & each.found) > len(each.found) / 2)
+            rival = next(rivals, None)
+            if (each.columns.lacks_stated and chosen) or (rival and _rank(rival) < _rank(each)):
                 continue
-            rival = next(
-                (c for c in chosen if len(c.found & each.found) > len(each.found) / 2), None
-            )
-            if rival and self._rank(rival) < self._rank(each):
+            columns = each.columns.labels(known)
+            if not columns:
                 continue
-            each.labels = columns.labels_of(each.table, each.taken, self._spec, known)
-            if each.labels and (
-                each.split == "test" and len(set(each.labels.rows)) < 2 and len(each.files) > 3
-            ):
-                each.labels = None  # a placeholder, such as -1
-            if each.labels and rival and not _agree(rival, each):
+            labels = read_labels(each.columns.table, columns, self._spec.label_separator)
+            if each.split == "test" and len(set(labels.rows)) < 2 and len(each.files) > 3:
+                continue  # a placeholder, such as -1
+            each.labels = labels
+            if rival and not _agree(rival, each):
                 raise DatasetError(
-                    f"{rival.table.file} and {each.table.file} both label the same images. Say "
-                    f"which with labels, as in --labels {rival.name}."
+                    f"{rival.file} and {each.file} both label the same images. Say which with "
+                    f"labels, as in --labels {rival.file.name}."
                 )
-            if each.labels and not (rival and each.found <= rival.found):
+            if not (rival and each.found <= rival.found):
                 chosen.append(each)
         return chosen
 
@@ -141,65 +140,33 @@ class Tables:
                 return names
         return {}
 
-    def _rank(self, rows: Rows) -> int:
-        """Lower for a likelier home of the labels."""
-        is_plain = word(rows.name.rpartition(".")[0]) in ("train", "val", "valid", "test", "labels")
-        return 0 if is_plain else 1 if LABELS_NAME.search(rows.name) else 2 if rows.split else 3
-
-    def _has_stated(self, rows: Rows) -> bool:
-        return all(
-            rows.table.find(name.split(",")[0]) is not None or rows.table.find(name) is not None
-            for name in self._spec.label_column
-        )
-
     def _start(self, file: Location) -> Table | None:
         try:
-            return read_table(
-                file, self._lookup.names_image, stated_columns(self._spec), whole=False
-            )
+            return self._read(file, whole=False)
         except DatasetError:  # a file that nobody pointed at need not be a table
             return None
 
-    def _read(self, file: Location) -> Table:
-        return read_table(file, self._lookup.names_image, stated_columns(self._spec))
+    def _read(self, file: Location, whole: bool = True) -> Table:
+        return read_table(file, self._lookup.names_image, stated_columns(self._spec), whole)
 
-    def _rows(self, table: Table, image: int) -> Rows:
-        spec, top = self._spec, str(self._root).rstrip("/") + "/"
+    def _joined(self, table: Table, images: Sequence[int]) -> Joined:
+        top = str(self._root).rstrip("/") + "/"
         path = str(table.file)[len(top) :] if str(table.file).startswith(top) else table.file.name
         stem = table.file.name.rpartition(".")[0].lower()
-        named = {
-            split_in(part) for part in re.findall("[a-z]+", stem.replace("trainval", "train"))
-        } - {None}
-        split: str | None = (
-            named.pop() if len(named) == 1 else "test" if TEMPLATE.search(stem) else split_of(path)
-        )
-        is_spare = split == "test" or TEMPLATE.search(stem)
-        stated = (
-            spec.split_column
-            if spec.split_column and not (is_spare and table.find(spec.split_column) is None)
-            else None
-        )
-        split_column, splits = columns.splits_of(table, stated)
-        group = None
-        if spec.group_column:
-            group = (
-                table.find(spec.group_column)
-                if is_spare
-                else table.column(spec.group_column, "group_column")
-            )
-        home, cells, find = path[: path.rfind("/") + 1], table.columns[image], self._lookup.find
-        files = [
-            find(cell, home, own) for cell, own in zip(cells, splits or itertools.repeat(split))
-        ]
-        groups = None if group is None else table.columns[group]
-        return Rows(table, cells, files, split, splits, groups, (image, split_column, group))
+        named = set(map(split_in, re.findall("[a-z]+", stem.replace("trainval", "train")))) - {None}
+        is_template = bool(TEMPLATE.search(stem))
+        split = named.pop() if len(named) == 1 else "test" if is_template else split_of(path)
+        columns = Columns(table, self._spec, images, is_template or split == "test")
+        rows = zip(table.columns[columns.image], columns.splits or itertools.repeat(split))
+        files = [self._lookup.find(cell, path[: path.rfind("/") + 1], own) for cell, own in rows]
+        return Joined(table.file, columns, files, split)
 
-    def _joined_by_key(self, table: Table, image: int) -> Table:
+    def _with_keyed(self, table: Table) -> Table:
         """A list that numbers its images, with the columns of lists that use those numbers."""
         keys = table.columns[0]
-        if image != 1 or len(table.columns) != 2 or len({*keys}) < len(keys):
+        if len(table.columns) != 2 or len({*keys}) < len(keys):
             return table
-        joined = Table(table.file, ["id", "image"], list(table.columns))
+        names, columns = ["id", "image"], list(table.columns)
         for file in self._nearby:
             stem = word(file.name.rpartition(".")[0])
             is_wanted = file.parent == table.file.parent and ("label" in stem or "split" in stem)
@@ -208,27 +175,24 @@ class Tables:
                 dict(zip(*self._read(file).columns)) if other and len(other.columns) == 2 else {}
             )
             if values.keys() == {*keys}:
-                assert joined.names
-                joined.names.append(
-                    "label" if "label" in stem else stem if stem in columns.FLAG_TITLES else "split"
+                names.append(
+                    "label" if "label" in stem else stem if stem in FLAG_TITLES else "split"
                 )
-                joined.columns.append([values[key] for key in keys])
-        return joined if len(joined.columns) > 2 else table
+                columns.append([values[key] for key in keys])
+        return replace(table, names=names, columns=columns) if len(columns) > 2 else table
 
 
-def _agree(first: Rows, second: Rows) -> bool:
+def _rank(table: Joined) -> int:
+    """Lower for a likelier home of the labels."""
+    name = table.file.name
+    is_plain = word(name.rpartition(".")[0]) in ("train", "val", "valid", "test", "labels")
+    return 0 if is_plain else 1 if LABELS_NAME.search(name) else 2 if table.split else 3
+
+
+def _agree(first: Joined, second: Joined) -> bool:
     assert first.labels and second.labels
     known = dict(zip(first.files, first.labels.rows))
     return all(
         file is None or known.get(file, own) == own
         for file, own in zip(second.files, second.labels.rows)
-    )
-
-
-def counted(items: Sequence[str], one: str, many: str) -> list[str]:
-    """A note, if there are any."""
-    return (
-        [f"{len(items):,} {one if len(items) == 1 else many}: {some_of(items, 3)}."]
-        if items
-        else []
     )

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from headrace.datasets.sources.splits import SPLITS, is_generic
-from headrace.datasets.sources.tables import joining
-from headrace.datasets.sources.tables.joining import counted
-from headrace.datasets.sources.tables.spelling import note_on_respelling, usual_spellings
+from headrace.datasets.sources.tables.joining import TEMPLATE, Joined
+from headrace.datasets.sources.tables.labels import usual_spellings
+from headrace.errors import some_of
 
+LEFT_OUT = "and is|are left out"
 SEVERAL_ROWS_SHARE = 0.05
 """If more images than this have rows that differ, that is how the table gives several labels."""
 
 
 @dataclass
-class Described:
+class Annotations:
     """What the tables say of each file, by its number."""
 
     labels: dict[int, tuple[str, ...]] = field(default_factory=dict)
@@ -25,111 +27,79 @@ class Described:
     multi_label: bool = False
     notes: list[str] = field(default_factory=list)
 
+    def count(self, items: Sequence[str], what: str) -> None:
+        """Note them, if there are any. `what` gives words as singular|plural."""
+        words = " ".join(each.split("|")[-(len(items) != 1)] for each in what.split(" "))
+        if items:
+            self.notes.append(f"{len(items):,} {words}: {some_of(items, 3)}.")
 
-def describe(
-    tables: Sequence[joining.Rows], labelled: Sequence[joining.Rows], files: Sequence[str]
-) -> Described:
+
+def merge(
+    tables: Sequence[Joined], labelled: Sequence[Joined], files: Sequence[str]
+) -> Annotations:
     """With no `labelled` table, the lists label each image by its folder."""
-    said = Described(multi_label=any(each.labels and each.labels.multi_label for each in labelled))
-    lists = [
-        each for each in tables if not each.labels and (each.split or each.splits or not labelled)
-    ]
+    found = Annotations()
+    lists = [t for t in tables if not t.labels and (t.split or t.columns.splits or not labelled)]
     for each in [*lists, *labelled]:
-        missing = [cell for cell, file in zip(each.cells, each.files) if file is None]
-        said.notes += counted(
-            missing,
-            f"row of {each.name} has no file, and is left out",
-            f"rows of {each.name} have no file, and are left out",
-        )
-        said.ids.update(
-            (file, cell) for file, cell in zip(each.files, each.cells) if file is not None
-        )
-        said.groups.update(
-            (f, g) for f, g in zip(each.files, each.groups or ()) if f is not None and g
-        )
-    _add_splits(said, [*labelled, *lists], files)
-    _add_labels(said, labelled, files)
+        ids, groups = each.cells(each.columns.image), each.cells(each.columns.group)
+        missing = [cell for cell, file in zip(ids, each.files) if file is None]
+        found.count(missing, f"row|rows of {each.file.name} has|have no file, {LEFT_OUT}")
+        found.ids.update((file, cell) for file, cell in zip(each.files, ids) if file is not None)
+        found.groups.update((f, g) for f, g in zip(each.files, groups) if f is not None and g)
+    _add_splits(found, [*labelled, *lists], files)
+    _add_labels(found, labelled, files)
     if not labelled:
-        listed = [
-            file
-            for each in lists
-            if not joining.TEMPLATE.search(each.name)
-            for file in each.files
-            if file is not None
-        ]
-        folders = {file: files[file].rpartition("/")[0].rpartition("/")[2] for file in listed}
-        named: dict[int, tuple[str, ...]] = {
-            file: (name,) for file, name in folders.items() if name and not is_generic(name)
-        }
-        said.labels = named if len({*named.values()}) > 1 else {}
-    return said
+        listed = (f for each in lists if not TEMPLATE.search(each.file.name) for f in each.files)
+        folders = {f: f"/{files[f]}".split("/")[-2] for f in listed if f is not None}
+        found.labels = {f: (name,) for f, name in folders.items() if name and not is_generic(name)}
+        if len({*found.labels.values()}) < 2:
+            found.labels = {}
+    return found
 
 
-def _add_splits(said: Described, tables: Sequence[joining.Rows], files: Sequence[str]) -> None:
-    """Of an image that is listed twice, as in trainval.txt and val.txt, training lets go."""
+def _add_splits(found: Annotations, tables: Sequence[Joined], files: Sequence[str]) -> None:
+    """An image that is listed twice, as in trainval.txt and val.txt, is not trained on."""
     twice = set()
     for each in tables:
-        for file, split in zip(
-            each.files, each.splits or [each.split] * bool(each.split) * len(each.files)
-        ):
-            if file is not None and split and said.splits.setdefault(file, split) != split:
-                said.splits[file] = max(split, said.splits[file], key=SPLITS.index)
+        for file, split in zip(each.files, each.columns.splits or itertools.repeat(each.split)):
+            if file is not None and split and found.splits.setdefault(file, split) != split:
+                found.splits[file] = max(split, found.splits[file], key=SPLITS.index)
                 twice.add(files[file])
-    said.notes += counted(
-        sorted(twice),
-        *(
-            f"{n} listed in two splits, and kept out of the earlier"
-            for n in ("image is", "images are")
-        ),
-    )
+    found.count(sorted(twice), "image|images is|are listed in two splits, and kept in the later")
 
 
-def _add_labels(said: Described, labelled: Sequence[joining.Rows], files: Sequence[str]) -> None:
+def _add_labels(found: Annotations, labelled: Sequence[Joined], files: Sequence[str]) -> None:
+    tables = [(each.files, each.labels) for each in labelled if each.labels]
+    found.multi_label = any(labels.multi_label for _, labels in tables)
+    typed = (row for _, labels in tables if not labels.classes for row in labels.rows)
+    usual = usual_spellings(itertools.chain.from_iterable(typed))
+    if usual:
+        pairs = some_of([f"{label!r} as {other!r}" for label, other in usual.items()], 3)
+        found.notes.append(f"Labels that differ only in letter case are one class: {pairs}.")
+    found.notes += [labels.note for _, labels in tables if labels.note]
     repeated: dict[int, tuple[str, ...]] = {}
     blank = []
-    typed = [each.labels.rows for each in labelled if each.labels and not each.labels.classes]
-    usual = usual_spellings(label for rows in typed for own in rows for label in own)
-    said.notes += note_on_respelling(usual)
-    for each in labelled:
-        assert each.labels
-        said.notes += [each.labels.note] * bool(each.labels.note)
-        for file, own in zip(each.files, each.labels.rows):
-            if usual:
-                own = tuple(dict.fromkeys(usual.get(label, label) for label in own))
-            if file is not None and not own and not said.multi_label:
-                blank.append(files[file])
-            elif file in said.labels:
-                repeated[file] = tuple(
-                    dict.fromkeys((*repeated.get(file, said.labels[file]), *own))
-                )
-            elif file is not None:
-                said.labels[file] = own
-    differing = [file for file, own in repeated.items() if len(own) > len(said.labels[file])]
+    for file, own in (pair for named, labels in tables for pair in zip(named, labels.rows)):
+        if usual:
+            own = tuple(dict.fromkeys(usual.get(label, label) for label in own))
+        if file is not None and not own and not found.multi_label:
+            blank.append(files[file])
+        elif file in found.labels:
+            repeated[file] = tuple(dict.fromkeys((*repeated.get(file, found.labels[file]), *own)))
+        elif file is not None:
+            found.labels[file] = own
+    differing = [file for file, own in repeated.items() if len(own) > len(found.labels[file])]
     names = [files[file] for file in differing]
-    said.notes += counted(
-        blank, "image has no label, and is left out", "images have no label, and are left out"
-    )
-    if said.multi_label or len(differing) > max(SEVERAL_ROWS_SHARE * len(said.labels), 1):
-        said.notes += counted(
-            names,
-            *(
-                f"{n} rows with different labels, and all count (multi-label)"
-                for n in ("image has", "images have")
-            ),
+    found.count(blank, f"image|images has|have no label, {LEFT_OUT}")
+    if found.multi_label or len(differing) > max(SEVERAL_ROWS_SHARE * len(found.labels), 1):
+        found.count(
+            names, "image|images has|have rows with different labels, and all count (multi-label)"
         )
-        said.labels.update(repeated)
-        said.multi_label = True
+        found.labels.update(repeated)
+        found.multi_label = True
         return
-    said.notes += counted(
-        names,
-        "image has rows that disagree, and is left out",
-        "images have rows that disagree, and are left out",
-    )
+    found.count(names, f"image|images has|have rows that disagree, {LEFT_OUT}")
     same = [files[file] for file in sorted(repeated.keys() - {*differing})]
-    said.notes += counted(
-        same,
-        "image has a repeated row, and counts once",
-        "images have repeated rows, and count once",
-    )
+    found.count(same, "image|images has|have a repeated row, and counts|count once")
     for file in differing:
-        del said.labels[file]
+        del found.labels[file]

@@ -8,9 +8,10 @@ from __future__ import annotations
 import collections
 import csv
 import io
+import itertools
 import json
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +37,9 @@ LABEL_WORDS = frozenset(
     {"label", "labels", "class", "classes", "category", "categories", "target", "tags", "classname"}
     | {"labelname", "classid", "labelid", "categoryid", "breed", "species", "diagnosis", "dx"}
 )
+TRUTHS = {"1": True, "1.0": True, "1,0": True, "true": True, "yes": True}
+TRUTHS.update(dict.fromkeys(("0", "0.0", "0,0", "false", "no", ""), False))
+NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
 
 
 def is_table(name: str) -> bool:
@@ -52,6 +56,8 @@ class Table:
     names: list[str] | None
     """None where there is no header."""
     columns: list[Sequence[str]]
+    lines: Sequence[int] = ()
+    """Each row's number in the file, from 1."""
 
     def __len__(self) -> int:
         return len(self.columns[0]) if self.columns else 0
@@ -62,6 +68,10 @@ class Table:
 
     def word(self, column: int) -> str:
         return word(self.names[column]) if self.names else ""
+
+    def titled(self, words: Collection[str], among: Iterable[int] | None = None) -> list[int]:
+        numbers = range(len(self.columns)) if among is None else among
+        return [n for n in numbers if self.word(n) in words]
 
     def find(self, given: str) -> int | None:
         names = self.names or []
@@ -98,23 +108,25 @@ def read_table(
     try:
         sample = text if len(text) < SAMPLE_BYTES else text[:SAMPLE_BYTES].rpartition("\n")[0]
         separator = max((*MARKS, *SPACINGS), key=lambda each: _fit(sample, each, names_image))
-        rows = list(_rows(text, separator))
+        numbered = dict(_rows(text, separator))
     except csv.Error as error:
         raise DatasetError(f"{file} is not a table ({error}). Save it as CSV.") from None
+    rows = list(numbered.values())
     width = _usual_width(rows[:SAMPLE_ROWS])
     header, start = _header(rows[:SAMPLE_ROWS], width, names_image, {*map(word, stated)})
-    rows, width = rows[start:], len(header) if header else width
-    for row in rows:
+    rows, lines, width = rows[start:], list(numbered)[start:], len(header) if header else width
+    for line, row in zip(lines, rows):
         if len(row) > width and separator not in MARKS:  # the last cell has spaces in it
             row[width - 1 :] = [" ".join(row[width - 1 :])]
         elif len(row) > width and any(row[width:]) and whole:
             raise DatasetError(
-                f"A row of {file} has {len(row)} cells, where the others have {width}: "
+                f"{file}, line {line}, has {len(row)} cells, where the others have {width}: "
                 f"{separator.join(row)[:80]}. Put quotes around a cell that holds a '{separator}'."
             )
     columns = [[row[i].strip() if i < len(row) else "" for row in rows] for i in range(width)]
     kept = [i for i in range(width) if any(columns[i]) or (header and header[i].strip())]
-    return Table(file, header and [header[i].strip() for i in kept], [columns[i] for i in kept])
+    names = header and [header[i].strip() for i in kept]
+    return Table(file, names, [columns[i] for i in kept], lines)
 
 
 def _start_of(file: Location) -> str:
@@ -124,17 +136,20 @@ def _start_of(file: Location) -> str:
     return decode_text(data)
 
 
-def _rows(text: str, separator: str) -> Iterator[list[str]]:
+def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
+    """Those that are not empty, with their numbers as a spreadsheet shows them."""
     if separator in MARKS:
-        rows = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-        return (row for row in rows if any(row) and (row[0].strip() or "".join(row).strip()))
-    split = re.compile(separator).split
-    return (split(line) for line in map(str.strip, text.split("\n")) if line)
+        rows: Iterator[list[str]] = csv.reader(
+            io.StringIO(text), delimiter=separator, skipinitialspace=True
+        )
+    else:
+        rows = map(re.compile(separator).split, map(str.strip, text.split("\n")))
+    return ((n, row) for n, row in enumerate(rows, 1) if any(map(str.strip, row)))
 
 
 def _fit(sample: str, separator: str, names_image: Callable[[str], bool]) -> tuple[float, ...]:
     """Greater is better: the rows that name an image, then those of one width, then any split."""
-    rows = [row for row, _ in zip(_rows(sample, separator), range(SAMPLE_ROWS))]
+    rows = [row for _, row in itertools.islice(_rows(sample, separator), SAMPLE_ROWS)]
     naming = [row for row in rows if any(names_image(cell.strip()) for cell in row[:8])]
     width = _usual_width(naming or rows)
     even = sum(len(row) == width for row in naming or rows) / max(len(naming or rows), 1)
@@ -185,25 +200,21 @@ def _has_file(row: Sequence[str]) -> bool:
 
 
 def _json_lines(file: Location, text: str) -> Table:
-    decode, records = json.JSONDecoder(parse_int=str, parse_float=str).decode, []
+    decode, records = json.JSONDecoder(parse_int=str, parse_float=str).decode, {}
     for number, line in enumerate(text.split("\n"), 1):
         try:
-            records += [dict(decode(line))] if line.strip() else []
+            if line.strip():
+                records[number] = dict(decode(line))
         except (ValueError, TypeError, RecursionError) as error:
             raise DatasetError(
                 f"{file}, line {number}, is not a JSON object ({first_line(error)}). Fix it."
             ) from None
-    names = list(dict.fromkeys(key for record in records for key in record))
-    return Table(
-        file, names, [[_as_cell(record.get(name)) for record in records] for name in names]
-    )
+    names = list(dict.fromkeys(key for record in records.values() for key in record))
+    cells = ([_as_cell(record.get(name)) for record in records.values()] for name in names)
+    return Table(file, names, list(cells), list(records))
 
 
 def _as_cell(value: Any) -> str:
-    return (
-        value.strip()
-        if isinstance(value, str)
-        else ""
-        if value is None
-        else json.dumps(value, ensure_ascii=False)
-    )
+    if isinstance(value, str):
+        return value.strip()
+    return "" if value is None else json.dumps(value, ensure_ascii=False)

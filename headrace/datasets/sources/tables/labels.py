@@ -1,0 +1,131 @@
+"""The labels that a table's cells give."""
+
+from __future__ import annotations
+
+import ast
+import collections
+import re
+import unicodedata
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
+
+from headrace.datasets.sources.tables.reading import NUMBER, TRUTHS, Table
+from headrace.errors import DatasetError, some_of
+
+
+class Labels(NamedTuple):
+    rows: Sequence[tuple[str, ...]]
+    """Each row's classes."""
+    multi_label: bool = False
+    classes: Sequence[str] = ()
+    """In the order of one-hot columns."""
+    note: str = ""
+    column: str = "one-hot"
+
+
+def read_labels(table: Table, columns: Sequence[int], separator: str | None) -> Labels:
+    return _one_hot(table, columns) if len(columns) > 1 else _in_cells(table, columns[0], separator)
+
+
+def _one_hot(table: Table, chosen: Sequence[int]) -> Labels:
+    for number in chosen:
+        odd = sorted(value for value in set(table.columns[number]) if value.lower() not in TRUTHS)
+        if odd:
+            raise DatasetError(
+                f"Several label columns are one-hot, but {table.title(number)} of {table.file} "
+                f"holds {some_of(odd, 3)}. Give one label_column, or columns of 0 and 1."
+            )
+    names, cells = [table.title(n) for n in chosen], list(zip(*(table.columns[n] for n in chosen)))
+    meant = {
+        row: tuple(n for n, cell in zip(names, row) if TRUTHS[cell.lower()]) for row in set(cells)
+    }
+    return Labels(
+        [meant[row] for row in cells], any(len(each) > 1 for each in meant.values()), names
+    )
+
+
+def _in_cells(table: Table, number: int, stated: str | None) -> Labels:
+    values, note = set(table.columns[number]) - {""}, ""
+    mark = {"space": " ", "tab": "\t"}.get(stated or "", stated)
+    if not mark and values and all(value[0] + value[-1] == "[]" for value in values):
+        meant = {value: _listed(value) for value in values}
+    else:
+        mark = mark or _separator(values, table.word(number))
+        parts = {
+            value: value.split(mark) if mark and mark != "never" else [value] for value in values
+        }
+        meant = {
+            v: tuple(dict.fromkeys(filter(None, map(str.strip, each)))) for v, each in parts.items()
+        }
+        if not mark and len(values) > len({part for value in values for part in value.split()}):
+            note = (
+                f"Each label of {table.file}, such as '{max(values, key=len)}', is read as one "
+                "class. If its words are several labels, set label_separator to space."
+            )
+    meant[""] = ()
+    several = any(len(each) > 1 for each in meant.values())
+    if several and mark and not stated:
+        note = (
+            f"The labels of {table.file} are split at '{mark}', so it is multi-label. If each "
+            "cell is one class, set label_separator to never."
+        )
+    return Labels(
+        [meant[value] for value in table.columns[number]], several, (), note, table.title(number)
+    )
+
+
+def _listed(cell: str) -> tuple[str, ...]:
+    """Python's or JSON's list, or one whose items have no quotes."""
+    items = re.findall(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^,\s][^,]*""", cell[1:-1])
+    is_quoted = re.compile(r"""(['"]).*\1""").fullmatch
+    texts = (
+        ast.literal_eval(item) if "\\" in item and is_quoted(item) else item.strip("'\" ")
+        for item in items
+    )
+    return tuple(dict.fromkeys(filter(None, texts)))
+
+
+def _separator(values: Collection[str], title: str) -> str | None:
+    """A mark separates labels if the parts turn up in other cells too."""
+    if all(map(NUMBER.fullmatch, values)) and not title.endswith("s"):
+        return None
+    for mark in "|;, ":
+        parts = collections.Counter(p.strip() for value in values for p in set(value.split(mark)))
+        recur = sum(count > 1 for count in parts.values())
+        if not any(mark in value for value in values):
+            continue
+        if mark in "|;" or (mark == "," and recur >= len(parts) / 4):
+            return mark
+        is_plural = title.endswith("s") and title not in ("class", "species", "diagnosis", "status")
+        if mark == " " and (
+            all(map(str.isdecimal, parts)) or (is_plural and len(values) > len(parts))
+        ):
+            return mark
+    return None
+
+
+def usual_spellings(labels: Iterable[str]) -> dict[str, str]:
+    """For each label that differs from a commoner one only in letter case, that one.
+
+    Where single letters differ so, as in an alphabet, case is what tells the classes apart.
+    """
+    counts = collections.Counter(labels)
+    usual: dict[str, str] = {}
+    for label in sorted(counts, key=lambda label: (-counts[label], label.swapcase())):
+        usual.setdefault(label.casefold(), label)
+    others = {label: usual[label.casefold()] for label in sorted({*counts} - {*usual.values()})}
+    case_matters = len(usual) == 1 or any(sum(map(str.isalpha, each)) == 1 for each in others)
+    return {} if case_matters else others
+
+
+def note_on_look_alikes(labels: Collection[str]) -> list[str]:
+    spellings = collections.defaultdict(list)
+    for label in labels:
+        plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+        spellings[" ".join(plain.split())].append(repr(label))
+    alike = [" and ".join(each) for each in spellings.values() if len(each) > 1]
+    note = (
+        f"These labels are spelt almost alike, and are separate classes: {some_of(alike, 3)}. "
+        "If they are one, spell them the same."
+    )
+    return [note] if alike else []
