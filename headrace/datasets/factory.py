@@ -19,9 +19,9 @@ from headrace.config.sections.pixels import PixelSpec
 from headrace.config.sections.preprocessing import PreprocessingSpec
 from headrace.config.settings import Config, names_in
 from headrace.config.values import parse_settings
-from headrace.datasets.duplicates import distinct_samples
 from headrace.datasets.sources.base import Source, Splits
 from headrace.datasets.sources.detection import FORMATS, detect, open_split
+from headrace.datasets.sources.duplicates import distinct_samples
 from headrace.datasets.sources.filters import included, without_classes
 from headrace.datasets.sources.formats import cifar, synthetic
 from headrace.datasets.sources.formats.shapes import shapes_folder

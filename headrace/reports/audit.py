@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from headrace.datasets.duplicates.scan import Scan
 from headrace.datasets.loading.loader import Loader
 from headrace.datasets.sources.base import Source, image_at
+from headrace.datasets.sources.duplicates.scan import Scan
 from headrace.datasets.tools.audit import Finding
 from headrace.datasets.tools.checking import Checked
 from headrace.datasets.tools.plots import label_text

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from headrace.datasets.duplicates.scan import Scan
-from headrace.datasets.duplicates.sets import duplicate_sets
+from headrace.datasets.sources.duplicates.scan import Scan
+from headrace.datasets.sources.duplicates.sets import duplicate_sets
 from headrace.errors import some_of
 
 EXAMPLES = 24

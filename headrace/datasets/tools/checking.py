@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from headrace.config.sections.data import DataSpec
-from headrace.datasets.duplicates.scan import Scan, scan_images
 from headrace.datasets.factory import Dataset, require_trainable
 from headrace.datasets.sources.base import Source
+from headrace.datasets.sources.duplicates.scan import Scan, scan_images
 from headrace.datasets.tools.audit import Finding, audit
 from headrace.errors import DatasetError, MissingExtra
 

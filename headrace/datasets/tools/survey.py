@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from headrace.datasets.duplicates.scan import scan_images
 from headrace.datasets.sources.base import Source, nothing_readable
+from headrace.datasets.sources.duplicates.scan import scan_images
 
 SURVEYED_IMAGES = 256
 

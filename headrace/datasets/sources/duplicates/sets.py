@@ -6,9 +6,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from headrace.datasets.duplicates.matching import are_copies, are_edits
-from headrace.datasets.duplicates.neighbours import NEIGHBOURS, Neighbours, nearest_neighbours
-from headrace.datasets.duplicates.scan import Scan
+from headrace.datasets.sources.duplicates.matching import are_copies, are_edits
+from headrace.datasets.sources.duplicates.neighbours import (
+    NEIGHBOURS,
+    Neighbours,
+    nearest_neighbours,
+)
+from headrace.datasets.sources.duplicates.scan import Scan
 
 COPY_DISTANCE, EDIT_DISTANCE = 0.02, 0.4
 """Neighbours that are further apart are not worth a closer look."""

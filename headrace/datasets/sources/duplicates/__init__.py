@@ -6,9 +6,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from headrace.datasets.duplicates.scan import scan_images
-from headrace.datasets.duplicates.sets import duplicate_sets
 from headrace.datasets.sources.base import Source
+from headrace.datasets.sources.duplicates.scan import scan_images
+from headrace.datasets.sources.duplicates.sets import duplicate_sets
 
 KEPT_FIRST = ("test", "validation", "train")
 

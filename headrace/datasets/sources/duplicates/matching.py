@@ -6,7 +6,7 @@ import functools
 
 import numpy as np
 
-from headrace.datasets.duplicates.scan import SIDE, Scan
+from headrace.datasets.sources.duplicates.scan import SIDE, Scan
 
 # In levels of 255. Saving a photo again, or resizing it, stays well within these.
 COPY_MEAN_ERROR, COPY_WORST_ERROR, COPY_CHROMA_ERROR = 1.0, 8, 4
