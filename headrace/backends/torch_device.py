@@ -28,7 +28,7 @@ from headrace.config.settings import FIELDS, Config, names_in
 from headrace.datasets.loading.loader import UpdateLoader
 from headrace.datasets.loading.stream import Stream
 from headrace.datasets.loading.updates import make_loader
-from headrace.datasets.order import deal, derive
+from headrace.datasets.order import derive, shard
 from headrace.errors import SettingsError
 from headrace.models.recompute import kept_modules, recomputing
 from headrace.objectives.program import Program
@@ -119,7 +119,7 @@ class TorchDevice(Device):
         if not self._model.training:  # a callback has evaluated it
             self._program.train()
         total = self._spec.micro_batches
-        count = len(deal(total, self.cluster.rank, self.cluster.size))
+        count = len(shard(total, self.cluster.rank, self.cluster.size))
         losses = []
         self._buffers.take()
         for remaining in reversed(range(count)):

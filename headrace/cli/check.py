@@ -47,7 +47,9 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     if found.sources and not arguments.json:
         _print_contents(found)
     for finding in () if arguments.strict else result["findings"]:
-        example = f" For instance: {finding['examples'][0]}" * (finding["kind"] != "imbalance")
+        example = (
+            "" if finding["kind"] == "imbalance" else f" For instance: {finding['examples'][0]}"
+        )
         log.warning(f"{finding['kind']}: {finding['message']}{example}")
     for problem in found.problems:
         print(f"problem: {printable(problem)}", file=sys.stderr)
@@ -55,7 +57,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         _draw(found, arguments.samples, arguments.chart)
     if not arguments.json:
         count = len(found.problems)
-        print(f"{count:,} problem{'s' * (count > 1)}." if count else "Every image decodes.")
+        print(f"{count:,} problem{'s' if count > 1 else ''}." if count else "Every image decodes.")
     if arguments.report:
         log.info(f"The report is in {arguments.report}")
     elif any(finding.sets for finding in found.findings):
@@ -65,7 +67,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _print_contents(found: Checked) -> None:
     first, counts = next(iter(found.sources.values())), found.label_counts().values()
-    kind = first.format + ", multi-label" * first.multi_label
+    kind = f"{first.format}, multi-label" if first.multi_label else first.format
     print(printable(f"{first.path}: {kind}, {len(first.classes):,} classes"), end="\n\n")
     rows = [[name, *(f"{n:,}" for n in row)] for name, *row in zip(first.classes, *counts)]
     if len(rows) > MOST_CLASSES_LISTED:

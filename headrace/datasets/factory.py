@@ -25,12 +25,12 @@ from headrace.datasets.sources.duplicates import distinct_samples
 from headrace.datasets.sources.filters import included, without_classes
 from headrace.datasets.sources.formats import cifar, synthetic
 from headrace.datasets.sources.formats.shapes import shapes_folder
-from headrace.datasets.sources.holdout import hold_out, take_fold
-from headrace.datasets.sources.index import cache_folder
-from headrace.datasets.sources.pixel_range import has_unusual_pixels, settle_pixels, without_heic
+from headrace.datasets.sources.holdout import split_off
+from headrace.datasets.sources.pixel_range import has_unusual_pixels, resolve_pixels, without_heic
 from headrace.datasets.sources.splits import SPLIT_WORDS, SPLITS, UNLABELLED
 from headrace.errors import CorruptImage, DatasetError, SettingsError
-from headrace.storage import locate, without_secrets
+from headrace.storage import is_url, locate, without_secrets
+from headrace.storage.cache_folder import cache_folder
 
 if TYPE_CHECKING:
     from headrace.datasets.loading.stream import Stream
@@ -68,18 +68,10 @@ class Dataset:
         """Whether the validation images are taken from the training split."""
         self.test_is_validation = has_test and not has_validation and not self.held_out
         """Whether the test split stands in for validation, so that both names give one source."""
+        made = ["validation"] if self.held_out or self.test_is_validation else []
+        self.splits = [name for name in SPLITS if name in (*self._openers, *made)]
 
-    @property
-    def splits(self) -> list[str]:
-        made = ["validation"] * (self.held_out or self.test_is_validation)
-        return [name for name in SPLITS if name in (*self._openers, *made)]
-
-    @property
-    def stored_splits(self) -> list[str]:
-        """Those that the dataset has of itself."""
-        return [name for name in SPLITS if name in self._openers]
-
-    def settled(self) -> dict[str, Any]:
+    def resolved(self) -> dict[str, Any]:
         """The settings that were left to the data, as it decided them. A run stores these."""
         found = self._open("train").pixels.pixel_range if "train" in self._openers else None
         detected = {"pixel_range": found} if found and not self.spec.pixel_range else {}
@@ -97,15 +89,14 @@ class Dataset:
             self._parts.update(self._make(word))
         return self._parts[word]
 
-    def stored(self, name: str) -> Source:
-        """One of `stored_splits`, before any of it is held out."""
-        if not self.spec.drop_duplicates or name not in self._openers:
-            return self._open(name)
-        return self._open(name).subset(self._distinct[name])
+    def _whole(self, name: str) -> Source:
+        """A split as it is stored, before any of it is held out."""
+        source = self._open(name)
+        return source.subset(self._distinct[name]) if self.spec.drop_duplicates else source
 
     def _make(self, name: str) -> dict[str, Source]:
         if self.held_out and name != "test":
-            return dict(zip(("train", "validation"), self._divided(self.stored("train"))))
+            return dict(zip(("train", "validation"), split_off(self._whole("train"), self.spec)))
         if self.test_is_validation and name == "validation":
             test = self.split("test")
             log.warning(
@@ -113,25 +104,11 @@ class Dataset:
                 "would keep the test split for the end."
             )
             return {name: test}
-        return {name: self.stored(name)}
-
-    def _divided(self, whole: Source) -> tuple[Source, Source]:
-        spec, units = self.spec, "the images" if whole.multi_label else "each class"
-        units = units if whole.groups is None else "the groups"
-        if spec.folds:
-            parts = take_fold(whole, spec.folds, spec.fold)
-            how = f"Fold {spec.fold} of the {spec.folds} of {whole.path}'s training split"
-        else:
-            parts = hold_out(whole, spec.holdout, spec.holdout_by)
-            share = "about " * (spec.holdout_by == "name") + f"{spec.holdout:.0%}"
-            how = f"{whole.path} has no validation split, so {share} of {units}"
-        counts = f"{len(parts[1]):,} of {len(whole):,} images"
-        log.info(f"{how} is held out: {counts}, the same ones on every run.")
-        return parts
+        return {name: self._whole(name)}
 
     @functools.cached_property
     def _distinct(self) -> dict[str, np.ndarray]:
-        sources = {name: self._open(name) for name in self.stored_splits}
+        sources = {name: self._open(name) for name in SPLITS if name in self._openers}
         kept = distinct_samples(sources)
         dropped = (f"{len(sources[name]) - len(kept[name]):,} from {name}" for name in sources)
         log.info(f"Dropped as duplicates: {', '.join(dropped)}.")
@@ -162,8 +139,8 @@ class Dataset:
             return self.spec
         follows = name != "train" and "train" in self._openers and not self.spec.pixel_range
         if follows and ("train" in self._stored or has_unusual_pixels(source, self.spec)):
-            return settle_pixels(source, self._open("train").pixels)
-        return self.spec if follows else settle_pixels(source, self.spec)
+            return resolve_pixels(source, self._open("train").pixels)
+        return self.spec if follows else resolve_pixels(source, self.spec)
 
 
 def open_dataset(
@@ -235,10 +212,10 @@ def _locate(spec: DataSpec) -> tuple[str | Path, str | None]:
         return shapes_folder(), None
     if spec.data in ("cifar10", "cifar100"):
         path = Path(spec.data_path or cache_folder() / spec.data)
-        is_url = "://" in (spec.data_path or "")
-        if not is_url and _is_vacant(path):
+        is_local = not is_url(spec.data_path or "")
+        if is_local and _is_vacant(path):
             cifar.download(spec.data, path)
-        published = not is_url and FORMATS[spec.data](locate(path), spec)
+        published = is_local and FORMATS[spec.data](locate(path), spec)
         return spec.data_path or path, spec.data if published else None
     if not spec.data_path:
         kind = "a dataset" if spec.data == "auto" else f"{spec.data} data"

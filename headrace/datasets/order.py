@@ -113,7 +113,7 @@ class SampleRng:
         return (bits * 2.0**-53).reshape(len(self._keys), *shape)
 
 
-def deal(count: int, rank: int, world_size: int) -> range:
+def shard(count: int, rank: int, world_size: int) -> range:
     """A rank's part of `count` things. Earlier ranks take one more where it does not divide."""
     each, extra = divmod(count, world_size)
     start = rank * each + min(rank, extra)

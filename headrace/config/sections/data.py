@@ -60,16 +60,18 @@ class DataSpec(PixelSpec, StorageSpec):
     data_path: Optional[str] = setting(
         None, "the dataset's folder, archive, table or URL", free=True
     )
-    labels: Optional[str] = setting(None, "a table or list of labels; unset, it is looked for")
+    labels: Optional[str] = setting(None, "a table or list of labels; unset, found in the dataset")
     image_column: Optional[str] = setting(
-        None, "that table's files, by name or by number from 1", verbatim=True
+        None, "the column that names each image, by title or by number from 1", verbatim=True
     )
     label_column: Tuple[str, ...] = setting(
-        (), "its labels, likewise; several columns are one-hot", parse=_parse_names
+        (),
+        "the column of labels, by title or number; several columns are one-hot",
+        parse=_parse_names,
     )
     label_separator: Optional[str] = setting(
         None,
-        "what parts several labels in one cell: a mark, space, or never; unset, detected",
+        "the separator of several labels in one cell: a character, space or never; unset, detected",
         verbatim=True,
     )
     split_column: Optional[str] = setting(
@@ -77,7 +79,7 @@ class DataSpec(PixelSpec, StorageSpec):
     )
     group_column: Optional[str] = setting(
         None,
-        "images that share a value here, such as a patient's, stay in one split",
+        "a column, such as a patient id, whose images stay together in a holdout or fold",
         verbatim=True,
     )
     label_pattern: Optional[str] = setting(
@@ -93,7 +95,7 @@ class DataSpec(PixelSpec, StorageSpec):
     )
     exclude_classes: Tuple[str, ...] = setting((), "classes to leave out", parse=_parse_names)
     drop_duplicates: bool = setting(
-        False, "keep one image of each set of duplicates; of a leak, the training copy goes"
+        False, "keep one image of each set of duplicates, dropping the training copy of a leak"
     )
     iterations: int = setting(
         100, "length of generated, synthetic and real data, in host calls", least=1
@@ -103,13 +105,13 @@ class DataSpec(PixelSpec, StorageSpec):
     )
     holdout_by: str = setting(
         "name",
-        "by name, an image stays held out when others are added; by position, the share is exact",
+        "name keeps the held-out images when others are added; position holds out an exact share",
         choices=("name", "position"),
         released="position",
     )
     folds: Optional[int] = setting(
-        None, "cross-validation in place of holdout: so many parts", least=2
+        None, "the number of cross-validation folds, in place of holdout", least=2
     )
     fold: int = setting(
-        0, "the part that is held out, from 0; the value of folds is part 0 again", least=0
+        0, "the fold to validate on, from 0; the value of folds means 0 too", least=0
     )

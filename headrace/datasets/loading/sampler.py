@@ -153,6 +153,6 @@ class BatchSampler:
         for step in range(self.count(length - start)):
             first = start + step * self.step_size
             end = min(first + self.step_size, length)
-            units = order.deal(-(-(end - first) // self.unit), self.rank, self.world_size)
+            units = order.shard(-(-(end - first) // self.unit), self.rank, self.world_size)
             low, high = (min(first + u * self.unit, end) for u in (units.start, units.stop))
             yield range(low, high), end

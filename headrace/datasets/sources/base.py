@@ -166,7 +166,8 @@ def stored_bytes(stored: Any) -> Any:
 def _checked_indices(given: Any, length: int) -> np.ndarray:
     if isinstance(given, slice):
         return np.arange(length)[given]
-    indices = np.array(given.tolist() if hasattr(given, "tolist") else _listed(given))
+    plain = given.tolist() if hasattr(given, "tolist") else given
+    indices = np.array(list(plain) if isinstance(plain, Iterable) else plain)
     if indices.dtype == bool and indices.shape == (length,):
         return np.flatnonzero(indices)
     if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
@@ -180,10 +181,6 @@ def _checked_indices(given: Any, length: int) -> np.ndarray:
             f"There is no sample {outside[0]} among {length:,}. They are numbered from 0."
         )
     return np.where(indices < 0, indices + length, indices)
-
-
-def _listed(given: Any) -> Any:
-    return list(given) if isinstance(given, Iterable) else given
 
 
 class NoSuchSample(DatasetError, IndexError):

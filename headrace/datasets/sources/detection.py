@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable
 
@@ -22,8 +23,7 @@ from headrace.errors import DatasetError, first_line
 from headrace.storage import Location, locate, unzipped, without_secrets
 
 FORMATS: dict[str, Callable[[Location, DataSpec], Splits]] = {
-    "cifar10": cifar.find_cifar10,
-    "cifar100": cifar.find_cifar100,
+    **{name: functools.partial(cifar.find, name) for name in ("cifar10", "cifar100")},
     "webdataset": tars.find,
     "tfrecord": tfrecords.find,
     "parquet": parquet.find,

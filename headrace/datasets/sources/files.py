@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 UNREAD_NOTE = "Files of other kinds are left out; convert or rename any that are images"
 ID_MARK = "\0"
-"""In an index, this parts a file's path from the id that its table gives it."""
+"""In an index, this separates a file's path from the id that its table gives it."""
 
 
 class FileSource(Source):
@@ -40,13 +40,13 @@ class FileSource(Source):
         return self._index.labels if self._rows is None else self._rows
 
     def name(self, index: int) -> str:
-        return self._prefix + self._file(index)
+        return self._prefix + self.key(index)
 
     def id(self, index: int) -> str:
-        return os.fsdecode(self._index.name(index)).partition(ID_MARK)[2] or super().id(index)
+        return self._index.name(index).partition(ID_MARK)[2] or super().id(index)
 
     def key(self, index: int) -> str:
-        return self._file(index)
+        return self._index.name(index).partition(ID_MARK)[0]
 
     def may_hold(self, extensions: Sequence[str]) -> bool:
         """Much quicker than asking for each name."""
@@ -65,9 +65,6 @@ class FileSource(Source):
     def _files(self, indices: np.ndarray) -> list[bytes]:
         names, mark = self._index.names(indices), ID_MARK.encode()
         return [name.partition(mark)[0] for name in names] if names and mark in names[0] else names
-
-    def _file(self, index: int) -> str:
-        return os.fsdecode(self._index.name(index)).partition(ID_MARK)[0]
 
 
 class FileList(Source):

@@ -19,7 +19,7 @@ def matcher(globs: Sequence[str]) -> Callable[[str], object]:
     for glob in (part.strip() for each in globs for part in {each, *each.split(",")}):
         glob = re.sub(r"^(\./|\*\*/|/)+", "", glob).replace("/**/", "/*")
         below = "" if "/" in glob else "(?=[^/]*$)"
-        patterns.append(below + fnmatch.translate(glob + "*" * glob.endswith("/")))
+        patterns.append(below + fnmatch.translate(f"{glob}*" if glob.endswith("/") else glob))
     return re.compile(f"(?:.*/)?(?:{'|'.join(patterns)})", re.I | re.S).match if globs else bool
 
 

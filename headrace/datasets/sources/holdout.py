@@ -5,52 +5,75 @@ No choice here depends on a run's seed, so that runs can be compared.
 
 from __future__ import annotations
 
+import logging
+
 import numpy as np
 
+from headrace.config.sections.data import DataSpec
 from headrace.datasets.order import derive, keys_for
 from headrace.datasets.sources.base import Selection, Source
 from headrace.errors import DatasetError, SettingsError
+
+log = logging.getLogger(__name__)
+
+
+def split_off(whole: Source, spec: DataSpec) -> tuple[Source, Source]:
+    """Training and validation parts, by `folds` or else by `holdout`."""
+    if spec.folds:
+        parts = take_fold(whole, spec.folds, spec.fold)
+        how = f"Fold {spec.fold} of the {spec.folds} of {whole.path}'s training split"
+    else:
+        parts = hold_out(whole, spec.holdout, spec.holdout_by)
+        units = "the images" if whole.multi_label else "each class"
+        units = units if whole.groups is None else "the groups"
+        about = "about " if spec.holdout_by == "name" else ""
+        how = f"{whole.path} has no validation split, so {about}{spec.holdout:.0%} of {units}"
+    counts = f"{len(parts[1]):,} of {len(whole):,} images"
+    log.info(f"{how} is held out: {counts}, the same ones on every run.")
+    return parts
 
 
 def hold_out(source: Source, share: float, by: str = "name") -> tuple[Source, Source]:
     """Training and validation parts. A class of two or more is in both, unless there are groups."""
     if by == "position" and source.groups is None and not source.multi_label:
         return _parts(source, _by_position(source.labels, share))
-    lots = _lots(source)
+    hashes = _hashes(source)
     if source.groups is not None:  # a few large groups can take the share far from what was asked
-        least, most = np.quantile(lots, [share / 2, min(2 * share, 1)])
+        least, most = np.quantile(hashes, [share / 2, min(2 * share, 1)])
         share = min(max(share, np.nextafter(least, 1)), most)
     is_stratified = source.groups is None and not source.multi_label
     strata = source.labels if is_stratified else np.zeros(len(source), np.int64)
     lowest, highest = np.ones(strata.max() + 1), np.zeros(strata.max() + 1)
-    np.minimum.at(lowest, strata, lots)
-    np.maximum.at(highest, strata, lots)
-    return _parts(source, ((lots < share) | (lots == lowest[strata])) & (lots < highest[strata]))
+    np.minimum.at(lowest, strata, hashes)
+    np.maximum.at(highest, strata, hashes)
+    return _parts(
+        source, ((hashes < share) | (hashes == lowest[strata])) & (hashes < highest[strata])
+    )
 
 
 def take_fold(source: Source, folds: int, fold: int) -> tuple[Source, Source]:
-    """Each class is dealt evenly among the folds, or else each group goes whole to the smallest."""
+    """The folds are stratified by class, or else each group goes whole to the smallest."""
     if fold > folds:
         raise SettingsError(f"fold is {fold}, but there are only {folds} folds. Lower it.")
-    lots, dealt = _lots(source), np.empty(len(source), np.int64)
-    _, members, sizes = np.unique(lots, return_inverse=True, return_counts=True)
+    hashes, assigned = _hashes(source), np.empty(len(source), np.int64)
+    _, members, sizes = np.unique(hashes, return_inverse=True, return_counts=True)
     if len(sizes) < folds:
         what = "images" if source.groups is None else "groups"
         raise DatasetError(f"{source.path} has {len(sizes)} {what}, too few for {folds} folds.")
     if source.groups is None:
         rarity = 1 / np.maximum(source.label_counts(), 1)
         strata = (source.labels * rarity).argmax(axis=1) if source.multi_label else source.labels
-        dealt[np.lexsort((lots, strata))] = np.arange(len(source)) % folds
+        assigned[np.lexsort((hashes, strata))] = np.arange(len(source)) % folds
     else:
         filled, homes = np.zeros(folds, np.int64), np.empty(len(sizes), np.int64)
         for group in np.argsort(-sizes, kind="stable").tolist():
             homes[group] = filled.argmin()
             filled[homes[group]] += sizes[group]
-        dealt = homes[members]
-    return _parts(source, dealt == fold % folds)
+        assigned = homes[members]
+    return _parts(source, assigned == fold % folds)
 
 
-def _lots(source: Source) -> np.ndarray:
+def _hashes(source: Source) -> np.ndarray:
     """For each sample, a number in [0, 1) that follows from its own name or group alone."""
     if source.groups is None:
         names = np.array([derive(ascii(source.key(i))) for i in range(len(source))], np.uint64)

@@ -36,7 +36,7 @@ COLUMNS = {
 }
 OUTDATED_SECONDS = 30 * 24 * 3600
 """Old columns stay this long, as a run that is under way may still start workers on them."""
-SETTLING_SECONDS = 2
+RECENT_SECONDS = 2
 """A folder changed this lately may change again without its timestamp moving."""
 REMOTE_THREADS = 32
 
@@ -72,7 +72,7 @@ class Index:
 
     @property
     def multi_label(self) -> bool:
-        """If so, `labels` runs all samples' labels together, and `label_rows` parts them."""
+        """If so, `labels` holds all samples' labels end to end. See `label_rows`."""
         return self.facts.get("multi_label", False)
 
     def label_rows(self, classes: int, shift: int = 0) -> np.ndarray:
@@ -85,9 +85,9 @@ class Index:
     def sample_with_highest_label(self) -> int:
         return int(np.searchsorted(self._label_ends, self.labels.argmax(), "right"))
 
-    def name(self, index: int) -> bytes:
+    def name(self, index: int) -> str:
         start = self._name_ends[index - 1] if index else 0
-        return self._names[start : self._name_ends[index]].tobytes()
+        return os.fsdecode(self._names[start : self._name_ends[index]].tobytes())
 
     def names(self, indices: np.ndarray) -> list[bytes]:
         starts, text = self._name_ends[indices - 1] * (indices > 0), self._names.data
@@ -120,8 +120,8 @@ class Build:
         place = path if isinstance(path, Location) else Location(LOCAL, os.path.abspath(path))
         found = stamp(place)
         is_local_folder = bool(found and found[0] and place.local)
-        unsettled = is_local_folder and abs(time.time() - found[2] / 1e9) < SETTLING_SECONDS
-        self.stamps[str(place)] = None if unsettled else found
+        is_recent = is_local_folder and abs(time.time() - found[2] / 1e9) < RECENT_SECONDS
+        self.stamps[str(place)] = None if is_recent else found
 
 
 def stamp(place: Location) -> list[int]:

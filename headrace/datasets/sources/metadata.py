@@ -21,7 +21,7 @@ MAX_CLASSES = 10_000_000
 
 @dataclass
 class Metadata:
-    """For one split. Each claim is kept with the file that makes it."""
+    """For one split. Each value is kept with the file that makes it."""
 
     classes: list[str] | None = None
     classes_file: Location | None = None
@@ -44,7 +44,7 @@ class Metadata:
                     f"{file} lists {len(lengths)} {split} shards, but there are {len(counts)}. "
                     f"{cure}"
                 )
-            wrong = [s.name for s, said, held in zip(shards, lengths, counts) if said != held]
+            wrong = [s.name for s, stated, held in zip(shards, lengths, counts) if stated != held]
             if wrong:
                 raise DatasetError(f"{file} gives other lengths than {some_of(wrong)} have. {cure}")
 

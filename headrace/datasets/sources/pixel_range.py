@@ -41,7 +41,7 @@ USUAL_RANGES = {
 }
 
 
-def settle_pixels(source: Source, spec: Spec) -> Spec:
+def resolve_pixels(source: Source, spec: Spec) -> Spec:
     """`spec`, with a `pixel_range` if it has none and the images are of over 8 bits.
 
     A dataset that needs `bands` or an extra gets one error here, in place of one for each image.

@@ -99,9 +99,9 @@ def split_folders(base: Location) -> tuple[dict[str, Location], list[str]]:
     classes themselves, it is the training split, even where one of them is called `train`."""
     names = subfolders(base)
     exact = [name for name in names if name.lower() in SPLIT_WORDS]
-    unclaimed = [name for name in names if split_in(name) not in {None, *map(split_in, exact)}]
+    loose = [name for name in names if split_in(name) not in {None, *map(split_in, exact)}]
     # As in test1 beside train, or in imagenet21k_train.
-    labelled = [*exact, *filter(is_split_name, unclaimed)] if exact else unclaimed
+    labelled = [*exact, *filter(is_split_name, loose)] if exact else loose
     if not any(subfolders(base / name) for name in labelled):
         rest = (name for name in names if not is_generic(name) and first_image(base / name))
         if not labelled or next(rest, None):

@@ -67,7 +67,7 @@ def check_dataset(spec: DataSpec, workers: int | None, with_audit: bool) -> Chec
             if split == "train":
                 require_trainable(checked.sources[split])
         except (DatasetError, MissingExtra) as error:
-            checked.problems += [str(error)] * (str(error) not in checked.problems)
+            checked.problems = list(dict.fromkeys([*checked.problems, str(error)]))
     try:
         scan = checked.scan = scan_images(checked.sources, workers, with_audit)
     except DatasetError as error:

@@ -114,7 +114,7 @@ def get_preprocessing_pipeline(
         crop = steps.RandomResizedCrop(input_size, (0.08, 1.0), interpolation, use_bbox_info)
         shaping: list[Any] = [crop, steps.RandomHorizontalFlip()]
     else:
-        shaping = [steps.IgnoreBboxIfPresent()] * bool(fine_tuning)
+        shaping = [steps.IgnoreBboxIfPresent()] if fine_tuning else []
         shaping += centre_crop_steps(input_size, 0.875, interpolation)
     return Pipeline(shaping + conversion_steps(bool(half_precision), normalize, eightbit))
 
@@ -166,7 +166,7 @@ def get_multicrop_pipeline(
                 colour.ColorJitter(*jitter, jitter_probability),
                 colour.RandomGrayscale(grayscale_probability),
                 colour.GaussianBlur(blur_sigma, blur),
-                *[colour.RandomSolarize(solarize)] * (solarize > 0),
+                *([colour.RandomSolarize(solarize)] if solarize > 0 else []),
                 *conversion_steps(bool(half_precision), normalize, eightbit),
             ]
         )

@@ -34,7 +34,7 @@ class Policy(Photometric):
     is_wide: ClassVar[bool] = False
 
     def arguments(self) -> list[object]:
-        return [*super().arguments()][:-1] + ["colour only"] * (not self.geometric)
+        return [*super().arguments()][:-1] + ([] if self.geometric else ["colour only"])
 
     def choose(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """From five numbers in [0, 1) for each sample: (samples, count) arrays of operations'

@@ -14,7 +14,7 @@ from headrace.datasets import factory
 from headrace.datasets.sources.base import Source, with_pixels
 from headrace.datasets.sources.holdout import hold_out, take_fold
 from headrace.datasets.sources.map_style import as_source
-from headrace.datasets.sources.pixel_range import settle_pixels
+from headrace.datasets.sources.pixel_range import resolve_pixels
 from headrace.errors import DatasetError, SettingsError
 from headrace.tasks.base import Task
 from headrace.train.setup.request import Overrides
@@ -75,13 +75,13 @@ def _from_dataset(dataset: factory.Dataset, wants_scores: bool, wants_validation
             data.test = dataset.split("test")
         except DatasetError as error:
             log.warning(f"The test split will not be scored. {error}")
-    data.resolved = dataset.settled()
+    data.resolved = dataset.resolved()
     return data
 
 
 def _from_caller(source: Source, spec: DataSpec, validation_set: object) -> RunData:
     is_opened = isinstance(source.pixels, DataSpec)  # and so has pixel settings of its own
-    pixels = source.pixels if is_opened else settle_pixels(source, spec)
+    pixels = source.pixels if is_opened else resolve_pixels(source, spec)
     source = with_pixels(source, pixels)
     data = RunData(source, held_out=bool(spec.holdout or spec.folds) and validation_set is None)
     data.resolved = {name: getattr(pixels, name) for name in names_in(PixelSpec)}

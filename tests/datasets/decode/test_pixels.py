@@ -67,7 +67,7 @@ def with_pixel(values, level, rows=1):
 )
 def test_the_range_is_detected_and_applied(values, expected):
     dataset = Dataset(data_spec(folder_of([grey(values)] * 4), {}))
-    assert dataset.settled()["pixel_range"] == pytest.approx(expected, rel=2e-3)
+    assert dataset.resolved()["pixel_range"] == pytest.approx(expected, rel=2e-3)
     source = dataset.split("train")
     assert_scaled(source[0][0], np.nan_to_num(values), *source.pixels.pixel_range)
     ((images, _),) = headrace.Loader(source, CENTRE, 4)
@@ -91,7 +91,7 @@ def test_a_stray_deep_image_decides_nothing_and_its_darkness_is_pointed_out(capl
     write_folder(Path("data"), train=24)
     write(Path("data/train/ant/train0001.jpg"), grey((UNIT * 4095).astype("u2")))
     dataset = Dataset(data_spec("data", {}))
-    assert dataset.settled() == {}
+    assert dataset.resolved() == {}
     assert_scaled(dataset.split("train")[1][0], (UNIT * 4095).astype("u2"), 0, 65535)
     assert caplog.text.count("Set pixel_range") == 1
 

@@ -165,7 +165,7 @@ def test_heic_files_are_left_out_without_their_extra(root, monkeypatch, caplog):
 
 
 def test_the_index_is_reused_until_a_folder_changes(root, monkeypatch):
-    monkeypatch.setattr(index, "SETTLING_SECONDS", 0)
+    monkeypatch.setattr(index, "RECENT_SECONDS", 0)
     before, early = sorted(root.rglob("*")), open_dataset(root)
     with monkeypatch.context() as patch:
         patch.setattr(tree, "walk", None)
@@ -178,7 +178,7 @@ def test_the_index_is_reused_until_a_folder_changes(root, monkeypatch):
 
 
 def test_a_corrupt_or_unwritable_cache_is_no_obstacle(root, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(index, "SETTLING_SECONDS", 0)
+    monkeypatch.setattr(index, "RECENT_SECONDS", 0)
     monkeypatch.setenv("HEADRACE_CACHE", str(tmp_path / "cache"))
     open_dataset(root)
     next(tmp_path.glob("cache/*/*/*/labels")).write_bytes(b"x")

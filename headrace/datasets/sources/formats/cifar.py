@@ -87,7 +87,7 @@ class CifarSource(Source):
         return self._pixels.take(indices, axis=0)
 
 
-def _find(name: str, root: Location, spec: DataSpec | None = None) -> Splits:
+def find(name: str, root: Location, spec: DataSpec | None = None) -> Splits:
     for edition in _editions(name):
         folders = [f for f in (root, root / edition.folder) if (f / edition.names_file).is_file()]
         archives = [a for a in (root, root / edition.archive) if a.name == edition.archive]
@@ -96,17 +96,13 @@ def _find(name: str, root: Location, spec: DataSpec | None = None) -> Splits:
     return {}
 
 
-find_cifar10 = functools.partial(_find, "cifar10")
-find_cifar100 = functools.partial(_find, "cifar100")
-
-
 def download(name: str, folder: Path) -> None:
     """Fetch the archive into `folder`, unless it is there."""
     from torchvision import datasets
 
     published = datasets.CIFAR10 if name == "cifar10" else datasets.CIFAR100
     with locked(folder):
-        if _find(name, locate(folder)):
+        if find(name, locate(folder)):
             return
         log.warning(f"Downloading {published.url} into {folder}.")
         partial = folder / f".{published.filename}.partial"

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-from headrace.datasets.sources.index import cache_folder, locked
+from headrace.storage.cache_folder import cache_folder, locked
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ SUPERSAMPLING = 2
 
 
 def shapes_folder() -> Path:
-    """SampleRng the set into the user's cache the first time."""
+    """Draw the set into the user's cache the first time."""
     home = cache_folder() / "shapes-v1"
     folder, partial = home / "shapes", home / "partial"
     with locked(home):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import logging
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -75,7 +74,7 @@ class ShardSource(Source):
 
     def name(self, index: int) -> str:
         shard = self._shards[np.searchsorted(self._ends, index, "right")]
-        return f"{shard}/{os.fsdecode(self._index.name(index))}"
+        return f"{shard}/{self._index.name(index)}"
 
     def boxes(self, index: int) -> np.ndarray:
         return self._index.boxes(index)
@@ -96,7 +95,7 @@ class ShardSource(Source):
                 raise unreadable_shard(shard, data)
             if len(data) != span.size:
                 raise FileChanged.at(shard)
-            images.append(self._extract(data, os.fsdecode(self._index.name(index)), shard))
+            images.append(self._extract(data, self._index.name(index), shard))
         return images
 
     def _shard_numbers(self, indices: np.ndarray) -> list[int]:
@@ -157,18 +156,18 @@ def _open(
 
 def _class_names(indexes: Sequence[Index]) -> dict[str, str]:
     """By label, as the records themselves give them."""
-    claims: dict[str, dict[str, str]] = {}
+    stated: dict[str, dict[str, str]] = {}
     for index in indexes:
         for label, names in index.facts["class_names"].items():
-            claims.setdefault(label, {}).update(names)
-    for names in claims.values():
+            stated.setdefault(label, {}).update(names)
+    for names in stated.values():
         if len(names) > 1:
             both = " and ".join(f"'{name}' in {shard}" for name, shard in [*names.items()][:2])
             raise DatasetError(
                 f"One label is called {both}. Write the shards again with one numbering. If the "
                 "labels are right, list their names in a label.labels.txt beside the shards."
             )
-    return {label: next(iter(names)) for label, names in claims.items()}
+    return {label: next(iter(names)) for label, names in stated.items()}
 
 
 def _index(kind: ShardFormat, root: Location, shards: list[Location], split: str) -> Index:

@@ -19,7 +19,7 @@ _NOISE_OFFSETS = 1 << 16
 
 class _MadeUp(Source):
     def __init__(self, format: str, split: str, length: int) -> None:
-        self.format, self.path, self._split = format, f"{format} data", split
+        self.format, self.path = format, f"{format} data"
         self.classes = [str(label) for label in range(CLASSES)]
         keys = keys_for(np.arange(length), "label", split)
         self.labels = (keys % np.uint64(CLASSES)).astype(np.int32)
