@@ -28,8 +28,9 @@ from headrace.config.settings import FIELDS, Config, names_in
 from headrace.datasets.loading.loader import UpdateLoader
 from headrace.datasets.loading.stream import Stream
 from headrace.datasets.loading.updates import make_loader
-from headrace.datasets.order import derive, shard
+from headrace.datasets.order import shard
 from headrace.errors import SettingsError
+from headrace.hashing import derive
 from headrace.models.recompute import kept_modules, recomputing
 from headrace.objectives.program import Program
 

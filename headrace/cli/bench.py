@@ -51,7 +51,9 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     needed = speed.workers_needed(rate, min(workers, cores), model_rate)
     limit = "data" if rate < model_rate else "model"
     print(f"Model  {model_rate:,.0f} images/s for {config.model} on {device}, with no loading")
-    advice = f"{needed} worker{'s' * (needed > 1)} per device would keep up with the model"
+    advice = (
+        f"{needed} {'workers' if needed > 1 else 'worker'} per device would keep up with the model"
+    )
     if needed > cores:
         advice += f", and this process has {cores} cores; `headrace pack` makes decoding cheaper"
     print(f"The {limit} is the limit. {advice}.")

@@ -137,7 +137,7 @@ def _implied_by(layer: Mapping[str, Any], below: Mapping[str, Any]) -> dict[str,
     implied: dict[str, Any] = {}
     if below.get("auto_settings"):
         crops = ("train_crop", "min_crop_area", "crop_ratio", "use_bbox_info")
-        decided = {*layer, *["resize_mode"] * any(name in layer for name in crops)}
+        decided = {*layer, "resize_mode"} if any(name in layer for name in crops) else {*layer}
         decided -= {"resize_mode"} if layer.get("resize_mode") == "auto" else set()
         implied["auto_settings"] = tuple(n for n in below["auto_settings"] if n not in decided)
     if "model" in layer:

@@ -7,24 +7,18 @@ random.c has the same arithmetic.
 
 from __future__ import annotations
 
-import hashlib
 import math
 from typing import Any
 
 import numpy as np
 
 from headrace.datasets.decode import native
+from headrace.hashing import derive
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _MULTIPLIERS = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
 _SHIFTS = np.uint64(30), np.uint64(27), np.uint64(31)
 _SHUFFLE_ROUNDS = 48
-
-
-def derive(*parts: object) -> int:
-    """A 64-bit key for a tuple of names and whole numbers."""
-    text = "/".join(map(str, parts)).encode()
-    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little")
 
 
 def scramble(values: np.ndarray) -> np.ndarray:

@@ -96,7 +96,7 @@ def inherited_settings(weights: WeightsFile, model: str | None) -> dict[str, Any
     settings = weights.settings
     if not settings or (model and _family(model) != _family(settings["model"])):
         return {}
-    raw = ["normalization_location"] * (settings["normalization_location"] == "none")
+    raw = ["normalization_location"] if settings["normalization_location"] == "none" else []
     return {name: settings[name] for name in (*ARCHITECTURE_SETTINGS, *raw)}
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from headrace.config.sections.objective import ObjectiveSpec
-from headrace.datasets.order import derive
+from headrace.hashing import derive
 
 
 @dataclass(frozen=True)

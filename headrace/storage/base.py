@@ -13,6 +13,7 @@ from typing import IO, Any, NamedTuple, Protocol
 
 from headrace.errors import DatasetError
 
+MAX_RECORD_BYTES = 1 << 30
 WHOLE = -1
 ANY_VERSION = 0
 

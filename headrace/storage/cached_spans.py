@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Tuple
 
-from headrace.datasets.order import derive
+from headrace.hashing import derive
 from headrace.storage.base import Span
 from headrace.storage.disk_cache import DiskCache
 

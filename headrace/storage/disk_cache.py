@@ -20,9 +20,9 @@ from typing import IO, Any
 
 import filelock
 
-from headrace.datasets.decode import native
-from headrace.datasets.order import derive
 from headrace.files import write_text
+from headrace.hashing import derive
+from headrace.storage import local
 from headrace.storage.base import StorageError
 from headrace.storage.cache_folder import cache_folder, locked
 
@@ -80,7 +80,7 @@ class DiskCache:
         spans = [(self._prefix + name.encode(), at, size) for name, at, size in parts]
         return [
             None if isinstance(each, int) or len(each) != part[2] else each
-            for each, part in zip(native.read_spans(spans), parts)
+            for each, part in zip(local.read_spans(spans), parts)
         ]
 
     def write(self, name: str, *pieces: Any) -> bool:
@@ -94,7 +94,7 @@ class DiskCache:
         """All of them, or none if there is no room for all."""
         files = [(self._prefix + name.encode(), data) for name, data in entries.items()]
         size = sum(_on_disk(len(data)) for data in entries.values())
-        return self._spend(size, functools.partial(native.write_files, files))
+        return self._spend(size, functools.partial(local.write_files, files))
 
     def add(self, name: str, size: int, fill: Callable[[bytes], object]) -> bool:
         """`fill` writes the file at a path."""

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from pathlib import Path
 
-from headrace.datasets.order import derive
 from headrace.files import replacing
+from headrace.hashing import derive
 from headrace.storage.cache_folder import cache_folder
 from headrace.storage.stores import open_store
 from headrace.urls import without_secrets

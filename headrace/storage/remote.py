@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
-from headrace.datasets.decode.pillow import MAX_RECORD_BYTES
-from headrace.datasets.order import derive
+from headrace.hashing import derive
 from headrace.storage.base import (
+    MAX_RECORD_BYTES,
     WHOLE,
     Entry,
     FileChanged,

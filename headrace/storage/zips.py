@@ -15,9 +15,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from headrace.datasets.decode.pillow import MAX_RECORD_BYTES
 from headrace.errors import DatasetError, first_line
 from headrace.storage.base import (
+    MAX_RECORD_BYTES,
     WHOLE,
     Entry,
     Listed,

@@ -18,8 +18,8 @@ from headrace.backends.ipu.options import training_options
 from headrace.backends.ipu.rows import blank_chunk
 from headrace.config.sections.execution import ExecutionSpec
 from headrace.datasets.loading.stream import Stream
-from headrace.datasets.order import derive
 from headrace.errors import SettingsError
+from headrace.hashing import derive
 from headrace.objectives.program import Program
 
 log = logging.getLogger(__name__)

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import errno
 import functools
 import io
 import logging
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
-
-from headrace.datasets.decode.pillow import MAX_RECORD_BYTES
 
 log = logging.getLogger(__name__)
 
@@ -49,36 +45,6 @@ def warn_if_missing() -> None:
             "(macOS: `brew install jpeg-turbo`), "
             f"then `pip install --force-reinstall --no-deps --no-cache-dir {target}`."
         )
-
-
-def read_spans(spans: Sequence[tuple[bytes, int, int]]) -> list[Any]:
-    """The bytes at each (path, offset, size), or an errno. A size of -1 is the whole file."""
-    if kernel():
-        return kernel().read(tuple(spans), MAX_RECORD_BYTES)
-    return [_read_span(*span) for span in spans]
-
-
-def write_files(files: Sequence[tuple[bytes, Any]], partial: bytes) -> None:
-    """Each (path, contents) is written at `partial` first, so that it appears whole."""
-    if kernel():
-        kernel().write(tuple(files), partial)
-        return
-    for path, contents in files:
-        with open(partial, "wb") as file:
-            file.write(contents)
-        os.replace(partial, path)
-
-
-def _read_span(path: bytes, offset: int, size: int) -> memoryview | int:
-    try:
-        with open(path, "rb", opener=lambda p, flags: os.open(p, flags | os.O_NONBLOCK)) as file:
-            size = os.fstat(file.fileno()).st_size if size < 0 else size
-            if size > MAX_RECORD_BYTES:
-                return errno.EFBIG
-            file.seek(offset)
-            return memoryview(file.read(size))
-    except OSError as error:
-        return error.errno or errno.EIO
 
 
 @functools.lru_cache(maxsize=None)

@@ -17,10 +17,10 @@ from headrace.datasets.decode import tiff
 from headrace.datasets.decode.levels import Levels, UnsupportedImage, chosen_bands, to_rgb
 from headrace.errors import CorruptImage, MissingExtra, first_line
 from headrace.extras import import_extra
+from headrace.storage.base import MAX_RECORD_BYTES
 
 DEFAULT_PIXELS = PixelSpec()
 MAX_PIXELS = 300_000_000
-MAX_RECORD_BYTES = 1 << 30
 REDUCING_GAP = 3
 """A thumbnail is filtered from at least this many times its size, or it would alias."""
 

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from headrace.datasets.decode.pillow import MAX_RECORD_BYTES
 from headrace.datasets.sources.base import Source
 from headrace.datasets.sources.index import Build, Index
 from headrace.datasets.sources.tree import walk
 from headrace.errors import CorruptImage, DatasetError, first_line, some_of
 from headrace.storage import LOCAL, Location, Prefetch, Span, locate, without_secrets
+from headrace.storage.base import MAX_RECORD_BYTES
 
 log = logging.getLogger(__name__)
 

@@ -10,9 +10,10 @@ import logging
 import numpy as np
 
 from headrace.config.sections.data import DataSpec
-from headrace.datasets.order import derive, keys_for
+from headrace.datasets.order import keys_for
 from headrace.datasets.sources.base import Selection, Source
 from headrace.errors import DatasetError, SettingsError
+from headrace.hashing import derive
 
 log = logging.getLogger(__name__)
 

@@ -17,8 +17,8 @@ from typing import Any
 import crc32c
 import numpy as np
 
-from headrace.datasets.order import derive
 from headrace.files import sync, write_text
+from headrace.hashing import derive
 from headrace.storage import LOCAL, Location, is_url, locate
 from headrace.storage.cache_folder import cache_folder, locked
 

@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
-from headrace.datasets.order import derive
 from headrace.datasets.sources.index import stamp
 from headrace.errors import DatasetError, first_line
 from headrace.files import replacing
+from headrace.hashing import derive
 from headrace.storage import Location, StorageError
 
 PIECE = 1 << 20

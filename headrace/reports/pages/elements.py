@@ -58,7 +58,7 @@ def columns(*parts: object) -> Markup:
 
 
 def facts(values: Mapping[str, object]) -> Markup:
-    """Headline figures, each above its name."""
+    """Headline numbers, each above its name."""
     tiles = (element("div", bold(value), element("small", name)) for name, value in values.items())
     return element("div", *tiles, css="facts")
 
@@ -75,7 +75,7 @@ def table(
 
     def row(tag: str, cells: Sequence[object]) -> Markup:
         return element(
-            "tr", *(element(tag, c, css="n" * (i in right)) for i, c in enumerate(cells))
+            "tr", *(element(tag, c, css="n" if i in right else "") for i, c in enumerate(cells))
         )
 
     body = [row("td", cells) for cells in rows]

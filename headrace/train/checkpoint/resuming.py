@@ -26,8 +26,10 @@ def continued_settings(
     first = from_stored(checkpoint["settings"])
     fixed = [name for name, field in FIELDS.items() if not field.metadata.get("free")]
     own = [n for n in fixed if n not in stated or getattr(config, n) in (None, "auto")]
-    own += ["pretrained", "weights"] * ("weights" not in stated and "pretrained" not in stated)
-    own += ["data", "data_path"] * (config.data == "auto" and not config.data_path)
+    if "weights" not in stated and "pretrained" not in stated:
+        own += ["pretrained", "weights"]
+    if config.data == "auto" and not config.data_path:
+        own += ["data", "data_path"]
     own += [name for name in ("teacher", "unlabeled_path") if not getattr(config, name)]
     config = replace(config, **{name: getattr(first, name) for name in own})
     if timm_name(config.model) == timm_name(first.model):

@@ -10,7 +10,6 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from headrace.config.sections.data import DataSpec
-from headrace.datasets.order import derive
 from headrace.datasets.sources import tree
 from headrace.datasets.sources.base import Source, Splits
 from headrace.datasets.sources.files import ID_MARK, FileSource
@@ -25,6 +24,7 @@ from headrace.datasets.sources.tables.lookup import Lookup
 from headrace.datasets.sources.tables.merging import LEFT_OUT, Annotations, merge
 from headrace.datasets.sources.tables.reading import NUMBER, is_table
 from headrace.errors import DatasetError, some_of
+from headrace.hashing import derive
 from headrace.storage import Location, is_url, locate
 
 log = logging.getLogger(__name__)

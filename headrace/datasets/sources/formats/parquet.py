@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from headrace.config.sections.data import DataSpec
-from headrace.datasets.order import derive
 from headrace.datasets.sources import tree
 from headrace.datasets.sources.base import Source, Splits
 from headrace.datasets.sources.formats.parquet_schema import (
@@ -31,6 +30,7 @@ from headrace.datasets.sources.formats.parquet_source import (
 from headrace.datasets.sources.formats.shard_files import check_numbering
 from headrace.datasets.sources.splits import UNLABELLED, split_in, visible
 from headrace.errors import DatasetError, some_of
+from headrace.hashing import derive
 from headrace.storage import Location
 from headrace.storage.disk_cache import DiskCache
 

@@ -19,13 +19,13 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from headrace.datasets.order import derive
 from headrace.datasets.parallel import in_processes, indexing_workers, progress
 from headrace.datasets.sources.base import Source, unreadable_shard
 from headrace.datasets.sources.files import as_stored
 from headrace.datasets.sources.formats.parquet_schema import contents_of, images_in, open_parquet
 from headrace.datasets.sources.index import Build, Index, Rows, cached_index
 from headrace.errors import CorruptImage
+from headrace.hashing import derive
 from headrace.storage import LOCAL, FileChanged, Location, Span
 from headrace.storage.disk_cache import DiskCache
 

@@ -12,7 +12,6 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from headrace.datasets.decode.pillow import MAX_RECORD_BYTES
 from headrace.datasets.parallel import in_order, in_processes, indexing_workers, progress
 from headrace.datasets.sources import unpacking
 from headrace.datasets.sources.base import Source, Splits, unreadable_shard
@@ -21,6 +20,7 @@ from headrace.datasets.sources.index import REMOTE_THREADS, Build, Index, Rows, 
 from headrace.datasets.sources.metadata import MAX_CLASSES, Metadata, read_metadata
 from headrace.errors import DatasetError, some_of
 from headrace.storage import LOCAL, FileChanged, Location, Prefetch, Span
+from headrace.storage.base import MAX_RECORD_BYTES
 
 log = logging.getLogger(__name__)
 

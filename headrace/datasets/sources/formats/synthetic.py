@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from headrace.datasets.order import derive, keys_for
+from headrace.datasets.order import keys_for
 from headrace.datasets.sources.base import Source
+from headrace.hashing import derive
 
 CLASSES = 1000
 DISTINCT_JPEGS = 16
