@@ -19,6 +19,7 @@ from pathlib import Path
 from PIL import Image
 
 import headrace
+from headrace.config.sections.data import DataSpec
 from headrace.datasets.sources.formats import shards, tars
 from headrace.datasets.sources.index import Rows
 from headrace.storage import locate
@@ -93,7 +94,7 @@ def memory(work: Path) -> None:
     os.environ["HEADRACE_CACHE"] = str(work / "large")
     sources = [
         headrace.open_dataset(work / "50"),
-        shards.find_shards(kind, locate(work / "5"))["train"](),
+        shards.find_shards(kind, locate(work / "5"), DataSpec())["train"](),
     ]
     size = sum(file.stat().st_size for file in (work / "large").rglob("*") if file.is_file())
     print(f"\n{len(sources[1]):,} samples: the index takes {size / 1e6:.0f} MB in the cache.\n")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from headrace.cli import flags
 from headrace.cli.console import print_table
-from headrace.errors import SettingsError, printable
+from headrace.errors import SettingsError, printable, some_of
 
 if TYPE_CHECKING:
     from headrace.datasets.tools.checking import Checked
@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     recipe = "recipe whose augmentation the report previews (default: finetune)"
     add("--config", metavar="RECIPE", help=recipe)
     add("--samples", type=Path, metavar="PNG", help="save a grid of augmented images")
-    add("--chart", type=Path, metavar="PNG", help="save a chart of the images per class")
+    add("--chart", type=Path, metavar="PNG", help="save a chart of the label distribution")
     add("--workers", type=flags.positive, metavar="N", help="parallel workers (default: all cores)")
     flags.add_data_settings(parser)
 
@@ -67,13 +67,24 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _print_contents(found: Checked) -> None:
     first, counts = next(iter(found.sources.values())), found.label_counts().values()
-    kind = f"{first.format}, multi-label" if first.multi_label else first.format
-    print(printable(f"{first.path}: {kind}, {len(first.classes):,} classes"), end="\n\n")
+    targets = found.target_statistics().values()
+    task = {"class": "", "flags": ", multi-label"}.get(first.label_kind, f", {first.task}")
+    size = some_of(first.classes) if targets else f"{len(first.classes):,} classes"
+    print(printable(f"{first.path}: {first.format}{task}, {size}"), end="\n\n")
     rows = [[name, *(f"{n:,}" for n in row)] for name, *row in zip(first.classes, *counts)]
-    if len(rows) > MOST_CLASSES_LISTED:
+    if targets:
+        rows = [
+            [f"{row[0]['name']}, {key}", *(f"{each[key]:,.7g}" for each in row)]
+            for row in zip(*targets)
+            for key in ("min", "median", "max")
+        ]
+    elif len(rows) > MOST_CLASSES_LISTED:
         extremes = {"smallest class": min, "largest class": max}
         rows = [[name, *(f"{pick(c):,}" for c in counts)] for name, pick in extremes.items()]
-    totals = ["all", *(f"{len(source):,}" for source in found.sources.values())]
+    totals = [
+        "images" if targets else "all",
+        *(f"{len(source):,}" for source in found.sources.values()),
+    ]
     print_table([["", *found.sources], *rows, totals], right=(1, 2, 3))
     for split, source in found.sources.items():
         if source.applied_steps:
@@ -87,5 +98,7 @@ def _draw(found: Checked, samples: Path | None, chart: Path | None) -> None:
     first = next(iter(found.sources.values()))
     if samples:
         plots.save_samples(first, samples)
-    if chart:
+    if chart and first.label_kind == "numbers":
+        plots.save_histograms(found.sources, chart)
+    elif chart:
         plots.save_class_counts(first.classes, found.label_counts(), chart)

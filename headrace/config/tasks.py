@@ -9,7 +9,8 @@ from headrace.errors import SettingsError
 
 class TaskSpec(NamedTuple):
     labels: str
-    """What a dataset gives for each image: a `class`, or a row of 0 and 1 as `flags`."""
+    """What a dataset gives for each image: a `class`, a `grade` (a class, where the classes are in
+    order), a row of 0 and 1 as `flags`, or a row of `numbers`."""
     metrics: tuple[str, ...]
     """Those that may be `best_metric`, besides the loss."""
 
@@ -19,6 +20,7 @@ BY_CLASS = ("top1", "balanced_accuracy", "macro_f1")
 TASKS = {
     "classification": TaskSpec("class", BY_CLASS),
     "multilabel": TaskSpec("flags", ("mean_average_precision", *BY_CLASS)),
+    "regression": TaskSpec("numbers", ("mae", "rmse", "r2")),
 }
 """Each has a module of its name in tasks/."""
 

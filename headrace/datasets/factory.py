@@ -28,6 +28,11 @@ from headrace.datasets.sources.formats.shapes import shapes_folder
 from headrace.datasets.sources.holdout import split_off
 from headrace.datasets.sources.pixel_range import has_unusual_pixels, resolve_pixels, without_heic
 from headrace.datasets.sources.splits import SPLIT_WORDS, SPLITS, UNLABELLED
+from headrace.datasets.sources.tasks import (
+    for_task,
+    note_on_measurements,
+    require_suitable_settings,
+)
 from headrace.errors import CorruptImage, DatasetError, SettingsError
 from headrace.storage import is_url, locate, without_secrets
 from headrace.storage.cache_folder import cache_folder
@@ -126,8 +131,11 @@ class Dataset:
             if spec.include and source.format not in ("folder", "table"):  # those apply it first
                 source = included(source, spec.include)
             source = without_heic(source, spec.heic)
-            if spec.exclude_classes and name != UNLABELLED:
-                source = without_classes(source, spec.exclude_classes, name == "train")
+            if name != UNLABELLED:
+                require_suitable_settings(source, spec)
+                if spec.exclude_classes:
+                    source = without_classes(source, spec.exclude_classes, name == "train")
+                source = for_task(source, spec)
             source.shuffle_window = spec.shuffle_window or source.shuffle_window
             source.pixels = self._pixels(name, source)
             self._stored[name] = source
@@ -172,15 +180,29 @@ def data_spec(path: str | os.PathLike[str], settings: Mapping[str, Any]) -> Data
     return DataSpec(data_path=os.fspath(path) or ".", **stated)
 
 
-def require_trainable(source: Source) -> None:
-    """Raise the DatasetError with which `train` refuses a training set, if there is one."""
-    present = np.flatnonzero(source.label_counts())
-    if source.multi_label and (source.labels == source.labels[:1]).all():
+def require_trainable(source: Source, resuming: bool = False) -> None:
+    """Raise the DatasetError with which `train` refuses a training set, if there is one.
+
+    A run that is `resuming` keeps its classes, even if they look like measurements.
+    """
+    counts, note = source.label_counts(), "" if resuming else note_on_measurements(source)
+    if note and 2 * (counts == 1).sum() > np.count_nonzero(counts):
+        raise DatasetError(note)
+    if note:
+        source.notes += (note,)
+        log.warning(note)
+    present, is_constant = np.flatnonzero(counts), (source.labels == source.labels[:1]).all(axis=0)
+    if source.label_kind == "numbers" and is_constant.any():
+        raise DatasetError(
+            f"Every image of {source.path} has the same {source.classes[is_constant.argmax()]}, "
+            "so there is nothing to learn. Check label_column."
+        )
+    if source.multi_label and is_constant.all():
         raise DatasetError(
             f"Every image of {source.path} has the same labels, so there is nothing to learn. "
             "Check label_column."
         )
-    if not source.multi_label and len(present) < 2:
+    if source.labels.ndim == 1 and len(present) < 2:
         found = f"only the class '{source.classes[present[0]]}'" if len(present) else "no images"
         raise DatasetError(
             f"{source.path} has {found}, so there is nothing to learn. Give the folder that holds "
@@ -235,11 +257,11 @@ def _is_vacant(path: Path) -> bool:
 def _synthetic(spec: DataSpec, split: str, call_size: int, side: int) -> Source:
     length = spec.iterations * call_size
     if spec.data != "real":
-        return synthetic.GeneratedSource(split, length, side, spec.data)
+        return synthetic.GeneratedSource(spec, split, length, side)
     jpegs = []
     if spec.data_path:
         photos = open_dataset(spec.data_path)
         chosen = np.linspace(0, len(photos) - 1, synthetic.DISTINCT_JPEGS).astype(np.int64)
         stored = [each for each in photos.read(chosen) if not isinstance(each, CorruptImage)]
         jpegs = [each.tobytes() if isinstance(each, memoryview) else each for each in stored]
-    return synthetic.RepeatedSource(split, length, jpegs)
+    return synthetic.RepeatedSource(spec, split, length, jpegs)

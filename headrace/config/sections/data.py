@@ -7,6 +7,7 @@ from typing import Any, Optional, Tuple, Union
 from headrace.config.sections.pixels import PixelSpec
 from headrace.config.sections.setting import setting
 from headrace.config.sections.storage import StorageSpec
+from headrace.config.tasks import TASKS
 from headrace.errors import SettingsError
 
 SYNTHETIC_DATA = ("generated", "synthetic", "real")
@@ -60,13 +61,21 @@ class DataSpec(PixelSpec, StorageSpec):
     data_path: Optional[str] = setting(
         None, "the dataset's folder, archive, table or URL", free=True
     )
+    task: str = setting(
+        "auto",
+        "what the labels mean; auto reads them as classes, one or several for an image",
+        choices=("auto", *TASKS),
+    )
+    class_order: Tuple[str, ...] = setting(
+        (), "for ordinal, the classes from lowest to highest; numbers need none", parse=_parse_names
+    )
     labels: Optional[str] = setting(None, "a table or list of labels; unset, found in the dataset")
     image_column: Optional[str] = setting(
         None, "the column that names each image, by title or by number from 1", verbatim=True
     )
     label_column: Tuple[str, ...] = setting(
         (),
-        "the column of labels, by title or number; several columns are one-hot",
+        "the column of labels, by title or number; several are one-hot, or regression targets",
         parse=_parse_names,
     )
     label_separator: Optional[str] = setting(
@@ -115,3 +124,8 @@ class DataSpec(PixelSpec, StorageSpec):
     fold: int = setting(
         0, "the fold to validate on, from 0; the value of folds means 0 too", least=0
     )
+
+    @property
+    def label_kind(self) -> Optional[str]:
+        """The labels that `task` asks for, if it is given."""
+        return None if self.task == "auto" else TASKS[self.task].labels

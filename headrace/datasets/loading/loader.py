@@ -39,7 +39,7 @@ class MicroBatch(NamedTuple):
     images: Any
     """A tensor, a list with one for each view, or a Python pipeline's results, collated."""
     labels: torch.Tensor
-    """int64 classes, or float32 (samples, classes) of 0 and 1 for a multi-label dataset."""
+    """int64 classes, or float32 rows: of 0 and 1 for multi-label data, or of regression targets."""
     valid: torch.Tensor
     """False for a corrupt image that was not replaced, whose row means nothing."""
 

@@ -66,7 +66,7 @@ class Stream:
         return [((count, view.height, view.width, 3), view.dtype) for view in self.plan.views]
 
     def allocate(self, count: int, empty: Callable[..., np.ndarray] = np.empty) -> Arrays:
-        """A label is an int64 class, or a float32 row of 0 and 1 as binary losses take it."""
+        """A label is an int64 class, or a float32 row: of 0 and 1, or of regression targets."""
         classes = self.source.labels.shape[1:]
         labels = np.zeros((count, *classes), np.float32 if classes else np.int64)
         return Arrays([empty(*form) for form in self.shapes(count)], labels, np.zeros(count, bool))

@@ -14,6 +14,8 @@ from headrace.errors import SettingsError
 def make_stream(spec: LoadingSpec, source: Source, plan: Plan, train: bool) -> Stream:
     if not train:
         return Stream(source, plan, seed=spec.seed)
+    if spec.class_balance == "sampler" and source.label_kind == "numbers":
+        raise SettingsError(f"class_balance is for classes, and {source.task} has none. Remove it.")
     sampler = Sampler.of(source, spec.seed, spec.class_balance == "sampler", spec.aug_repeats)
     return Stream(source, plan, sampler, spec.seed, replace_corrupt=spec.max_damaged > 0)
 

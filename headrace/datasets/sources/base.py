@@ -14,12 +14,15 @@ import numpy as np
 from PIL import Image
 
 from headrace.config.sections.pixels import PixelSpec
+from headrace.config.tasks import TASKS
 from headrace.datasets.decode.pillow import decode
-from headrace.errors import CorruptImage, DatasetError, SettingsError, first_line
+from headrace.errors import CorruptImage, DatasetError, SettingsError, first_line, some_of
 from headrace.storage import Prefetch
 
 NO_BOXES = np.zeros((0, 4), np.float32)
 FINGERPRINT_PROBES = 256
+BY_SHAPE = ("classification", "multilabel")
+"""The tasks that the labels' shape tells apart."""
 
 
 class Source:
@@ -29,8 +32,12 @@ class Source:
     """
 
     classes: list[str]
+    """Grades are from the lowest up. For regression, these are the targets' names."""
     labels: np.ndarray
-    """Each sample's class number; or, for multi-label data, (samples, classes) of 0 and 1."""
+    """Each sample's class number; for multi-label data, (samples, classes) of 0 and 1; for
+    regression, float64 (samples, targets)."""
+    stated_task: str | None = None
+    """As a setting or a pack gives it."""
     format = "custom"
     groups: np.ndarray | None = None
     """A number for each sample, shared by those that must stay on one side of a split."""
@@ -58,13 +65,23 @@ class Source:
         return type(self).__name__
 
     @property
-    def multi_label(self) -> bool:
-        return np.ndim(self.labels) == 2
-
-    @property
     def task(self) -> str:
         """What its labels mean: one of `TASKS`."""
-        return "multilabel" if self.multi_label else "classification"
+        if self.stated_task and self.stated_task not in BY_SHAPE:
+            return self.stated_task
+        return BY_SHAPE[np.ndim(self.labels) == 2]
+
+    @task.setter
+    def task(self, name: str) -> None:
+        self.stated_task = name
+
+    @property
+    def label_kind(self) -> str:
+        return TASKS[self.task].labels
+
+    @property
+    def multi_label(self) -> bool:
+        return self.label_kind == "flags"
 
     @property
     def exif_rotation(self) -> bool:
@@ -85,12 +102,14 @@ class Source:
             raise CorruptImage(
                 f"Cannot use {self.name(index)}: {error}. Remove or replace it."
             ) from None
-        label = np.array(self.labels[index])
+        label = np.array(self.labels[index], np.float32 if self.label_kind == "numbers" else None)
         image = self.transform(image) if self.transform else image
         return image, label if label.ndim else int(label)
 
     def __repr__(self) -> str:
-        return f"{len(self):,} images in {len(self.classes):,} classes ({self.format}, {self.path})"
+        labels = f"in {len(self.classes):,} classes"
+        labels = f"with {some_of(self.classes)}" if self.label_kind == "numbers" else labels
+        return f"{len(self):,} images {labels} ({self.format}, {self.path})"
 
     def name(self, index: int) -> str:
         """Where a sample lies, for messages."""
@@ -107,10 +126,19 @@ class Source:
         return self.id(index)
 
     def label_counts(self) -> np.ndarray:
-        """The number of samples in each class."""
+        """The number of samples in each class. Every sample has every target."""
+        if self.label_kind == "numbers":
+            return np.full(len(self.classes), len(self))
         if self.multi_label:
             return np.asarray(np.sum(self.labels, axis=0, dtype=np.int64))
         return np.bincount(self.labels, minlength=len(self.classes))
+
+    def label_text(self, label: Any) -> str:
+        """One sample's label, for a caption."""
+        if self.label_kind == "numbers":
+            return some_of(f"{name} {value:,.7g}" for name, value in zip(self.classes, label))
+        numbers = np.flatnonzero(label).tolist() if self.multi_label else [label]
+        return some_of(self.classes[number] for number in numbers) or "no class"
 
     def subset(self, indices: Iterable[int]) -> Source:
         """These samples, in this order, with any repeats. A mask of booleans works too."""
@@ -141,7 +169,9 @@ class Source:
         contents = hashlib.sha256()
         for stored in probes(self):
             contents.update(stored_bytes(stored))
-        labels = np.asarray(self.labels, "u1" if self.multi_label else "<i4")
+        labels = np.asarray(
+            self.labels, {"flags": "u1", "numbers": "<f8"}.get(self.label_kind, "<i4")
+        )
         return {
             "number of images": len(self),
             "class names": hashlib.sha256(ascii(self.classes).encode()).hexdigest(),
@@ -204,6 +234,7 @@ class Selection(Source):
             blocks = whole.block_starts.searchsorted(indices, "right")
             self.block_starts = np.flatnonzero(np.diff(blocks, prepend=0))
         self.labels = np.asarray(whole.labels)[indices]
+        self.stated_task = whole.stated_task if whole.task in BY_SHAPE else whole.task
         self.groups = None if whole.groups is None else np.asarray(whole.groups)[indices]
 
     def id(self, index: int) -> str:
@@ -251,11 +282,21 @@ def with_pixels(source: Source, pixels: PixelSpec) -> Source:
     return view
 
 
+def with_labels(source: Source, labels: np.ndarray) -> Source:
+    """The same images, under other labels of the same kind."""
+    view = Selection(source, np.arange(len(source)))
+    view.labels = labels
+    return view
+
+
 def relabelled(source: Source, classes: Sequence[str], new_labels: Sequence[int]) -> Source:
     """The same images, where old label `i` is `new_labels[i]` among `classes`."""
     view = Selection(source, np.arange(len(source)))
     view.classes = list(classes)
-    if source.multi_label:
+    if source.label_kind == "numbers":
+        view.labels = np.zeros((len(source), len(classes)))
+        view.labels[:, list(new_labels)] = source.labels
+    elif source.multi_label:
         view.labels = np.zeros((len(source), len(classes)), np.uint8)
         for old, new in enumerate(new_labels):
             view.labels[:, new] |= source.labels[:, old]

@@ -48,7 +48,8 @@ def open_split(splits: Splits, name: str, path: object) -> Source:
     if name not in splits and UNLABELLED in splits and (name == "test" or len(splits) == 1):
         raise DatasetError(
             f"The {name} images of {path} have no labels. `headrace predict` classifies them; to "
-            "score them or to train on them, give their table as labels."
+            "score them or to train on them, give their table as labels. If its labels are "
+            "measurements, give --task regression."
         )
     if name not in splits:
         raise DatasetError(

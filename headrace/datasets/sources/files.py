@@ -34,6 +34,8 @@ class FileSource(Source):
         self.classes, self.notes = index.facts["classes"], tuple(index.facts["notes"])
         self.groups = index.groups if len(index.groups) else None
         self._rows = index.label_rows(len(self.classes)) if index.multi_label else None
+        if len(index.targets):
+            self.task, self._rows = index.facts["task"], index.targets.reshape(len(index), -1)
 
     @property
     def labels(self) -> np.ndarray:  # type: ignore[override]

@@ -12,6 +12,7 @@ import numpy as np
 from headrace.config.sections.data import DataSpec
 from headrace.datasets.order import keys_for
 from headrace.datasets.sources.base import Selection, Source
+from headrace.datasets.sources.tasks import note_on_measurements
 from headrace.errors import DatasetError, SettingsError
 from headrace.hashing import derive
 
@@ -25,7 +26,7 @@ def split_off(whole: Source, spec: DataSpec) -> tuple[Source, Source]:
         how = f"Fold {spec.fold} of the {spec.folds} of {whole.path}'s training split"
     else:
         parts = hold_out(whole, spec.holdout, spec.holdout_by)
-        units = "the images" if whole.multi_label else "each class"
+        units = "the images" if whole.labels.ndim == 2 else "each class"
         units = units if whole.groups is None else "the groups"
         about = "about " if spec.holdout_by == "name" else ""
         how = f"{whole.path} has no validation split, so {about}{spec.holdout:.0%} of {units}"
@@ -36,14 +37,14 @@ def split_off(whole: Source, spec: DataSpec) -> tuple[Source, Source]:
 
 def hold_out(source: Source, share: float, by: str = "name") -> tuple[Source, Source]:
     """Training and validation parts. A class of two or more is in both, unless there are groups."""
+    is_stratified = source.groups is None and source.labels.ndim == 1
+    strata = source.labels if is_stratified else np.zeros(len(source), np.int64)
     if by == "position" and source.groups is None and not source.multi_label:
-        return _parts(source, _by_position(source.labels, share))
+        return _parts(source, _by_position(strata, share))
     hashes = _hashes(source)
     if source.groups is not None:  # a few large groups can take the share far from what was asked
         least, most = np.quantile(hashes, [share / 2, min(2 * share, 1)])
         share = min(max(share, np.nextafter(least, 1)), most)
-    is_stratified = source.groups is None and not source.multi_label
-    strata = source.labels if is_stratified else np.zeros(len(source), np.int64)
     lowest, highest = np.ones(strata.max() + 1), np.zeros(strata.max() + 1)
     np.minimum.at(lowest, strata, hashes)
     np.maximum.at(highest, strata, hashes)
@@ -62,8 +63,9 @@ def take_fold(source: Source, folds: int, fold: int) -> tuple[Source, Source]:
         what = "images" if source.groups is None else "groups"
         raise DatasetError(f"{source.path} has {len(sizes)} {what}, too few for {folds} folds.")
     if source.groups is None:
-        rarity = 1 / np.maximum(source.label_counts(), 1)
-        strata = (source.labels * rarity).argmax(axis=1) if source.multi_label else source.labels
+        strata = source.labels if source.labels.ndim == 1 else np.zeros(len(source))
+        if source.multi_label:  # by its rarest class
+            strata = (source.labels * (1 / np.maximum(source.label_counts(), 1))).argmax(axis=1)
         assigned[np.lexsort((hashes, strata))] = np.arange(len(source)) % folds
     else:
         filled, homes = np.zeros(folds, np.int64), np.empty(len(sizes), np.int64)
@@ -97,8 +99,11 @@ def _by_position(labels: np.ndarray, share: float) -> np.ndarray:
 def _parts(source: Source, held: np.ndarray) -> tuple[Source, Source]:
     if not held.any():
         what = "an image" if source.groups is None else "a group"
+        owner = (
+            f"No class of {source.path} has" if source.labels.ndim == 1 else f"{source.path} lacks"
+        )
         raise DatasetError(
-            f"No class of {source.path} has {what} to spare for validation. "
-            "Add images, or set holdout to 0."
+            note_on_measurements(source)
+            or f"{owner} {what} to spare for validation. Add images, or set holdout to 0."
         )
     return Selection(source, np.flatnonzero(~held)), Selection(source, np.flatnonzero(held))

@@ -22,7 +22,7 @@ from headrace.hashing import derive
 from headrace.storage import LOCAL, Location, is_url, locate
 from headrace.storage.cache_folder import cache_folder, locked
 
-INDEX_VERSION = 5
+INDEX_VERSION = 6
 COLUMNS = {
     "labels": "<i4",
     "label_ends": "<u4",
@@ -33,6 +33,7 @@ COLUMNS = {
     "names": "u1",
     "box_ends": "<u4",
     "boxes": "<f4",
+    "targets": "<f8",
 }
 OUTDATED_SECONDS = 30 * 24 * 3600
 """Old columns stay this long, as a run that is under way may still start workers on them."""
@@ -54,6 +55,8 @@ class Rows:
     class_names: set[tuple[int, str]] = field(default_factory=set)
     """Each (label, name) that the samples state."""
     groups: list[int] = field(default_factory=list)
+    targets: list[float] = field(default_factory=list)
+    """For regression, every sample's numbers, end to end. Each of `labels` is then 0."""
 
 
 class Index:
@@ -62,7 +65,7 @@ class Index:
         self.columns = {column: _map(folder / column, dtype) for column, dtype in COLUMNS.items()}
         self.labels, self._label_ends, self.groups, *rest = self.columns.values()
         self.offsets, self.sizes, self._name_ends, self._names, *rest = rest
-        self._box_ends, self._boxes = rest
+        self._box_ends, self._boxes, self.targets = rest
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Index, (self._folder, self.facts)

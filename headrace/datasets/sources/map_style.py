@@ -12,10 +12,14 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from headrace.config.sections.data import DataSpec
+from headrace.config.tasks import TASKS
 from headrace.datasets.parallel import progress
-from headrace.datasets.sources.base import Source
+from headrace.datasets.sources.base import Source, with_labels
 from headrace.datasets.sources.files import read_file
 from headrace.datasets.sources.metadata import MAX_CLASSES
+from headrace.datasets.sources.numbers import LARGEST, target_names
+from headrace.datasets.sources.tasks import for_task, require_suitable_settings
 from headrace.errors import CorruptImage, DatasetError, SettingsError, first_line
 
 LABEL_ATTRIBUTES = ("targets", "labels", "_labels")
@@ -23,19 +27,43 @@ LABEL_ATTRIBUTES = ("targets", "labels", "_labels")
 LABEL_PROBES = 4
 
 
-def as_source(dataset: Any) -> Source:
-    """A Source as it is, and any other map-style dataset wrapped in one."""
-    if not isinstance(dataset, Source):
-        return MapSource(dataset)
+def as_source(dataset: Any, spec: DataSpec | None = None) -> Source:
+    """A Source, or any other map-style dataset wrapped in one, under `task` and `class_order`."""
+    spec = spec or DataSpec()
+    task = spec.task if spec.label_kind == "numbers" else None
+    source = _checked(dataset, task) if isinstance(dataset, Source) else MapSource(dataset, task)
+    if not spec.label_kind and not spec.class_order:  # so that its labels are not read yet
+        return source
+    require_suitable_settings(source, spec)
+    return for_task(source, spec)
+
+
+def _checked(source: Source, numeric_task: str | None) -> Source:
     for needed in ("classes", "labels"):
-        if not hasattr(dataset, needed):
-            raise SettingsError(f"{dataset.path} has no {needed}. A Source must set them.")
-    if dataset.format == Source.format:
-        labels = _as_labels(dataset.labels, dataset.path)
-        _require_named(labels, len(dataset.classes), dataset.path)
-        if not isinstance(getattr(type(dataset), "labels", None), property):
-            dataset.labels = labels
-    return dataset
+        if not hasattr(source, needed):
+            raise SettingsError(f"{source.path} has no {needed}. A Source must set them.")
+    if source.format != Source.format:
+        return source
+    if source.task not in TASKS:
+        raise SettingsError(
+            f"The task of {source.path} is one of {', '.join(TASKS)}, not {source.task!r}."
+        )
+    is_stated = source.label_kind == "numbers"
+    if is_stated or (numeric_task and _names_targets(source.classes, source.labels)):
+        view = with_labels(source, _as_targets(source.labels, source.path))
+        view.task = source.task if is_stated or not numeric_task else numeric_task
+        _require_named(view.labels, len(source.classes), source.path)
+        return view
+    labels = _as_labels(source.labels, source.path)
+    _require_named(labels, len(source.classes), source.path)
+    if not isinstance(getattr(type(source), "labels", None), property):
+        source.labels = labels
+    return source
+
+
+def _names_targets(classes: Any, labels: Any) -> bool:
+    """Otherwise each label is a class's number, and the class's name is its value."""
+    return classes is None or len(classes) == np.size(_plain(labels[0]))
 
 
 class MapSource(Source):
@@ -43,7 +71,7 @@ class MapSource(Source):
 
     format = "map-style"
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Any, numeric_task: str | None = None) -> None:
         is_indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
         if not is_indexed or isinstance(dataset, (str, bytes)):
             raise SettingsError(
@@ -53,10 +81,16 @@ class MapSource(Source):
         self.path = f"the {type(dataset).__name__}"
         inner, self._indices = _without_subsets(dataset)
         self._dataset = inner.samples if _is_plain_image_folder(inner) else inner
-        self._stated_classes = getattr(inner, "classes", None)
+        classes = (
+            None if getattr(inner, "target_transform", None) else getattr(inner, "classes", None)
+        )
+        self._stated_classes = range(classes) if isinstance(classes, int) else classes
         self.thread_safe = type(self._dataset) in (list, tuple)
         if not len(self):
             raise DatasetError(f"There are no samples in {self.path}.")
+        if numeric_task and _names_targets(self._stated_classes, [self._pair(0)[1]]):
+            self.task = numeric_task
+        self._as_labels = _as_targets if self.stated_task else _as_labels
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -67,15 +101,15 @@ class MapSource(Source):
         if stated is not None:
             return stated
         samples = progress(range(len(self)), len(self), "Reading labels", "sample")
-        return _as_labels([_plain(self._pair(index)[1]) for index in samples], self.path)
+        return self._as_labels([_plain(self._pair(index)[1]) for index in samples], self.path)
 
     @functools.cached_property
     def classes(self) -> list[str]:  # type: ignore[override]
-        count = self.labels.shape[1] if self.multi_label else int(self.labels.max()) + 1
-        stated = self._stated_classes
-        if stated is None or getattr(self._dataset, "target_transform", None):
-            return [str(label) for label in range(count)]
-        names = range(stated) if isinstance(stated, int) else stated
+        names = self._stated_classes
+        if names is None and self.label_kind == "numbers":
+            return target_names(self.labels.shape[1])
+        if names is None:
+            names = range(self.labels.shape[1] if self.multi_label else int(self.labels.max()) + 1)
         _require_named(self.labels, len(names), self.path)
         return [str(name) for name in names]
 
@@ -89,7 +123,7 @@ class MapSource(Source):
         images = []
         for index in indices.tolist():
             image, label = self._pair(index)
-            if not np.array_equal(_plain(label), self.labels[index]):
+            if not _is_same(label, self.labels[index]):
                 raise DatasetError(
                     f"The label of {self.name(index)} was {self.labels[index]} and is now {label}. "
                     "A sample must keep its label."
@@ -119,11 +153,11 @@ class MapSource(Source):
         if getattr(self._dataset, "target_transform", None):
             return None
         try:
-            labels = _as_labels(stated, self.path)[self._indices]
+            labels = self._as_labels(stated, self.path)[self._indices]
         except DatasetError:  # such as names, which __getitem__ turns into numbers
             return None
         probed = np.unique(np.linspace(0, len(self) - 1, LABEL_PROBES).astype(int))
-        agrees = all(np.array_equal(_plain(self._pair(i)[1]), labels[i]) for i in probed)
+        agrees = all(_is_same(self._pair(i)[1], labels[i]) for i in probed)
         return labels if agrees else None
 
 
@@ -151,6 +185,25 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
+def _is_same(label: Any, known: Any) -> bool:
+    return np.array_equal(np.ravel(_plain(label)), np.ravel(known))
+
+
+def _as_targets(given: Any, owner: str) -> np.ndarray:
+    try:
+        targets = np.asarray(given, np.float64).reshape(len(given), -1)
+    except (TypeError, ValueError):
+        raise DatasetError(
+            f"The labels of {owner} must be numbers, or rows of them of one length. They are "
+            f"{given!r:.60}."
+        ) from None
+    for index in np.flatnonzero(~(np.abs(targets) <= LARGEST).all(axis=1)):
+        raise DatasetError(
+            f"Sample {index} of {owner} has the label {given[index]}. Give it a finite number."
+        )
+    return targets
+
+
 def _as_labels(given: Any, owner: str) -> np.ndarray:
     try:
         labels = np.asarray(given)
@@ -163,7 +216,7 @@ def _as_labels(given: Any, owner: str) -> np.ndarray:
             return labels.astype(np.int32)
     raise DatasetError(
         f"The labels of {owner} must be class numbers from 0, or rows of 0 and 1 of one length. "
-        f"They are {given!r:.60}."
+        f"They are {given!r:.60}. To predict numbers, give task='regression'."
     )
 
 

@@ -7,14 +7,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from headrace.config.tasks import TASKS
 from headrace.config.values import parse_settings
 from headrace.datasets.sources.splits import split_in
 from headrace.errors import DatasetError, first_line, some_of
 from headrace.files import read_text
 from headrace.storage import Location
 
-PACK_FORMAT_VERSION = 2
-"""Only multi-label packs have it. Others are written as version 1."""
+PACK_VERSIONS = {"class": 1, "flags": 2, "numbers": 3, "grade": 3}
+"""By kind of label: the oldest that can hold it, so that as many releases as can will read it."""
+PACK_FORMAT_VERSION = max(PACK_VERSIONS.values())
 STORED_PIXELS = ("pixel_range", "bands", "background")
 MAX_CLASSES = 10_000_000
 
@@ -24,6 +26,7 @@ class Metadata:
     """For one split. Each value is kept with the file that makes it."""
 
     classes: list[str] | None = None
+    task: str | None = None
     classes_file: Location | None = None
     applied_steps: tuple[str, ...] = ()
     pixels: dict[str, Any] = field(default_factory=dict)
@@ -79,6 +82,9 @@ def _read_own(metadata: Metadata, file: Location, content: Any, split: str) -> N
             f"{file} has packed-data format {content['format_version']}, and this Headrace reads "
             f"up to {PACK_FORMAT_VERSION}. Upgrade Headrace."
         )
+    metadata.task = content.get("task") if _count(content.get("format_version", 1)) >= 3 else None
+    if metadata.task and metadata.task not in TASKS:
+        raise DatasetError(f"{file} is for the unknown task {metadata.task}. Upgrade Headrace.")
     if content.get(f"{split}_length") is not None:
         metadata.lengths[file] = _count(content[f"{split}_length"])
     if content.get(f"{split}_shard_lengths"):

@@ -100,7 +100,7 @@ def _duplicates(scan: Scan, sets: list[list[int]]) -> Finding:
 
 
 def _conflicts(scan: Scan, sets: list[list[int]]) -> Finding:
-    by_label = [({scan.classes_of(row): row for row in rows}, len(rows)) for rows in sets]
+    by_label = [({scan.label_of(row): row for row in rows}, len(rows)) for rows in sets]
     torn = [(list(rows.values())[:4], size) for rows, size in by_label if len(rows) > 1]
     count = sum(size for _, size in torn)
     message = (

@@ -5,12 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from headrace.config.sections.data import DataSpec
 from headrace.datasets.factory import Dataset, require_trainable
 from headrace.datasets.sources.base import Source
 from headrace.datasets.sources.duplicates.scan import Scan, scan_images
 from headrace.datasets.tools.audit import Finding, audit
 from headrace.errors import DatasetError, MissingExtra
+
+STATISTICS: dict[str, Any] = {"min": np.min, "median": np.median, "max": np.max}
 
 
 @dataclass
@@ -31,12 +35,28 @@ class Checked:
     def label_counts(self) -> dict[str, list[int]]:
         return {split: source.label_counts().tolist() for split, source in self.sources.items()}
 
+    def target_statistics(self) -> dict[str, list[dict[str, Any]]]:
+        """By split, for each target. Empty unless the labels are numbers."""
+        return {
+            split: [
+                {
+                    "name": name,
+                    "count": len(values),
+                    **{n: float(f(values)) for n, f in STATISTICS.items()},
+                }
+                for name, values in zip(source.classes, source.labels.T)
+            ]
+            for split, source in self.sources.items()
+            if source.label_kind == "numbers"
+        }
+
     def as_dict(self) -> dict[str, Any]:
         first, counts = next(iter(self.sources.values()), None), self.label_counts()
+        targets = self.target_statistics()
         splits = {
             split: {
                 "samples": len(source),
-                "label_counts": counts[split],
+                **({"targets": targets[split]} if targets else {"label_counts": counts[split]}),
                 "applied_steps": list(source.applied_steps),
             }
             for split, source in self.sources.items()
@@ -45,6 +65,7 @@ class Checked:
             splits["validation"] = splits["test"]
         return {
             "format": first.format if first else None,
+            "task": first.task if first else None,
             "classes": first.classes if first else [],
             "multi_label": bool(first and first.multi_label),
             "splits": splits,

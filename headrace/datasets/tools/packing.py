@@ -25,8 +25,8 @@ from headrace.datasets.sources.base import Source
 from headrace.datasets.sources.formats import shipped_index
 from headrace.datasets.sources.formats.shards import ShardFormat
 from headrace.datasets.sources.formats.tars import WEBDATASET
-from headrace.datasets.sources.formats.tfrecords import BOX_FEATURES, TFRECORD
-from headrace.datasets.sources.metadata import PACK_FORMAT_VERSION, STORED_PIXELS
+from headrace.datasets.sources.formats.tfrecords import BOX_FEATURES, TARGETS_FEATURE, TFRECORD
+from headrace.datasets.sources.metadata import PACK_VERSIONS, STORED_PIXELS
 from headrace.datasets.tools.pack_folder import building
 from headrace.datasets.transforms.pipeline import Pipeline, parse_step
 from headrace.datasets.transforms.steps import CenterCrop
@@ -58,7 +58,8 @@ class Sample(NamedTuple):
     name: str
     extension: str
     data: bytes
-    label: int | list[int]
+    label_kind: str
+    label: Any
     class_name: str
     boxes: list[list[float]]
 
@@ -68,9 +69,11 @@ def write_pack(sources: Mapping[str, Source], target: Path, options: PackOptions
     pipelines = {split: _pipeline(options.steps.get(split, ())) for split in sources}
     first = next(iter(sources.values()))
     metadata: dict[str, Any] = {
-        "format_version": PACK_FORMAT_VERSION if first.multi_label else 1,
+        "format_version": PACK_VERSIONS[first.label_kind],
         "format": "img",
     }
+    if metadata["format_version"] >= 3:
+        metadata["task"] = first.task
     pixels = {
         n: getattr(first.pixels, n)
         for n in STORED_PIXELS
@@ -158,12 +161,11 @@ def _prepare(source: Source, index: int, pipeline: Pipeline, options: PackOption
     kind = "tiff" if tiff.first_tags(data) else (open_image(data).format or "").lower()
     extension = {"jpeg": "jpg", "mpo": "jpg", "jpeg2000": "jp2"}.get(kind, kind)
     name, row = os.path.basename(source.name(index)), source.labels[index]
-    label, title = (
-        (np.flatnonzero(row).tolist(), "")
-        if source.multi_label
-        else (int(row), source.classes[row])
+    label = (np.flatnonzero(row) if source.multi_label else row).tolist()
+    title = "" if row.ndim else source.classes[row]
+    return Sample(
+        f"{index:09d}", name, extension, data, source.label_kind, label, title, boxes.tolist()
     )
-    return Sample(f"{index:09d}", name, extension, data, label, title, boxes.tolist())
 
 
 def _boxes_after_crop(
@@ -190,11 +192,8 @@ def _write_tar(path: Path, samples: Iterable[Sample]) -> int:
     with open(path, "wb") as file, webdataset.TarWriter(file, mtime=0) as writer:
         for count, s in enumerate(samples, 1):  # noqa: B007
             note = {"filename": s.name, "bbox": s.boxes[0] if s.boxes else None, "boxes": s.boxes}
-            members = (
-                {"json": {**note, "labels": s.label}}
-                if isinstance(s.label, list)
-                else {"cls": s.label, "json": note}
-            )
+            key = {"flags": "labels", "numbers": "targets"}.get(s.label_kind)
+            members = {"json": {**note, key: s.label}} if key else {"cls": s.label, "json": note}
             writer.write({"__key__": s.key, s.extension: s.data, **members})
     return count
 
@@ -209,7 +208,9 @@ def _write_tfrecord(path: Path, samples: Iterable[Sample]) -> int:
                 "image/encoded": (s.data, "byte"),
                 "image/filename": (os.fsencode(s.name), "byte"),
             }
-            if isinstance(s.label, list):
+            if s.label_kind == "numbers":
+                features[TARGETS_FEATURE] = np.array(s.label, "<f8").tobytes(), "byte"
+            elif s.label_kind == "flags":
                 features["labels"] = s.label, "int"
             else:
                 features["image/class/label"] = s.label + 1, "int"

@@ -41,7 +41,7 @@ def save_samples(source: Source, path: Path) -> None:
         for place, (image, label) in enumerate(zip(images, labels.tolist()), 1):
             axes = figure.add_subplot(SAMPLE_ROWS, SAMPLE_COLUMNS, place)
             axes.imshow(image.permute(1, 2, 0).numpy())
-            axes.set_title(caption(label_text(source.classes, label)), fontsize=10)
+            axes.set_title(caption(source.label_text(label)), fontsize=10)
             axes.axis("off")
 
 
@@ -65,6 +65,18 @@ def save_class_counts(classes: Sequence[str], counts: Mapping[str, list[int]], p
             axes.set(xlabel="Classes, from largest to smallest", ylabel="Images", ylim=(0, None))
         axes.spines[["top", "right"]].set_visible(False)
         axes.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+
+
+def save_histograms(sources: Mapping[str, Source], path: Path) -> None:
+    """One for each regression target."""
+    names = next(iter(sources.values())).classes[:MOST_NAMED_CLASSES]
+    with _figure(path, 8, 1 + 2 * len(names)) as figure:
+        for n, name in enumerate(names):
+            axes = figure.add_subplot(len(names), 1, n + 1)
+            axes.hist([each.labels[:, n] for each in sources.values()], 30, label=list(sources))
+            axes.set(xlabel=caption(name), ylabel="Images")
+            axes.spines[["top", "right"]].set_visible(False)
+        figure.axes[0].legend(frameon=False)
 
 
 @contextlib.contextmanager

@@ -63,10 +63,12 @@ class Scan:
         source, index = self.sample(row)
         return source.name(index)
 
-    def classes_of(self, row: int) -> tuple[str, ...]:
-        """By name, since the splits need not number their classes alike."""
+    def label_of(self, row: int) -> tuple[Any, ...]:
+        """Classes are by name, since the splits need not number them alike."""
         source, index = self.sample(row)
         label = source.labels[index]
+        if source.label_kind == "numbers":
+            return tuple(label.tolist())
         numbers = np.flatnonzero(label) if source.multi_label else [label]
         return tuple(sorted(source.classes[number] for number in numbers))
 

@@ -14,6 +14,7 @@ from headrace.datasets.sources import tree
 from headrace.datasets.sources.files import ID_MARK
 from headrace.datasets.sources.filters import is_among, matcher
 from headrace.datasets.sources.index import Build, Rows
+from headrace.datasets.sources.numbers import readings
 from headrace.datasets.sources.splits import split_in, visible
 from headrace.datasets.sources.tables.joining import Tables, tables_among
 from headrace.datasets.sources.tables.lookup import Lookup
@@ -67,7 +68,7 @@ def scan(base: Location, folder: Location, spec: DataSpec, build: Build) -> Iter
     reader = _reader(base, folder, files, spec)
     labelled = reader.with_labels(reader.join(tables), classes)
     found = merge(labelled, labelled, files)
-    answers = {file: " ".join(own) for file, own in sorted(found.labels.items())}
+    answers = {file: " ".join(map(str, own)) for file, own in sorted(found.labels.items())}
     if is_solution:  # a benchmark's score needs every image
         answers = {n: re.sub(r"( +[\d.]+){4}.*", "", answers.get(n, "")) for n in range(len(files))}
     else:
@@ -80,6 +81,8 @@ def scan(base: Location, folder: Location, spec: DataSpec, build: Build) -> Iter
             "into a folder per class, or put a table of their labels, such as "
             "LOC_val_solution.csv, beside it."
         )
+    if found.targets:  # as if each value had a folder
+        classes = build.facts["classes"] = sorted(set(answers.values()))
     labels = {_spelling(name): label for label, name in enumerate(classes)}
     labels.update({name: label for label, name in enumerate(classes)})
     rows = Rows()
@@ -96,16 +99,21 @@ def scan(base: Location, folder: Location, spec: DataSpec, build: Build) -> Iter
     yield rows
 
 
-def rival_tables(base: Location, folder: Location, files: Sequence[str]) -> Iterator[str]:
+def rival_tables(
+    base: Location, folder: Location, files: Sequence[str], task: str
+) -> Iterator[str]:
     """A note for each table that groups these images otherwise than their folders do."""
     small = [t for t in tables_near(base, folder) if t.size() < LARGEST_COMPARED_BYTES]
-    reader = _reader(base, folder, files if small else [], DataSpec())
+    reader = _reader(base, folder, files if small else [], DataSpec(task=task))
     for table in small:
         with contextlib.suppress(DatasetError):  # it is in no state to be an alternative
             labelled = reader.with_labels(reader.join([table]))
-            labels = merge(labelled, labelled, files).labels
-            pairs = {(files[file].partition("/")[0], own) for file, own in labels.items()}
-            if len(pairs) > min(len({each[side] for each in pairs}) for side in (0, 1)):
+            found = merge(labelled, labelled, files)
+            pairs = {(files[file].partition("/")[0], own) for file, own in found.labels.items()}
+            is_same = len(pairs) == min(len({each[side] for each in pairs}) for side in (0, 1))
+            if found.targets:
+                is_same = all(own[0] in readings(name).values() for name, own in pairs)
+            if not is_same:
                 yield (
                     f"The classes are the folders of {folder}, but {table.name} gives those "
                     f"images other labels. To use these, give --labels {table}."

@@ -18,6 +18,7 @@ from headrace.datasets.sources.filters import is_among, matcher, nothing_include
 from headrace.datasets.sources.formats import flat_splits
 from headrace.datasets.sources.index import Build, Rows, cached_index
 from headrace.datasets.sources.naming import class_of, leaf_names, normalised, pattern_for
+from headrace.datasets.sources.numbers import readings
 from headrace.datasets.sources.splits import SPLIT_WORDS, UNLABELLED, is_generic, visible
 from headrace.datasets.sources.tables.boxes import file_key, read_boxes
 from headrace.errors import DatasetError, some_of
@@ -80,6 +81,8 @@ class _Layout:
         folder = self.folders[split]
         if self.spec.label_pattern:
             example = class_of(tree.first_image(folder) or "", self.spec)
+            if self._has_numbers:
+                return bool(readings(example or ""))
             return example in self._index("train").facts["labels"]
         # Release 0.1 left such a split out, and its runs hold images out as if it were not there.
         is_sought = self.spec.holdout_by != "position"
@@ -92,9 +95,8 @@ class _Layout:
         training = self.folders.get("train", folder)
         for each in {folder, training}:
             tree.require_live_links(each)
-        known = (
-            None if self._is_plain or training is folder else self._index("train").facts["labels"]
-        )
+        has_own = self._is_plain or self._has_numbers or training is folder
+        known = None if has_own else self._index("train").facts["labels"]
         index = self._index(split, known)
         source = FileSource("folder", self.root, folder, index)
         source.class_folders = folder.local
@@ -123,6 +125,11 @@ class _Layout:
     def _is_plain(self) -> bool:
         return not self.spec.label_pattern and self.spec.class_depth == 1
 
+    @property
+    def _has_numbers(self) -> bool:
+        """If so, a split may have values that the training split lacks."""
+        return self.spec.label_kind == "numbers"
+
     @functools.cached_property
     def _class_folders(self) -> list[str]:
         training = self.folders.get("train", next(iter(self.folders.values())))
@@ -132,13 +139,17 @@ class _Layout:
         names = tree.subfolders(self.folders[split])
         is_wrapped = len(names) == 1 and normalised(names[0]) not in self._class_folders
         wraps = is_wrapped and (is_generic(names[0]) or split == "test")
+        wraps = wraps and not (self._has_numbers and readings(names[0]))
         return split != "train" and not self.spec.label_pattern and (not names or wraps)
 
     def _index(self, split: str, known: dict[str, int] | None = None) -> Any:
         """`known` is the training split's label for each class."""
         folder, spec = self.folders[split], self.spec
         if self._is_plain:
-            known = {name: label for label, name in enumerate(self._class_folders)}
+            names = self._class_folders
+            if self._has_numbers:
+                names = sorted(set(map(normalised, tree.subfolders(folder))))
+            known = {name: label for label, name in enumerate(names)}
         box_file = flat_splits.find_file(BOX_FILE, [self.root, self.base])
         tables = flat_splits.tables_near(self.base, folder)
 
@@ -166,7 +177,7 @@ class _Layout:
                 build.facts["notes"].append(f"{box_file} names none of the images in {folder}.")
 
         reading = [spec.label_pattern, spec.class_depth, spec.include, spec.exclude_classes]
-        reading += [spec.image_column, spec.label_column]
+        reading += [spec.task, spec.image_column, spec.label_column]
         inputs = [split, known, str(box_file), list(map(str, tables)), reading]
         return cached_index(folder, inputs, scan, ascii(reading))
 
@@ -198,7 +209,9 @@ class _Layout:
                     yield Rows(files, [label] * len(files))
         build.facts["notes"] += found.notes()
         if split == "train":
-            build.facts["notes"] += flat_splits.rival_tables(self.base, folder, sample)
+            build.facts["notes"] += flat_splits.rival_tables(
+                self.base, folder, sample, self.spec.task
+            )
 
     def _scan_paths(self, split: str, known: dict[str, int] | None, build: Build) -> Iterator[Rows]:
         folder, keeps = self.folders[split], matcher(self.spec.include)
@@ -294,7 +307,8 @@ def _no_classes(
         )
     named = (
         f" If a name such as {example} holds the class, set label_pattern, as in --label-pattern "
-        f"'{pattern_for(example)}'. If a table does, give it as labels."
+        f"'{pattern_for(example)}'. If a table does, give it as labels, and for measurements "
+        "--task regression."
         if example
         else ""
     )

@@ -16,6 +16,7 @@ from headrace.datasets.sources.files import ID_MARK, FileSource
 from headrace.datasets.sources.filters import matcher, nothing_included
 from headrace.datasets.sources.formats import folders
 from headrace.datasets.sources.index import Build, Rows, cached_index
+from headrace.datasets.sources.numbers import readings
 from headrace.datasets.sources.splits import SPLITS, UNLABELLED, split_in
 from headrace.datasets.sources.tables.columns import stated_columns
 from headrace.datasets.sources.tables.joining import Joined, Tables, tables_among
@@ -41,9 +42,14 @@ def find(root: Location, spec: DataSpec) -> Splits:
     bases = [root.parent, root.parent.parent] if table is root else [root] if root.is_dir() else []
     for base in bases:
         if base is bases[0] or not tree.first_image(bases[0]):
-            inputs = [str(table), spec.include, *(getattr(spec, name) for name in SETTINGS)]
+            inputs = [
+                str(table),
+                spec.task,
+                spec.include,
+                *(getattr(spec, name) for name in SETTINGS),
+            ]
             index = cached_index(
-                base, inputs, functools.partial(_scan, base, table, spec), f"table {table}"
+                base, inputs, functools.partial(_scan, base, table, spec), f"{spec.task} {table}"
             )
             if (
                 not table
@@ -76,12 +82,13 @@ def _stated_table(root: Location, spec: DataSpec) -> Location | None:
 
 
 def _has_class_folders(root: Location, spec: DataSpec) -> bool:
-    """Class folders outrank any table, unless a setting asks for one."""
+    """These outrank any table, unless a setting asks for one. Regression needs numbered ones."""
     if spec.label_pattern or spec.class_depth != 1 or (root / tree.KAGGLE_IMAGENET).is_dir():
         return True
     training = [root / name for name in tree.subfolders(root) if split_in(name) == "train"]
     return any(
         tree.has_class_folders(each)
+        and (spec.label_kind != "numbers" or any(map(readings, tree.subfolders(each))))
         for each in [*training, *map(tree.inside_wrappers, training), root]
         if each is not root or not _has_splits(root)
     )
@@ -115,7 +122,7 @@ def _scan(root: Location, table: Location | None, spec: DataSpec, build: Build) 
     for each in tables if table else ():  # on its own, val.csv is a whole dataset
         each.split = None
     found = merge(tables, labelled, files)
-    build.facts.update(splits={}, classes=[""], notes=found.notes)
+    build.facts.update(splits={}, classes=[""], notes=found.notes, task=spec.task)
     if not found.labels and not (table and found.ids):
         return
     classes = _classes(reader, labelled, found, [each.file for each in tables])
@@ -140,17 +147,18 @@ def _scan(root: Location, table: Location | None, spec: DataSpec, build: Build) 
     numbers, start = {label: number for number, label in enumerate(classes)}, 0
     for split in (name for name in (*SPLITS, UNLABELLED) if parts[name]):
         members = parts[split]
-        own = [[numbers[label] for label in found.labels.get(file, ())] for file in members]
-        yield Rows(
-            [
-                files[file] + ID_MARK + (found.ids.get(file) or _id_like(files[file], found))
-                for file in members
-            ],
-            own if found.multi_label else [each[0] if each else 0 for each in own],
-            groups=[derive(ascii(found.groups.get(f, files[f]))) >> 1 for f in members]
-            if spec.group_column
-            else [],
+        rows = Rows(
+            [files[f] + ID_MARK + (found.ids.get(f) or _id_like(files[f], found)) for f in members]
         )
+        if found.targets:
+            rows.labels, blank = [0] * len(members), [0.0] * len(classes)
+            rows.targets = [value for file in members for value in found.labels.get(file, blank)]
+        else:
+            own = [[numbers[label] for label in found.labels.get(file, ())] for file in members]
+            rows.labels = own if found.multi_label else [each[0] if each else 0 for each in own]
+        if spec.group_column:
+            rows.groups = [derive(ascii(found.groups.get(f, files[f]))) >> 1 for f in members]
+        yield rows
         build.facts["splits"][split] = start, start + len(members)
         start += len(members)
 
@@ -159,6 +167,8 @@ def _classes(
     reader: Tables, labelled: Sequence[Joined], found: Annotations, used: Collection[Location]
 ) -> dict[str, str]:
     """Each label's name, in the order of the classes."""
+    if found.targets:
+        return {f"{n}": name for n, name in enumerate(found.targets)}
     present = {label for each in set(found.labels.values()) for label in each}
     columns = [name for each in labelled if each.labels for name in each.labels.classes]
     if columns:

@@ -12,12 +12,14 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from headrace.config.sections.data import DataSpec
 from headrace.datasets.parallel import in_order, in_processes, indexing_workers, progress
 from headrace.datasets.sources import unpacking
 from headrace.datasets.sources.base import Source, Splits, unreadable_shard
 from headrace.datasets.sources.formats import shard_files, shipped_index
 from headrace.datasets.sources.index import REMOTE_THREADS, Build, Index, Rows, cached_index
 from headrace.datasets.sources.metadata import MAX_CLASSES, Metadata, read_metadata
+from headrace.datasets.sources.numbers import target_names
 from headrace.errors import DatasetError, some_of
 from headrace.storage import LOCAL, FileChanged, Location, Prefetch, Span
 from headrace.storage.base import MAX_RECORD_BYTES
@@ -65,6 +67,8 @@ class ShardSource(Source):
 
     @functools.cached_property
     def labels(self) -> np.ndarray:  # type: ignore[override]
+        if len(self._index.targets):
+            return self._index.targets.reshape(len(self._index), -1)
         if self._index.multi_label:
             return self._index.label_rows(len(self.classes), self.label_shift)
         return self._index.labels + self.label_shift if self.label_shift else self._index.labels
@@ -107,7 +111,7 @@ class ShardSource(Source):
         return [Span(key, at, size, v) for (key, v), at, size in zip(files, offsets, sizes)]
 
 
-def find_shards(kind: ShardFormat, root: Location) -> Splits:
+def find_shards(kind: ShardFormat, root: Location, spec: DataSpec) -> Splits:
     by_split = shard_files.list_shards(kind.pattern, root)
     unnamed = by_split.pop(None, [])
     if unnamed and "train" in by_split:
@@ -116,11 +120,11 @@ def find_shards(kind: ShardFormat, root: Location) -> Splits:
     elif unnamed:
         by_split["train"] = unnamed
     splits = {str(split): shards for split, shards in by_split.items()}
-    return {split: functools.partial(_open, kind, root, splits, split) for split in splits}
+    return {split: functools.partial(_open, kind, root, splits, split, spec) for split in splits}
 
 
 def _open(
-    kind: ShardFormat, root: Location, splits: dict[str, list[Location]], split: str
+    kind: ShardFormat, root: Location, splits: dict[str, list[Location]], split: str, spec: DataSpec
 ) -> Source:
     shards, index = splits[split], _index(kind, root, splits[split], split)
     metadata = read_metadata(root, split) if root.is_dir() else Metadata()
@@ -133,7 +137,8 @@ def _open(
     indexes = [index, *(_index(kind, root, splits[s], s) for s in others if not metadata.classes)]
     labels = [each.labels for each in indexes if len(each.labels)] or [np.zeros(1, np.int32)]
     source = ShardSource(kind, root, shards, index)
-    source.stated_pixels = metadata.pixels
+    source.stated_pixels, source.stated_task = metadata.pixels, metadata.task
+    source.applied_steps = metadata.applied_steps
     if root.is_dir() and not metadata.lengths:
         source.notes = tuple(shard_files.doubts(kind.pattern, shards))
     if min(each.min() for each in labels) < 0:
@@ -141,6 +146,18 @@ def _open(
         source.notes += (f"{root} has a label 0, so its labels are read as counted from 0, not 1.",)
     for note in source.notes:
         log.warning(note)
+    if len(index.targets) or source.stated_task == "regression":
+        source.task = "regression"
+        source.classes = metadata.classes or target_names(max(len(index.targets) // len(index), 1))
+        if (
+            len(index.targets) != len(index) * len(source.classes)
+            or not np.isfinite(index.targets).all()
+        ):
+            raise DatasetError(
+                f"Each {split} sample of {root} must have a finite number for each of "
+                f"{some_of(source.classes)}. Pack it again."
+            )
+        return source
     count = int(max(each.max() for each in labels)) + source.label_shift + 1
     if metadata.classes and count > len(metadata.classes):
         sample = source.name(index.sample_with_highest_label())
@@ -150,7 +167,12 @@ def _open(
         )
     names = {} if metadata.classes else _class_names(indexes)
     found = (names.get(str(i - source.label_shift), str(i)) for i in range(count))
-    source.classes, source.applied_steps = metadata.classes or list(found), metadata.applied_steps
+    if spec.label_kind == "numbers" and not (metadata.classes or names):
+        raise DatasetError(
+            f"The shards of {root} number their classes, and hold no targets for {spec.task}. "
+            f"Pack the images and their table with --task {spec.task}."
+        )
+    source.classes = metadata.classes or list(found)
     return source
 
 

@@ -32,6 +32,7 @@ def write(
             line = {
                 "shard": identity(shard),
                 **{column: getattr(rows, column) for column in COLUMNS},
+                **({"targets": rows.targets} if rows.targets else {}),
             }
             out.write(json.dumps(line).encode() + b"\n")
 
@@ -48,7 +49,8 @@ def read(folder: Location, split: str) -> dict[str, Rows]:
     try:
         lines = map(json.loads, gzip.decompress(file.read_bytes()).splitlines())
         return {
-            line["shard"]: Rows(**{column: line[column] for column in COLUMNS}) for line in lines
+            line["shard"]: Rows(targets=line.get("targets", []), **{c: line[c] for c in COLUMNS})
+            for line in lines
         }
     except (gzip.BadGzipFile, EOFError, zlib.error, ValueError, KeyError, TypeError):
         log.warning(f"{file} is corrupt, so the shards are scanned. Copy it again.")

@@ -9,28 +9,40 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from headrace.config.sections.data import DataSpec
 from headrace.datasets.order import keys_for
 from headrace.datasets.sources.base import Source
+from headrace.datasets.sources.numbers import target_names
 from headrace.hashing import derive
 
-CLASSES = 1000
+CLASSES, GRADES, FLAGS = 1000, 5, 20
 DISTINCT_JPEGS = 16
 _NOISE_OFFSETS = 1 << 16
 
 
 class _MadeUp(Source):
-    def __init__(self, format: str, split: str, length: int) -> None:
-        self.format, self.path = format, f"{format} data"
-        self.classes = [str(label) for label in range(CLASSES)]
+    def __init__(self, spec: DataSpec, split: str, length: int) -> None:
+        self.format, self.path, kind = spec.data, f"{spec.data} data", spec.label_kind
         keys = keys_for(np.arange(length), "label", split)
-        self.labels = (keys % np.uint64(CLASSES)).astype(np.int32)
+        count = {"grade": GRADES, "flags": FLAGS}.get(kind or "", CLASSES)
+        stated = [name.strip() for each in spec.class_order for name in each.split(",")]
+        self.classes = stated or [str(label) for label in range(count)]
+        self.labels = (keys % np.uint64(len(self.classes))).astype(np.int32)
+        if kind == "flags":
+            self.labels = (keys[:, None] >> np.arange(FLAGS, dtype=np.uint64)).astype(np.uint8) & 1
+        elif kind == "numbers":
+            self.task, self.classes, self.labels = (
+                spec.task,
+                target_names(1),
+                keys[:, None] / 2.0**64,
+            )
 
 
 class GeneratedSource(_MadeUp):
     """Random pixels: each image is a different stretch of one long run of noise."""
 
-    def __init__(self, split: str, length: int, size: int, format: str = "generated") -> None:
-        super().__init__(format, split, length)
+    def __init__(self, spec: DataSpec, split: str, length: int, size: int) -> None:
+        super().__init__(spec, split, length)
         self._shape, self._bytes = (size, size, 3), 3 * size * size
         words = keys_for(np.arange((self._bytes + _NOISE_OFFSETS) // 8 + 1), "noise", split)
         self._noise = words.astype("<u8").view(np.uint8)
@@ -43,8 +55,8 @@ class GeneratedSource(_MadeUp):
 class RepeatedSource(_MadeUp):
     """A few JPEGs in memory, over and over. Each is decoded afresh every time."""
 
-    def __init__(self, split: str, length: int, jpegs: Sequence[Any] = ()) -> None:
-        super().__init__("real", split, length)
+    def __init__(self, spec: DataSpec, split: str, length: int, jpegs: Sequence[Any] = ()) -> None:
+        super().__init__(spec, split, length)
         self._jpegs = list(jpegs) or [photo_like_jpeg(i) for i in range(DISTINCT_JPEGS)]
 
     def read(self, indices: np.ndarray) -> list[Any]:

@@ -32,7 +32,7 @@ Members = Dict[str, tarfile.TarInfo]
 
 
 def find(root: Location, spec: DataSpec) -> Splits:
-    return find_shards(WEBDATASET, root)
+    return find_shards(WEBDATASET, root, spec)
 
 
 class _SmallReads:
@@ -115,6 +115,9 @@ def _add_sample(rows: Rows, file: _SmallReads, members: Members, place: str) -> 
     labels += [note[key] for key in LABEL_KEYS if note.get(key) is not None]
     if not labels and isinstance(note.get("labels"), list):
         labels = [note["labels"]]
+    if not labels and isinstance(note.get("targets"), list):
+        rows.targets += [float(str(value)) for value in note["targets"]]
+        labels = [0]
     pickled = _of_kind(members, PICKLES)
     if not (images or labels or pickled):
         return  # such as a README

@@ -28,6 +28,8 @@ from headrace.storage import Location
 IMAGE_FEATURES = ("image/encoded", "image", "image_raw")
 LABEL_FEATURES = {"image/class/label": 1, "label": 0, "class": 0}
 """With the number from which each counts."""
+TARGETS_FEATURE = "targets/float64"
+"""Little-endian bytes, since an Example's own floats have 32 bits."""
 CLASS_NAME_FEATURES = ("image/class/synset", "image/class/text")
 FILE_NAME_FEATURES = ("image/filename", "file_name")
 BOX_FEATURES = [f"image/object/bbox/{corner}" for corner in ("xmin", "ymin", "xmax", "ymax")]
@@ -35,7 +37,7 @@ HEADER, FOOTER = 12, 4
 
 
 def find(root: Location, spec: DataSpec) -> Splits:
-    splits = find_shards(TFRECORD, root)
+    splits = find_shards(TFRECORD, root, spec)
     if splits:
         _example_type()  # imported once here, and not in each indexing process
     return splits
@@ -90,7 +92,8 @@ def _scan(file: IO[bytes], shard: Location) -> Rows:
 def _add_sample(rows: Rows, features: Any, name: str, shard: Location) -> None:
     place, present = f"In {shard}, {name}", sorted(features)
     keys = [key for key in LABEL_FEATURES if key in present and features[key].int64_list.value]
-    if _first(features, IMAGE_FEATURES) is None or not (keys or "labels" in present):
+    targets = None if keys else _first(features, [TARGETS_FEATURE])
+    if _first(features, IMAGE_FEATURES) is None or not (keys or targets or "labels" in present):
         raise DatasetError(
             f"{place} lacks an image or a label; it has {some_of(present, 8) or 'nothing'}. Name "
             "them image/encoded and image/class/label, or image and label."
@@ -99,6 +102,9 @@ def _add_sample(rows: Rows, features: Any, name: str, shard: Location) -> None:
     for number in stored:
         check_record(0, number, place)
     label: Any = stored[0] - LABEL_FEATURES[keys[0]] if keys else list(stored)
+    if targets:
+        rows.targets += struct.unpack_from(f"<{len(targets) // 8}d", targets)
+        label = 0
     corners = [
         list(features[key].float_list.value) if key in present else [] for key in BOX_FEATURES
     ]

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from headrace.config.sections.data import DataSpec
+from headrace.datasets.sources.numbers import readings
 from headrace.datasets.sources.splits import SPLIT_WORDS, split_in
 from headrace.datasets.sources.tables.reading import (
     IMAGE_WORDS,
@@ -70,6 +71,7 @@ class Columns:
         self.table, self.group, image = table, stated("group_column"), stated("image_column")
         titled = table.titled(("image", "img"), images)
         self.image = self._only("image_column", titled or images) if image is None else image
+        self._wants_numbers = spec.label_kind == "numbers"
         self.split, self.splits = self._splits(stated("split_column"))
         self._stated = [
             name.strip()
@@ -97,14 +99,25 @@ class Columns:
         else:
             free = [n for n in values if table.word(n) not in IMAGE_WORDS]
             free = [n for n in free if table.word(n) or not table.names]
+            numeric = [n for n in free if self._wants_numbers and self._is_numeric(n)]
+            if numeric:
+                return [self._only("label_column", numeric)]
             are_flags = all(value.lower() in TRUTHS for n in free for value in values[n])
             if table.names and len(free) > 1 and are_flags and not expected:
                 return free
             few = [n for n in free if len(table) < FEW_ROWS or len(values[n]) < 0.9 * len(table)]
             found = [n for n in expected or few if len(values[n]) > 1] or (expected or few)[:1]
-        if self._are_alike(found):  # such as a class's number and its name
+        if self._wants_numbers:
+            found = list(filter(self._is_numeric, found)) or found[:1]
+        if self._are_alike(found) and not (self._wants_numbers and len(found) > 1):
+            # Of a class's number and its name, the name.
             return sorted(found, key=lambda n: all(map(NUMBER.fullmatch, values[n])))[:1]
         return [self._only("label_column", found)]
+
+    def _is_numeric(self, number: int) -> bool:
+        """Mostly, so that a column with a bad cell is still chosen, and the cell named."""
+        cells = list(filter(None, self.table.columns[number]))[:SAMPLE_ROWS]
+        return 2 * sum(bool(readings(cell)) for cell in cells) > len(cells)
 
     def _are_alike(self, numbers: Sequence[int]) -> bool:
         """Whether each of these columns follows from any other."""
@@ -119,10 +132,16 @@ class Columns:
             table.title(n) + (f" ({len(own):,} values, such as {min(own)[:24]})" if own else "")
             for n, own in ((n, set(table.columns[n]) - {""}) for n in found)
         ]
+        several = (
+            " With --task regression it takes several."
+            if sum(map(self._is_numeric, found)) > 1
+            else ""
+        )
         likeliest = min(found, key=lambda n: table.word(n).endswith("id"))
         raise DatasetError(
             f"The {what} in {table.file} could be in column {some_of(described, 6)}. Say which "
             f"with {setting}, as in --{setting.replace('_', '-')} '{table.title(likeliest)}'."
+            + several
         )
 
     def _splits(self, stated: int | None) -> tuple[int | None, list[str] | None]:

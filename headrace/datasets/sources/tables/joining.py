@@ -106,9 +106,19 @@ class Tables:
             columns = each.columns.labels(known)
             if not columns:
                 continue
-            labels = read_labels(each.columns.table, columns, self._spec.label_separator)
+            labels = read_labels(each.columns.table, columns, self._spec)
             if each.split == "test" and len(set(labels.rows)) < 2 and len(each.files) > 3:
                 continue  # a placeholder, such as -1
+            if labels.titles and not any(map(any, labels.rows)):
+                continue
+            trained = chosen[0].labels if chosen and each.split == "test" else None
+            if (
+                trained
+                and labels.titles
+                and each.columns.table.names
+                and word(trained.column) != word(labels.column)
+            ):
+                continue  # it has other numbers, and not the targets
             each.labels = labels
             if rival and not _agree(rival, each):
                 raise DatasetError(

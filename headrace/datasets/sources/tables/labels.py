@@ -4,27 +4,60 @@ from __future__ import annotations
 
 import ast
 import collections
+import itertools
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
+from headrace.config.sections.data import DataSpec
+from headrace.datasets.sources.numbers import parse_numbers, target_names
 from headrace.datasets.sources.tables.reading import NUMBER, TRUTHS, Table
 from headrace.errors import DatasetError, some_of
 
 
 class Labels(NamedTuple):
     rows: Sequence[tuple[str, ...]]
-    """Each row's classes."""
+    """Each row's classes, or for regression its cells."""
     multi_label: bool = False
     classes: Sequence[str] = ()
-    """In the order of one-hot columns."""
+    """In the order of one-hot columns, or of the targets."""
     note: str = ""
     column: str = "one-hot"
+    titles: Sequence[str] = ()
+    """Of the targets' columns."""
 
 
-def read_labels(table: Table, columns: Sequence[int], separator: str | None) -> Labels:
-    return _one_hot(table, columns) if len(columns) > 1 else _in_cells(table, columns[0], separator)
+def read_labels(table: Table, columns: Sequence[int], spec: DataSpec) -> Labels:
+    kind, separator = spec.label_kind, spec.label_separator
+    if kind == "numbers":
+        titles = list(map(table.title, columns))
+        if len({*columns}) < len(columns):
+            raise DatasetError(f"label_column names a column twice: {some_of(titles)}. Drop one.")
+        cells = list(zip(*(table.columns[n] for n in columns)))
+        names = titles if table.names else target_names(len(titles))
+        return Labels(cells, False, names, "", some_of(titles), titles)
+    if len(columns) > 1:
+        return _one_hot(table, columns)
+    labels = _in_cells(table, columns[0], separator, kind == "flags")
+    is_guess = labels.multi_label and labels.note  # and not a list, or a stated separator
+    return (
+        _in_cells(table, columns[0], "never") if is_guess and kind in ("class", "grade") else labels
+    )
+
+
+def read_targets(table: Table, labels: Labels, rows: Sequence[int]) -> list[tuple[float, ...]]:
+    """The numbers in these rows."""
+
+    def read(target: int, title: str) -> list[float]:
+        return parse_numbers(
+            [labels.rows[row][target] for row in rows],
+            lambda n: f"In {table.file}, row {table.lines[rows[n]]}, column {title}",
+            "Give it a number, remove the row, or choose another column with label_column.",
+            point_is_usual=table.separator != ";",  # as saved where the decimal mark is a comma
+        ).tolist()
+
+    return list(zip(*itertools.starmap(read, enumerate(labels.titles))))
 
 
 def _one_hot(table: Table, chosen: Sequence[int]) -> Labels:
@@ -33,7 +66,8 @@ def _one_hot(table: Table, chosen: Sequence[int]) -> Labels:
         if odd:
             raise DatasetError(
                 f"Several label columns are one-hot, but {table.title(number)} of {table.file} "
-                f"holds {some_of(odd, 3)}. Give one label_column, or columns of 0 and 1."
+                f"holds {some_of(odd, 3)}. Give one label_column, or columns of 0 and 1. To "
+                "predict numbers, give --task regression."
             )
     names, cells = [table.title(n) for n in chosen], list(zip(*(table.columns[n] for n in chosen)))
     meant = {
@@ -44,13 +78,13 @@ def _one_hot(table: Table, chosen: Sequence[int]) -> Labels:
     )
 
 
-def _in_cells(table: Table, number: int, stated: str | None) -> Labels:
+def _in_cells(table: Table, number: int, stated: str | None, is_multi: bool = False) -> Labels:
     values, note = set(table.columns[number]) - {""}, ""
     mark = {"space": " ", "tab": "\t"}.get(stated or "", stated)
     if not mark and values and all(value[0] + value[-1] == "[]" for value in values):
         meant = {value: _listed(value) for value in values}
     else:
-        mark = mark or _separator(values, table.word(number))
+        mark = mark or _separator(values, "labels" if is_multi else table.word(number))
         parts = {
             value: value.split(mark) if mark and mark != "never" else [value] for value in values
         }
@@ -63,8 +97,8 @@ def _in_cells(table: Table, number: int, stated: str | None) -> Labels:
                 "class. If its words are several labels, set label_separator to space."
             )
     meant[""] = ()
-    several = any(len(each) > 1 for each in meant.values())
-    if several and mark and not stated:
+    several = is_multi or any(len(each) > 1 for each in meant.values())
+    if several and mark and not stated and not is_multi:
         note = (
             f"The labels of {table.file} are split at '{mark}', so it is multi-label. If each "
             "cell is one class, set label_separator to never."

@@ -5,11 +5,13 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from headrace.datasets.sources.splits import SPLITS, is_generic
 from headrace.datasets.sources.tables.joining import TEMPLATE, Joined
-from headrace.datasets.sources.tables.labels import usual_spellings
-from headrace.errors import some_of
+from headrace.datasets.sources.tables.labels import read_targets, usual_spellings
+from headrace.datasets.sources.tables.lookup import split_of
+from headrace.errors import DatasetError, some_of
 
 LEFT_OUT = "and is|are left out"
 SEVERAL_ROWS_SHARE = 0.05
@@ -20,7 +22,9 @@ SEVERAL_ROWS_SHARE = 0.05
 class Annotations:
     """What the tables say of each file, by its number."""
 
-    labels: dict[int, tuple[str, ...]] = field(default_factory=dict)
+    labels: dict[int, tuple[Any, ...]] = field(default_factory=dict)
+    """Classes, or numbers where there are `targets`."""
+    targets: Sequence[str] = ()
     ids: dict[int, str] = field(default_factory=dict)
     splits: dict[int, str] = field(default_factory=dict)
     groups: dict[int, str] = field(default_factory=dict)
@@ -47,7 +51,11 @@ def merge(
         found.ids.update((file, cell) for file, cell in zip(each.files, ids) if file is not None)
         found.groups.update((f, g) for f, g in zip(each.files, groups) if f is not None and g)
     _add_splits(found, [*labelled, *lists], files)
-    _add_labels(found, labelled, files)
+    if labelled and labelled[0].labels and labelled[0].labels.titles:
+        found.targets = labelled[0].labels.classes
+        _add_targets(found, labelled, files)
+    else:
+        _add_labels(found, labelled, files)
     if not labelled:
         listed = (f for each in lists if not TEMPLATE.search(each.file.name) for f in each.files)
         folders = {f: f"/{files[f]}".split("/")[-2] for f in listed if f is not None}
@@ -66,6 +74,27 @@ def _add_splits(found: Annotations, tables: Sequence[Joined], files: Sequence[st
                 found.splits[file] = max(split, found.splits[file], key=SPLITS.index)
                 twice.add(files[file])
     found.count(sorted(twice), "image|images is|are listed in two splits, and kept in the later")
+
+
+def _add_targets(found: Annotations, labelled: Sequence[Joined], files: Sequence[str]) -> None:
+    places: dict[int, str] = {}
+    for each in labelled:
+        assert each.labels
+        table, cells = each.columns.table, each.labels.rows
+        named = {row: file for row, file in enumerate(each.files) if file is not None}
+        tests = [
+            r for r, f in named.items() if (found.splits.get(f) or split_of(files[f])) == "test"
+        ]
+        unlabelled = set() if any(any(cells[row]) for row in tests) else set(tests)
+        rows = [row for row in named if row not in unlabelled]
+        for row, values in zip(rows, read_targets(table, each.labels, rows)):
+            file, place = named[row], f"row {table.lines[row]} of {table.file}"
+            if found.labels.setdefault(file, values) != values:
+                raise DatasetError(
+                    f"{files[file]} has {some_of(found.labels[file])} in {places[file]}, and "
+                    f"{some_of(values)} in {place}. Keep one row for each image."
+                )
+            places.setdefault(file, place)
 
 
 def _add_labels(found: Annotations, labelled: Sequence[Joined], files: Sequence[str]) -> None:

@@ -58,6 +58,7 @@ class Table:
     columns: list[Sequence[str]]
     lines: Sequence[int] = ()
     """Each row's number in the file, from 1."""
+    separator: str = ""
 
     def __len__(self) -> int:
         return len(self.columns[0]) if self.columns else 0
@@ -126,7 +127,7 @@ def read_table(
     columns = [[row[i].strip() if i < len(row) else "" for row in rows] for i in range(width)]
     kept = [i for i in range(width) if any(columns[i]) or (header and header[i].strip())]
     names = header and [header[i].strip() for i in kept]
-    return Table(file, names, [columns[i] for i in kept], lines)
+    return Table(file, names, [columns[i] for i in kept], lines, separator)
 
 
 def _start_of(file: Location) -> str:
