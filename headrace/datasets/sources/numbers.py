@@ -14,7 +14,8 @@ LARGEST = float(np.finfo(np.float32).max)
 GROUPING = " '\u2019\u00a0\u202f"
 FORMS = {
     point: re.compile(
-        rf"[-+\u2212]?(?=[{point}]?\d)(\d*|[1-9]\d{{0,2}}([{other}{GROUPING}]\d{{3}})+)"
+        rf"[-+\u2212]?(?=[{point}]?\d)"
+        rf"(\d*|[1-9]\d{{0,2}}(?P<mark>[{other}{GROUPING}])\d{{3}}((?P=mark)\d{{3}})*)"
         rf"([{point}]\d*)?([eE][-+]?\d+)?",
         re.ASCII,
     )

@@ -160,3 +160,19 @@ def test_columns_are_chosen_as_a_tables_are():
         open_dataset("train.parquet")
     for given in ("Species", 3):
         assert open_dataset("train.parquet", label_column=given).labels.tolist() == [0, 0, 1, 1]
+
+
+def test_numeric_columns_are_regression_targets():
+    columns = {"image": jpegs(3), "id": [7, 8, 9], "age": [-1, 0.1, 1e-9], "kg": ["1,5", "2", "3"]}
+    parquet.write_table(arrow.table(columns), "train.parquet")
+    parquet.write_table(arrow.table({"image": jpegs(2)}), "test.parquet")
+    source = open_dataset(".", task="regression")
+    assert (source.classes, source.labels.tolist()) == (["age"], [[-1], [0.1], [1e-9]])
+    source = open_dataset(".", task="regression", label_column="kg,id")
+    assert (source.task, source.labels.tolist()) == ("regression", [[1.5, 7], [2, 8], [3, 9]])
+    with pytest.raises(HeadraceError, match="--task regression"):
+        open_dataset(".", label_column="age,id")
+    for cell, problem in ((None, "blank"), (float("nan"), "'nan'")):
+        parquet.write_table(arrow.table({**columns, "age": [1.0, cell, 2.0]}), "train.parquet")
+        with pytest.raises(HeadraceError, match=rf"train\.parquet, row 1, column age is {problem}"):
+            open_dataset(".", task="regression")

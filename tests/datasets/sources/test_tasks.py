@@ -75,6 +75,7 @@ def test_several_targets_are_given_by_name_and_the_cache_knows_the_task():
     [
         (";", ["1,5", "-0,25", "2,5E-03", "1,234"], [1.5, -0.25, 0.0025, 1.234]),
         (";", ["1.234,5", "250.000", "1\u00a0000,5", "7"], [1234.5, 250000, 1000.5, 7]),
+        (";", ["1 234,567", "7"], [1234.567, 7]),
         (",", ["1,234", "1,234,567", "999"], [1234, 1234567, 999]),
         (",", ["1.234", "2.500", "+3", "\u22124"], [1.234, 2.5, 3, -4]),
         (";", ["1.234", "0.125", ".5"], [1.234, 0.125, 0.5]),
@@ -99,6 +100,12 @@ def test_a_bad_cell_is_named(cell, problem):
     file = priced(["1", "2", cell, "4"], separator=";")
     write(file, "Houses\n\n" + file.read_text())
     with pytest.raises(HeadraceError, match=rf"t\.csv, row 6, column price is .*{problem}"):
+        values()
+
+
+def test_numbers_with_units_are_named_and_not_another_column():
+    priced([("Ely", "5 kg"), ("York", "7 kg")], ("image", "city", "weight"))
+    with pytest.raises(HeadraceError, match="row 2, column weight is '5 kg'"):
         values()
 
 

@@ -103,8 +103,12 @@ class _Parquet:
             raise DatasetError(
                 f"The {split} files of {self._root} have no labels. Check label_column."
             )
-        source.classes = columns.classes or self._values()
-        source.labels = self._numbered(labels, source.classes, bool(columns.classes))
+        if columns.targets:
+            source.task, source.classes = self._spec.task, columns.targets
+            source.labels = np.array([row or [0] * len(columns.targets) for row in labels], float)
+        else:
+            source.classes = columns.classes or self._values()
+            source.labels = self._numbered(labels, source.classes, bool(columns.classes))
         source.groups = (
             None if members is None else np.array([derive(ascii(m)) >> 1 for m in members])
         )
@@ -154,7 +158,10 @@ class _Parquet:
             stat = file.stat()
             assert stat
             with open_parquet(file) as table:
-                columns, about = columns_of(table.schema_arrow, self._spec, file), table.metadata
+                columns, about = (
+                    columns_of(table.schema_arrow, self._spec, file, split),
+                    table.metadata,
+                )
                 counts = [about.row_group(n).num_rows for n in range(about.num_row_groups)]
                 plain = plain_chunks(table, columns.image) if file.local else {}
                 groups = [
@@ -162,7 +169,7 @@ class _Parquet:
                     for number, rows in enumerate(counts)
                     if rows
                 ]
-                return (columns, groups, *read_labels(table, columns))
+                return (columns, groups, *read_labels(table, columns, self._spec, file, split))
 
         with ThreadPoolExecutor(THREADS) as pool:
             found = list(pool.map(read, self._files[split]))

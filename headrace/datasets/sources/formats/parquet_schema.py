@@ -10,11 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from headrace.config.sections.data import DataSpec
+from headrace.datasets.sources.numbers import LARGEST, parse_numbers
 from headrace.datasets.sources.tables.columns import Columns
 from headrace.datasets.sources.tables.reading import Table
 from headrace.errors import DatasetError, first_line, some_of
 from headrace.extras import import_extra
 from headrace.storage import Location
+
+PLACEHOLDERS = ("None", "nan", "-1", "-1.0", "")
+"""What fills the targets of a test split that has none."""
 
 
 class Fields(NamedTuple):
@@ -22,6 +26,8 @@ class Fields(NamedTuple):
     label: str | None
     group: str | None
     classes: list[str] | None
+    targets: list[str]
+    """For regression, in place of `label`."""
 
 
 @contextlib.contextmanager
@@ -38,7 +44,7 @@ def open_parquet(file: Location, buffer_size: int = 0) -> Iterator[Any]:
         ) from None
 
 
-def columns_of(schema: Any, spec: DataSpec, file: Location) -> Fields:
+def columns_of(schema: Any, spec: DataSpec, file: Location, split: str) -> Fields:
     from pyarrow import types
 
     def holds_bytes(kind: Any) -> bool:
@@ -56,22 +62,44 @@ def columns_of(schema: Any, spec: DataSpec, file: Location) -> Fields:
         raise DatasetError(
             f"{file} has no column of images' bytes, only {some_of(names, 12)}. Check the path."
         )
-    labels = columns.labels(declared=[n for n, name in enumerate(names) if name in named])
+    declared = [n for n, name in enumerate(names) if name in named]
+    is_number = types.is_integer, types.is_floating, types.is_decimal
+    numeric = [n for n, field in enumerate(schema) if any(f(field.type) for f in is_number)]
+    is_unlabelled = split == "test" and columns.lacks_stated
+    labels = [] if is_unlabelled else [names[n] for n in columns.labels((), declared, numeric)]
+    image, group = names[columns.image], None if columns.group is None else names[columns.group]
+    if spec.label_kind == "numbers" and named.keys().isdisjoint(labels):
+        return Fields(image, None, group, None, labels)
     if len(labels) > 1:
-        raise DatasetError("A Parquet dataset takes one label_column. It may hold lists.")
-    label, group = (
-        None if n is None else names[n] for n in (next(iter(labels), None), columns.group)
-    )
-    return Fields(names[columns.image], label, group, named.get(label or ""))
+        raise DatasetError(
+            "A Parquet dataset takes one label_column of classes, which may hold lists. To "
+            "predict several numbers, give --task regression."
+        )
+    label = next(iter(labels), None)
+    return Fields(image, label, group, named.get(label or ""), [])
 
 
-def read_labels(table: Any, columns: Fields) -> tuple[list[Any], list[Any]]:
+def read_labels(
+    table: Any, columns: Fields, spec: DataSpec, file: Location, split: str
+) -> tuple[list[Any], list[Any]]:
     """Each row's label, which is None where it has none; and its group."""
-    found = table.read(
-        list(filter(None, {columns.label, columns.group})), use_threads=False
-    ).to_pydict()
+    wanted = {columns.label, columns.group, *columns.targets}
+    found = table.read(list(filter(None, wanted)), use_threads=False).to_pydict()
     labels = found.get(columns.label, [None] * table.metadata.num_rows)
-    return [None if label == -1 else label for label in labels], found.get(columns.group, [])
+    cells = (cell for name in columns.targets for cell in found[name])
+    if columns.targets and (split != "test" or any(str(c) not in PLACEHOLDERS for c in cells)):
+        labels = list(zip(*(_numbers(found[name], name, file) for name in columns.targets)))
+    elif spec.label_kind != "grade" or columns.classes or all(each == -1 for each in labels):
+        labels = [None if label == -1 else label for label in labels]
+    return labels, found.get(columns.group, [])
+
+
+def _numbers(cells: list[Any], name: str, file: Location) -> Any:
+    if all(isinstance(cell, (int, float)) and abs(cell) <= LARGEST for cell in cells):
+        return cells
+    texts = ["" if cell is None else str(cell).strip() for cell in cells]
+    cure = "Give it a number, remove the row, or choose another column with label_column."
+    return parse_numbers(texts, lambda row: f"In {file}, row {row}, column {name}", cure)
 
 
 def images_in(cells: Any) -> Any:

@@ -80,8 +80,13 @@ class Columns:
         ]
         self.lacks_stated = any(table.find(name) is None for name in self._stated)
 
-    def labels(self, classes: Collection[str] = (), declared: Sequence[int] = ()) -> list[int]:
-        """`classes` are those expected, and `declared` the columns that a schema calls labels."""
+    def labels(
+        self,
+        classes: Collection[str] = (),
+        declared: Sequence[int] = (),
+        numeric: Sequence[int] = (),
+    ) -> list[int]:
+        """`classes` are those expected. A schema has `declared` classes, and `numeric` columns."""
         table, every = self.table, range(len(self.table.columns))
         if self._stated:
             return [table.column(name, "label_column") for name in self._stated]
@@ -89,6 +94,8 @@ class Columns:
         titled = table.titled(LABEL_WORDS, free)
         if not len(table):
             found = table.titled(("label", "labels"), free) or declared or titled
+            if self._wants_numbers and not found:
+                found = [n for n in numeric if n in free and table.word(n) not in IMAGE_WORDS]
             return [self._only("label_column", found)] if found else []
         values = {n: set(table.columns[n]) for n in free if any(table.columns[n])}
         expected = [n for n in values if values[n] <= {*classes, ""}]
@@ -108,6 +115,8 @@ class Columns:
             few = [n for n in free if len(table) < FEW_ROWS or len(values[n]) < 0.9 * len(table)]
             found = [n for n in expected or few if len(values[n]) > 1] or (expected or few)[:1]
         if self._wants_numbers:
+            # Of columns of words, the error should be about one such as "12 kg".
+            found.sort(key=lambda n: not any(map(str.isdecimal, max(values[n], key=len))))
             found = list(filter(self._is_numeric, found)) or found[:1]
         if self._are_alike(found) and not (self._wants_numbers and len(found) > 1):
             # Of a class's number and its name, the name.
