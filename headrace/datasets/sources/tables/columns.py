@@ -116,7 +116,7 @@ class Columns:
             found = [n for n in expected or few if len(values[n]) > 1] or (expected or few)[:1]
         if self._wants_numbers:
             # Of columns of words, the error should be about one such as "12 kg".
-            found.sort(key=lambda n: not any(map(str.isdecimal, max(values[n], key=len))))
+            found.sort(key=lambda n: not any(map(str.isdecimal, "".join(values[n]))))
             found = list(filter(self._is_numeric, found)) or found[:1]
         if self._are_alike(found) and not (self._wants_numbers and len(found) > 1):
             # Of a class's number and its name, the name.

@@ -109,7 +109,7 @@ class Tables:
             labels = read_labels(each.columns.table, columns, self._spec)
             if each.split == "test" and len(set(labels.rows)) < 2 and len(each.files) > 3:
                 continue  # a placeholder, such as -1
-            if labels.titles and not any(map(any, labels.rows)):
+            if each.split == "test" and labels.titles and not any(map(any, labels.rows)):
                 continue
             trained = chosen[0].labels if chosen and each.split == "test" else None
             if (
