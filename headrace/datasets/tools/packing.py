@@ -58,8 +58,8 @@ class Sample(NamedTuple):
     name: str
     extension: str
     data: bytes
-    label_kind: str
-    label: Any
+    label: int | list[int]
+    targets: list[float]
     class_name: str
     boxes: list[list[float]]
 
@@ -161,11 +161,12 @@ def _prepare(source: Source, index: int, pipeline: Pipeline, options: PackOption
     kind = "tiff" if tiff.first_tags(data) else (open_image(data).format or "").lower()
     extension = {"jpeg": "jpg", "mpo": "jpg", "jpeg2000": "jp2"}.get(kind, kind)
     name, row = os.path.basename(source.name(index)), source.labels[index]
-    label = (np.flatnonzero(row) if source.multi_label else row).tolist()
-    title = "" if row.ndim else source.classes[row]
-    return Sample(
-        f"{index:09d}", name, extension, data, source.label_kind, label, title, boxes.tolist()
-    )
+    label = np.flatnonzero(row).tolist() if row.ndim else int(row)
+    title, targets = "" if row.ndim else source.classes[row], []
+    if source.label_kind == "numbers":
+        # An older release scans the shards first. With an empty list, it gets to the version.
+        label, targets = [], row.tolist()
+    return Sample(f"{index:09d}", name, extension, data, label, targets, title, boxes.tolist())
 
 
 def _boxes_after_crop(
@@ -192,8 +193,12 @@ def _write_tar(path: Path, samples: Iterable[Sample]) -> int:
     with open(path, "wb") as file, webdataset.TarWriter(file, mtime=0) as writer:
         for count, s in enumerate(samples, 1):  # noqa: B007
             note = {"filename": s.name, "bbox": s.boxes[0] if s.boxes else None, "boxes": s.boxes}
-            key = {"flags": "labels", "numbers": "targets"}.get(s.label_kind)
-            members = {"json": {**note, key: s.label}} if key else {"cls": s.label, "json": note}
+            if s.targets:
+                note["targets"] = s.targets
+            is_list = isinstance(s.label, list)
+            members = (
+                {"json": {**note, "labels": s.label}} if is_list else {"cls": s.label, "json": note}
+            )
             writer.write({"__key__": s.key, s.extension: s.data, **members})
     return count
 
@@ -208,9 +213,9 @@ def _write_tfrecord(path: Path, samples: Iterable[Sample]) -> int:
                 "image/encoded": (s.data, "byte"),
                 "image/filename": (os.fsencode(s.name), "byte"),
             }
-            if s.label_kind == "numbers":
-                features[TARGETS_FEATURE] = np.array(s.label, "<f8").tobytes(), "byte"
-            elif s.label_kind == "flags":
+            if s.targets:
+                features[TARGETS_FEATURE] = np.array(s.targets, "<f8").tobytes(), "byte"
+            if isinstance(s.label, list):
                 features["labels"] = s.label, "int"
             else:
                 features["image/class/label"] = s.label + 1, "int"

@@ -126,8 +126,8 @@ def find_shards(kind: ShardFormat, root: Location, spec: DataSpec) -> Splits:
 def _open(
     kind: ShardFormat, root: Location, splits: dict[str, list[Location]], split: str, spec: DataSpec
 ) -> Source:
-    shards, index = splits[split], _index(kind, root, splits[split], split)
     metadata = read_metadata(root, split) if root.is_dir() else Metadata()
+    shards, index = splits[split], _index(kind, root, splits[split], split)
     metadata.check_counts(split, shards, index.facts["counts"])
     if not len(index):
         raise DatasetError(f"The {split} shards of {root} hold no samples. Write them again.")

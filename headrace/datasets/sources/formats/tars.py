@@ -115,7 +115,7 @@ def _add_sample(rows: Rows, file: _SmallReads, members: Members, place: str) -> 
     labels += [note[key] for key in LABEL_KEYS if note.get(key) is not None]
     if not labels and isinstance(note.get("labels"), list):
         labels = [note["labels"]]
-    if not labels and isinstance(note.get("targets"), list):
+    if labels == [[]] and isinstance(note.get("targets"), list):
         rows.targets += [float(str(value)) for value in note["targets"]]
         labels = [0]
     pickled = _of_kind(members, PICKLES)

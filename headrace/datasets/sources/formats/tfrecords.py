@@ -93,7 +93,7 @@ def _add_sample(rows: Rows, features: Any, name: str, shard: Location) -> None:
     place, present = f"In {shard}, {name}", sorted(features)
     keys = [key for key in LABEL_FEATURES if key in present and features[key].int64_list.value]
     targets = None if keys else _first(features, [TARGETS_FEATURE])
-    if _first(features, IMAGE_FEATURES) is None or not (keys or targets or "labels" in present):
+    if _first(features, IMAGE_FEATURES) is None or not (keys or "labels" in present):
         raise DatasetError(
             f"{place} lacks an image or a label; it has {some_of(present, 8) or 'nothing'}. Name "
             "them image/encoded and image/class/label, or image and label."
