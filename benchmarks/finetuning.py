@@ -45,32 +45,35 @@ def cut(path: str, settings: dict[str, str], folder: Path) -> Path:
     return folder
 
 
-def script(data: Path) -> dict[str, float]:
-    """A frozen DINOv2 under a class-weighted logistic regression."""
+def frozen_features(source: headrace.Source) -> np.ndarray:
+    """DINOv2's class token joined to its mean patch token, of whole images squashed to 224."""
     import torch
     import transformers
-    from sklearn.linear_model import LogisticRegression
     from torchvision import transforms
 
     backbone = transformers.AutoModel.from_pretrained(BACKBONE).eval()
     normalize = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
     bicubic = transforms.InterpolationMode.BICUBIC
-    squash = transforms.Compose(
+    source.transform = transforms.Compose(
         [transforms.Resize((224, 224), bicubic), transforms.ToTensor(), normalize]
     )
+    rows = []
+    for images, _ in torch.utils.data.DataLoader(source, 16):
+        with torch.no_grad():
+            tokens = backbone(pixel_values=images).last_hidden_state
+        rows.append(torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], 1))
+    return torch.cat(rows).numpy()
 
-    def features(split: str) -> tuple[np.ndarray, np.ndarray]:
-        source = headrace.open_dataset(data, split, transform=squash)
-        rows = []
-        for images, _ in torch.utils.data.DataLoader(source, 16):
-            with torch.no_grad():
-                tokens = backbone(pixel_values=images).last_hidden_state
-            rows.append(torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], 1))
-        return torch.cat(rows).numpy(), np.array(source.classes)[source.labels]
 
-    regression = LogisticRegression(class_weight="balanced", max_iter=2000).fit(*features("train"))
-    rows, labels = features("validation")
-    return scores(labels, regression.predict(rows))
+def script(data: Path) -> dict[str, float]:
+    """A frozen DINOv2 under a class-weighted logistic regression."""
+    from sklearn.linear_model import LogisticRegression
+
+    train, held = (headrace.open_dataset(data, split) for split in ("train", "validation"))
+    names = [np.array(source.classes)[source.labels] for source in (train, held)]
+    regression = LogisticRegression(class_weight="balanced", max_iter=2000)
+    regression.fit(frozen_features(train), names[0])
+    return scores(names[1], regression.predict(frozen_features(held)))
 
 
 def fastai(data: Path) -> dict[str, float]:

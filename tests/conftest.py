@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import hypothesis
 import pytest
-from datasets_for_tests import write_folder
+from datasets_for_tests import write_folder, write_measurements
 
 from headrace.cli import main
 
@@ -35,6 +35,12 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
 def photos(tmp_path_factory):
     """Class folders with 48 training and 21 validation images. Do not change them."""
     return write_folder(tmp_path_factory.mktemp("photos"), train=48, validation=21)
+
+
+@pytest.fixture(scope="session")
+def measured(tmp_path_factory):
+    """A table of numbers for 72 training and 24 validation images. Do not change it."""
+    return write_measurements(tmp_path_factory.mktemp("measured"))
 
 
 @dataclass

@@ -209,3 +209,23 @@ My-Recipe:
   precision: "16.32"
   precision: 16.32
 """
+
+
+def write_measurements(root, count=96):
+    """A table whose `price` and `grade` follow each image's red, and whose `depth` its green.
+
+    `noise` follows nothing. The last quarter is for validation.
+    """
+    random, rows = (
+        np.random.default_rng(0),
+        [("image", "price", "depth", "grade", "noise", "street", "split")],
+    )
+    for n in range(count):
+        red, green = random.random(2)
+        pixels = np.asarray(picture(n, (24, 24))) // 16 + np.array([230 * red, 230 * green, 90])
+        write(root / f"{n}.png", encode(Image.fromarray(pixels.astype(np.uint8)), "PNG"))
+        numbers = round(200_000 + 400_000 * red), round(-0.02 * green, 6), int(5 * red)
+        split = "train" if n < 0.75 * count else "val"
+        rows.append((f"{n}.png", *numbers, round(random.normal(), 3), f"s{n // 4}", split))
+    write(root / "all.csv", table(row[:-1] for row in rows))
+    return write(root / "labels.csv", table(rows))

@@ -42,13 +42,14 @@ class Model:
 
     @property
     def classifier(self) -> nn.Module:
-        """From uint8 images, (N, 3, H, W), to logits."""
-        return self.trained.classifier
+        """From uint8 images, (N, 3, H, W), to logits or to a regression's predictions."""
+        return self.trained.task.in_label_units(self.trained.classifier)
 
     @property
     def module(self) -> nn.Module:
-        """From a stack of what `pipeline` gives to logits: the plain model, or an export."""
-        return self.classifier.model if isinstance(self.classifier, Classifier) else self.classifier
+        """From a stack of what `pipeline` gives to the same: the plain model, or an export."""
+        own = self.trained.classifier
+        return self.trained.task.in_label_units(own.model if isinstance(own, Classifier) else own)
 
     @property
     def pipeline(self) -> Pipeline:
@@ -56,14 +57,17 @@ class Model:
         spec = self.trained.preprocessing
         spec = replace(
             spec,
-            eight_bit_io=not isinstance(self.classifier, Classifier),
+            eight_bit_io=not isinstance(self.trained.classifier, Classifier),
             normalization_location="none" if spec.normalization_location == "none" else "host",
             precision="32.32",
         )
         return make_pipeline(spec, augment=False)
 
     def predict(self, images: Any) -> np.ndarray:
-        """Probabilities, (images, classes). A multi-label model's need not add up to 1."""
+        """Probabilities, (images, classes). A multi-label model's need not add up to 1.
+
+        For regression, (images, targets) in the labels' units.
+        """
         source = self._source(images)
         if source is None:
             return np.zeros((0, len(self.classes)), np.float32)

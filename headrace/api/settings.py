@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -28,13 +29,13 @@ def load_config(
 
 
 def combine_with_weights(
-    layers: Sequence[Mapping[str, Any]], beneath: Mapping[str, Any] | None = None
+    layers: Sequence[dict[str, Any]], beneath: Mapping[str, Any] | None = None
 ) -> tuple[Config, WeightsFile | None]:
     """Starting weights that are one of our checkpoints bring their architecture with them.
 
     Also returns those weights if that took reading them, so that nobody reads them again.
     """
-    own = [dict(layer) for layer in layers]
+    own = [copy.copy(layer) for layer in layers]  # a shipped recipe's stays one
     named = (layer for layer in reversed(own) if "weights" in layer or layer.get("pretrained"))
     layer: dict[str, Any] = next(named, {})
     # A run's own config.yaml says it all, and must outlast the weights that it began with.

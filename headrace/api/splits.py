@@ -134,7 +134,9 @@ def _moved(trained: Trained, stated: Mapping[str, Any]) -> factory.Dataset | Non
 
 def _another_dataset(trained: Trained, stated: Mapping[str, Any]) -> factory.Dataset:
     defaults = {name: FIELDS[name].default for name in SELECTING}
-    plain = replace(trained.config, **{**defaults, **_data_settings(stated)})
+    plain = replace(
+        trained.config, **{**defaults, **trained.task.data_settings(), **_data_settings(stated)}
+    )
     inherited = {
         name: getattr(trained.config, name)
         for name in SELECTING

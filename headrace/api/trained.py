@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from headrace.api.settings import load_config
+from headrace.config.checks import settings_for_task
 from headrace.config.recipes import with_settings
 from headrace.config.sections.model import ARCHITECTURE_SETTINGS
 from headrace.config.sections.preprocessing import PreprocessingSpec
@@ -58,6 +59,7 @@ def with_stated(trained: Trained, stated: Mapping[str, Any], name: str = "The mo
     from headrace.models.classifier import Classifier
 
     config, classifier = trained.config, trained.classifier
+    settings_for_task(trained.task.name, {**vars(config), **stated}, stated)
     exported = not isinstance(classifier, Classifier)
     built_in = ("mean", "std", "normalization_location") if exported else ()
     for setting in (*ARCHITECTURE_SETTINGS, *built_in):

@@ -1,4 +1,4 @@
-"""Name the likeliest classes of image files, or of a dataset's images."""
+"""Predict the classes or values of image files, or of a dataset's images."""
 
 from __future__ import annotations
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
 from headrace.config.model_names import is_user_model, timm_name
 from headrace.config.phases import phases_of
 from headrace.config.sections.model import DROPOUTS
-from headrace.config.settings import Config
+from headrace.config.settings import FIELDS, Config
+from headrace.config.tasks import TASKS
 from headrace.errors import SettingsError
 
 
@@ -24,6 +26,26 @@ def check_new_run(config: Config) -> None:
             "lr_schedule is step, but lr_epoch_decay names no epochs, so the learning rate would "
             "never fall. Give them, as in --lr-epoch-decay 30 60, or use constant."
         )
+
+
+def settings_for_task(
+    task: str, settings: Mapping[str, Any], stated: Collection[str]
+) -> dict[str, Any]:
+    """Defaults for those that the task has no use for. It is an error to have stated one."""
+    metric, own = settings["best_metric"], (*TASKS[task].metrics, "loss")
+    if metric not in ("top1", *own):  # the default stands for any task's main metric
+        owners = " and ".join(name for name, spec in TASKS.items() if metric in spec.metrics)
+        raise SettingsError(
+            f"best_metric {metric} is for {owners}, and the task is {task}. "
+            f"Use one of {', '.join(own)}."
+        )
+    defaults = {name: FIELDS[name].default for name in TASKS[task].unused}
+    for name, default in defaults.items():
+        if name in stated and settings[name] != default:
+            raise SettingsError(
+                f"{name} is {settings[name]}, which means nothing for {task}. Leave it out."
+            )
+    return defaults
 
 
 def check_for_ipu(config: Config) -> None:

@@ -12,7 +12,7 @@ from typing import Any, Dict
 
 import yaml
 
-from headrace.config.checks import contradictions
+from headrace.config.checks import contradictions, settings_for_task
 from headrace.config.model_names import is_user_model, timm_name
 from headrace.config.recipe_file import RecipeFile, plain_name
 from headrace.config.sections.data import IMAGENET_DATA
@@ -64,6 +64,8 @@ def combine(
     config = Config(**stated)
     if config.fallback_model and _needs_fallback(config):
         config = replace(config, model=config.fallback_model)
+    if config.task != "auto":
+        config = replace(config, **settings_for_task(config.task, vars(config), stated_in(layers)))
     for contradiction in contradictions(config):
         raise SettingsError(contradiction)
     return config

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from headrace.errors import SettingsError
-
 
 class TaskSpec(NamedTuple):
     labels: str
@@ -13,24 +11,22 @@ class TaskSpec(NamedTuple):
     order), a row of 0 and 1 as `flags`, or a row of `numbers`."""
     metrics: tuple[str, ...]
     """Those that may be `best_metric`, besides the loss."""
+    unused: tuple[str, ...] = ()
+    """Settings that mean nothing for it."""
 
 
 BY_CLASS = ("top1", "balanced_accuracy", "macro_f1")
+FOR_CLASSES = (
+    "label_smoothing",
+    "logit_adjustment",
+    "class_balance",
+    "threshold",
+    "teacher_temperature",
+)
 
 TASKS = {
     "classification": TaskSpec("class", BY_CLASS),
     "multilabel": TaskSpec("flags", ("mean_average_precision", *BY_CLASS)),
-    "regression": TaskSpec("numbers", ("mae", "rmse", "r2")),
+    "regression": TaskSpec("numbers", ("mae", "rmse", "r2"), FOR_CLASSES),
 }
 """Each has a module of its name in tasks/."""
-
-
-def check_metric(best_metric: str, task: str) -> None:
-    """The default, top1, stands for any task's main metric."""
-    own = (*TASKS[task].metrics, "loss")
-    if best_metric not in ("top1", *own):
-        owners = " and ".join(name for name, spec in TASKS.items() if best_metric in spec.metrics)
-        raise SettingsError(
-            f"best_metric {best_metric} is for {owners}, and the task is {task}. "
-            f"Use one of {', '.join(own)}."
-        )

@@ -36,7 +36,8 @@ def export_classifier(
     }
     with tempfile.TemporaryDirectory(prefix="headrace-") as scratch:
         folder = Path(scratch)
-        report = run_trials(trained.classifier.eval(), data, options, folder, trained.task, facts)
+        model = trained.task.in_label_units(trained.classifier).eval()
+        report = run_trials(model, data, options, folder, trained.task, facts)
         onnx = report["model_onnx"]
         if onnx["status"] == "rejected":
             raise HeadraceError(
@@ -62,4 +63,6 @@ def load_classifier(path: str | Path, module: nn.Module | None = None) -> Traine
             "Open it with headrace.load_optimized, or make a folder with `headrace export`."
         )
     config = from_stored(manifest["settings"])
-    return Trained(optimized, config, stored_task(manifest), manifest.get("dataset"))
+    task = stored_task(manifest)
+    optimized.register_forward_hook(lambda _, inputs, values: task.standardised(values))
+    return Trained(optimized, config, task, manifest.get("dataset"))

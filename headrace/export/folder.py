@@ -18,8 +18,9 @@ from headrace.export.machine import processor_features
 from headrace.export.runtimes import CANDIDATES, ONNX_FILES
 from headrace.files import sync, user_path
 
-EXPORT_VERSION = 2
-"""Only exports that are multi-label or take a batch of 1 have it. Others are written as 1."""
+EXPORT_VERSION = 3
+FIRST_VERSIONS = {"label_statistics": 3, "multi_label": 2, "batch_size": 2}
+"""An export is written in the oldest version that has all of its facts."""
 MANIFEST, REPORT = "export.json", "report.json"
 STAGING_PREFIX, PREVIOUS = ".headrace-partial-", ".headrace-previous"
 
@@ -54,9 +55,9 @@ def finish(
             file.unlink()
     _write_json(folder / REPORT, report)
     manifest = {
-        "format_version": EXPORT_VERSION
-        if facts.get("multi_label") or facts.get("batch_size")
-        else 1,
+        "format_version": max(
+            (v for key, v in FIRST_VERSIONS.items() if facts.get(key)), default=1
+        ),
         "headrace_version": headrace.__version__,
         "chosen": chosen.name,
         "files": {name: _digest(folder / name) for name in (*kept, REPORT)},

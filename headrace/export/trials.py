@@ -49,7 +49,7 @@ def run_trials(
     input_names = [f"input_{index}" for index in range(len(samples.inputs))]
     output_names = [f"output_{index}" for index in range(len(names))]
     if task:
-        input_names, names, output_names = ["images"], ["logits"], ["logits"]
+        input_names, names, output_names = ["images"], [task.output_name], [task.output_name]
     tolerances = for_each_output("tolerance", options.tolerance, names)
     drops = for_each_output("metric_drop", options.metric_drop, names)
     judge: Judge | DetectionJudge

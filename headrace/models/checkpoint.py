@@ -23,7 +23,8 @@ from headrace.models.transformers_format import TransformersClassifier, with_cur
 from headrace.storage import is_url
 from headrace.storage.mirror import Mirror
 
-CHECKPOINT_VERSION = 1
+CHECKPOINT_VERSION = 2
+"""Only those with `label_statistics` have it. Others are written as 1."""
 
 
 class CorruptCheckpoint(HeadraceError):
@@ -40,7 +41,7 @@ def make_checkpoint(
     weights: Mapping[str, torch.Tensor], config: Config, **rest: Any
 ) -> dict[str, Any]:
     return {
-        "format_version": CHECKPOINT_VERSION,
+        "format_version": CHECKPOINT_VERSION if rest["label_statistics"] else 1,
         "headrace_version": headrace.__version__,
         "model": dict(weights),
         "settings": config.as_dict(),

@@ -12,8 +12,7 @@ from headrace.datasets.loading.loader import Loader
 from headrace.datasets.sources.base import Source, image_at
 from headrace.datasets.sources.duplicates.scan import Scan
 from headrace.datasets.tools.audit import Finding
-from headrace.datasets.tools.checking import Checked
-from headrace.datasets.tools.plots import label_text
+from headrace.datasets.tools.checking import STATISTICS, Checked
 from headrace.datasets.transforms.pipeline import Pipeline
 from headrace.reports import pages
 
@@ -37,19 +36,20 @@ def render(checked: Checked, path: str, augmentation: Pipeline) -> str:
     if first is None or scan is None:
         return pages.page(title, path, *problems)
     facts = {f"{split} images": f"{len(source):,}" for split, source in checked.sources.items()}
+    targets = checked.target_statistics()
+    facts["targets" if targets else "classes"] = f"{len(first.classes):,}"
     facts.update(
-        classes=f"{len(first.classes):,}",
         findings=f"{len(checked.findings)}",
         problems=f"{len(checked.problems):,}",
     )
     return pages.page(
         title,
-        f"{first.path}: {first.format}" + ", multi-label" * first.multi_label,
+        f"{first.path}: {first.format}, {first.task}",
         pages.facts(facts),
         *problems,
         *map(pages.paragraph, checked.notes),
         *(_finding(finding, scan) for finding in checked.findings),
-        _classes(first, checked.label_counts()),
+        _targets(targets) if targets else _classes(first, checked.label_counts()),
         _preview(scan, augmentation),
     )
 
@@ -64,7 +64,7 @@ def _finding(finding: Finding, scan: Scan) -> str:
 def _picture(scan: Scan, row: int) -> Any:
     source, index = scan.sample(row)
     image = image_at(source, index)
-    label = pages.bold(label_text(source.classes, source.labels[index]))
+    label = pages.bold(source.label_text(source.labels[index]))
     return pages.picture(image, label, f", {scan.split_of(row)}", file=source.name(index))
 
 
@@ -78,6 +78,16 @@ def _classes(source: Source, counts: dict[str, list[int]]) -> str:
         ["Class", *map(str.capitalize, counts), ""], cells, right=range(1, len(counts) + 1)
     )
     return pages.section("Classes, largest first", table)
+
+
+def _targets(by_split: dict[str, list[dict[str, Any]]]) -> str:
+    rows = [
+        [each["name"], split, *(f"{each[key]:,.7g}" for key in STATISTICS)]
+        for split, targets in by_split.items()
+        for each in targets
+    ]
+    headings = ["Target", "Split", *map(str.capitalize, STATISTICS)]
+    return pages.section("Targets", pages.table(headings, rows, right=range(2, len(headings))))
 
 
 def _preview(scan: Scan, augmentation: Pipeline) -> str:

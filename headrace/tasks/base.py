@@ -6,14 +6,15 @@ import hashlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, Dict, NamedTuple
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar, Dict, NamedTuple, Union
 
 import numpy as np
 from torch import Tensor, nn
 
 from headrace.datasets.sources.base import Source
 from headrace.tasks.logistic_regression import Fit
+from headrace.tasks.metrics import finite
 
 Summary = Mapping[str, Any]
 """What `Scores.summary` gave. Release 0.1 stored only the counts, top-1, top-5 and the loss."""
@@ -45,6 +46,16 @@ class Curve(NamedTuple):
     shares: Sequence[float]
 
 
+class Scatter(NamedTuple):
+    title: str
+    labels: np.ndarray
+    predictions: np.ndarray
+    baseline: float
+
+
+Section = Union[Table, Curve, Scatter]
+
+
 class Loss(nn.Module, ABC):
     """Targets come as rows, which mixup may have blended. Buffers are constants."""
 
@@ -68,10 +79,19 @@ class Task(ABC):
     metric: ClassVar[str]
     """The summary's key for the main metric, which `title` names."""
     title: ClassVar[str]
+    has_shares: ClassVar[bool] = True
+    """Whether the metrics of its `curves` are fractions."""
+    output_name: ClassVar[str] = "logits"
+    """In an export."""
+    errors_title: ClassVar[str] = "Worst mistakes"
 
     @classmethod
     def of(cls, training_set: Source) -> Task:
         return cls(list(training_set.classes))
+
+    def with_baseline_of(self, training_set: Source) -> Task:
+        """For a student, which gives the same outputs and has an aligned set of its own."""
+        return self.of(training_set)
 
     @property
     def name(self) -> str:
@@ -79,7 +99,13 @@ class Task(ABC):
 
     def stored(self) -> dict[str, Any]:
         """Keys for a checkpoint or a manifest, which `stored_task` reads."""
-        return {"classes": list(self.classes), "multi_label": self.name == "multilabel"}
+        facts = asdict(self)
+        kind = {"task": self.name, "multi_label": self.name == "multilabel"}
+        return {"classes": facts.pop("classes"), **kind, "label_statistics": facts}
+
+    def data_settings(self) -> dict[str, Any]:
+        """Those without which another dataset's labels could not be aligned."""
+        return {}
 
     # Training
 
@@ -92,6 +118,10 @@ class Task(ABC):
 
     def automatic_settings(self, source: Source) -> Iterator[Choice]:
         return iter(())
+
+    def targets(self, source: Source) -> Source:
+        """The same images, labelled with what the model is to output."""
+        return source
 
     @abstractmethod
     def loss(self, source: Source, smoothing: float, balance: bool, by_margin: bool) -> Loss: ...
@@ -112,6 +142,14 @@ class Task(ABC):
     @abstractmethod
     def predictions(self, outputs: Tensor) -> Tensor:
         """What `model.predict` gives."""
+
+    def in_label_units(self, model: nn.Module) -> nn.Module:
+        """The model as a user is handed it, in Python or as an export."""
+        return model
+
+    def standardised(self, values: Tensor) -> Tensor:
+        """The model's own outputs, from those of `in_label_units`."""
+        return values
 
     @abstractmethod
     def answers(self, outputs: Tensor, count: int | None, brief: bool) -> Columns:
@@ -153,7 +191,7 @@ class Task(ABC):
     def merit(self, summary: Summary, best_metric: str) -> tuple[float, float]:
         """Greater is better, and the loss breaks ties."""
         keys = self.metric if best_metric == "top1" else best_metric, "loss"
-        signs = (-1 if key == "loss" else 1 for key in keys)
+        signs = (-1 if key in ("loss", "mae", "rmse") else 1 for key in keys)
         first, second = (
             -math.inf if summary.get(key) is None else sign * summary[key]
             for key, sign in zip(keys, signs)
@@ -197,7 +235,7 @@ class Task(ABC):
         """By name, the keys to plot over the course of training."""
 
     @abstractmethod
-    def sections(self, scores: Scores) -> list[Table | Curve]:
+    def sections(self, scores: Scores) -> list[Section]:
         """Those of the report, besides the breakdown."""
 
     @abstractmethod
@@ -220,13 +258,12 @@ class Scores:
 
     def summary(self) -> dict[str, Any]:
         """Plain values, fit for JSON. docs/evaluation.md describes each."""
-        loss = float(self.columns["loss"].mean(dtype=np.float64))
         skipped = self.skipped_indices.astype("<i8").tobytes()
         return {
             "samples": len(self.labels),
             "skipped": len(self.skipped_indices),
             "skipped_digest": hashlib.sha256(skipped).hexdigest()[:16] if skipped else None,
-            "loss": loss if math.isfinite(loss) else None,
+            "loss": finite(self.columns["loss"].mean(dtype=np.float64)),
             **self.task.metrics(self),
         }
 

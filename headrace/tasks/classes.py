@@ -14,7 +14,7 @@ from headrace.datasets.sources.base import Source, relabelled
 from headrace.errors import DatasetError, some_of
 from headrace.models.labels import are_synsets, is_unnamed, readable_names, same_classes
 from headrace.tasks import metrics
-from headrace.tasks.base import Columns, Curve, Scores, Summary, Table, Task
+from headrace.tasks.base import Columns, Curve, Scores, Section, Summary, Table, Task
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +32,11 @@ class ClassTask(Task):
     def align(self, source: Source) -> Source:
         """Classes are matched by name."""
         classes = self.classes
+        if source.label_kind == "numbers":
+            raise DatasetError(
+                f"The model predicts classes, and the labels of {source.path} are numbers for "
+                "regression. Give a dataset of classes, or train on this one."
+            )
         if source.classes == classes:
             return source
         labels = {name: label for label, name in enumerate(classes)}
@@ -105,7 +110,7 @@ class ClassTask(Task):
         ]
         return Table("Each class, worst first", ["Class", "Found", *self.class_metrics], rows)
 
-    def sections(self, scores: Scores) -> list[Table | Curve]:
+    def sections(self, scores: Scores) -> list[Section]:
         f1 = sorted(row["f1"] for row in self.metrics(scores)["per_class"] if row["samples"])
         spread = Curve("F1 across classes", "Classes, worst to best", f1)
         return [spread] if len(f1) > CLASSES_AT_A_GLANCE else []

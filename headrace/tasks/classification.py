@@ -14,7 +14,7 @@ from torch.nn import functional
 from headrace.datasets.sources.base import Source
 from headrace.errors import DatasetError
 from headrace.tasks import metrics
-from headrace.tasks.base import Choice, Columns, Curve, Loss, Scores, Summary, Table
+from headrace.tasks.base import Choice, Columns, Loss, Scores, Section, Summary, Table
 from headrace.tasks.classes import ClassTask
 from headrace.tasks.logistic_regression import Fit, fit_logistic
 
@@ -159,7 +159,7 @@ class Classification(ClassTask):
         others = self.other_metrics(summary).items()
         return {"top-1": "top1", **{name: key for name, key in others if key != "macro_f1"}}
 
-    def sections(self, scores: Scores) -> list[Table | Curve]:
+    def sections(self, scores: Scores) -> list[Section]:
         wrong = ~scores.columns["top1"]
         pairs = zip(scores.labels[wrong].tolist(), scores.columns["output"][wrong].tolist())
         common = collections.Counter(pairs).most_common(CONFUSED_PAIRS)

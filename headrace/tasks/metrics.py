@@ -67,6 +67,35 @@ def multi_label_metrics(
     }
 
 
+def regression_metrics(labels: np.ndarray, predictions: np.ndarray, median: Any) -> dict[str, Any]:
+    """Of (samples, targets) arrays, averaged over the targets. The baseline answers `median`."""
+    errors, count = predictions - labels, len(labels)
+    each, squared, variance = (
+        np.abs(errors).mean(axis=1),
+        (errors**2).mean(axis=0),
+        labels.var(axis=0),
+    )
+    unexplained = np.divide(
+        squared, variance, out=np.sign(squared), where=np.ptp(labels, axis=0) > 0
+    )
+    interval = None
+    if count > 1 and np.isfinite(each).all():
+        reach = Z_95 * each.std(ddof=1) / math.sqrt(count)
+        interval = [max(float(each.mean() - reach), 0.0), float(each.mean() + reach)]
+    return {
+        "mae": finite(each.mean()),
+        "mae_interval": interval,
+        "rmse": finite(np.sqrt(squared).mean()),
+        "r2": finite(1 - unexplained.mean()) if count > 1 else None,
+        "baseline_mae": float(np.abs(labels - median).mean()),
+    }
+
+
+def finite(value: float) -> float | None:
+    """JSON has no NaN."""
+    return float(value) if math.isfinite(value) else None
+
+
 def at_threshold(
     targets: np.ndarray, probabilities: np.ndarray, threshold: float
 ) -> tuple[float, ...]:

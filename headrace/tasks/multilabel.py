@@ -13,7 +13,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits as bce
 from headrace.datasets.sources.base import Source
 from headrace.errors import some_of
 from headrace.tasks import metrics
-from headrace.tasks.base import Columns, Curve, Loss, Scores, Summary, Table
+from headrace.tasks.base import Columns, Loss, Scores, Section, Summary, Table
 from headrace.tasks.classes import ClassTask
 from headrace.tasks.logistic_regression import Fit, fit_logistic
 
@@ -126,7 +126,7 @@ class Multilabel(ClassTask):
     def curves(self, summary: Summary) -> dict[str, str]:
         return {"mAP": self.metric, "macro F1": "macro_f1"}
 
-    def sections(self, scores: Scores) -> list[Table | Curve]:
+    def sections(self, scores: Scores) -> list[Section]:
         thresholds, rows = sorted({*THRESHOLDS, scores.threshold}), []
         for threshold in thresholds:
             found = metrics.at_threshold(scores.labels, scores.columns["probabilities"], threshold)

@@ -75,7 +75,7 @@ class Teacher(Supervision):
             raise DatasetError(
                 f"The teacher {problem}. Give one that was trained on {training_set.path}'s labels."
             )
-        return task.of(task.align(training_set))
+        return task.with_baseline_of(task.align(training_set))
 
     def extend(self, labelled: Source, known: Sequence[Source]) -> Source:
         if not self._spec.unlabeled_path:

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 import torch
 
+import headrace
 from headrace.backends.device import Outputs
 from headrace.backends.distributed.cluster import Cluster
 from headrace.config.settings import Config
-from headrace.config.tasks import check_metric
 from headrace.errors import SettingsError
 from headrace.evaluation import inference
 from headrace.evaluation.trained import Trained
@@ -194,7 +194,7 @@ def test_merit_follows_the_chosen_metric_and_then_the_loss():
     assert merit(first) > merit(second) > merit({**second, "loss": None})
     assert all(merit(second, name) > merit(first, name) for name in ("balanced_accuracy", "loss"))
     with pytest.raises(SettingsError, match="is for multilabel"):
-        check_metric("mean_average_precision", "classification")
+        headrace.load_config(best_metric="mean_average_precision", task="classification")
 
 
 @pytest.mark.parametrize(("asker", "poll"), list(itertools.product(range(3), range(2))))

@@ -284,7 +284,7 @@ def edited(**changes):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"format_version": 3}, "Upgrade Headrace"),
+        ({"format_version": 4}, "Upgrade Headrace"),
         ({"files": {"../other": ""}}, "is corrupt"),
         ({"files": {"int8.onnx": "0"}}, "not the file that was exported"),
     ],

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Optional, Tuple
 
 from headrace.config.sections.setting import setting
+from headrace.config.tasks import TASKS
 
 CHOOSABLE = (
     "resize_mode",
@@ -16,7 +17,7 @@ CHOOSABLE = (
     "layer_decay",
     "freeze",
 )
-BEST_METRICS = ("top1", "balanced_accuracy", "macro_f1", "mean_average_precision", "loss")
+BEST_METRICS = (*dict.fromkeys(name for task in TASKS.values() for name in task.metrics), "loss")
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from headrace.datasets.loading.loader import Loader
 from headrace.datasets.sources.base import Source
 from headrace.datasets.transforms.pipeline import get_preprocessing_pipeline
-from headrace.errors import HeadraceError, first_line, some_of
+from headrace.errors import HeadraceError, first_line
 
 SAMPLE_ROWS, SAMPLE_COLUMNS = 4, 6
 MOST_NAMED_CLASSES = 40
@@ -24,12 +24,6 @@ def caption(name: str, width: int = 24) -> str:
     """Shortened, and safe from matplotlib's reading of dollar signs as mathematics."""
     text = name.encode(errors="replace").decode()
     return (text if len(text) <= width else text[: width - 1] + "…").replace("$", r"\$")
-
-
-def label_text(classes: Sequence[str], label: Any) -> str:
-    """Of a class's number, or of a row of 0 and 1."""
-    numbers = np.flatnonzero(label).tolist() if np.ndim(label) else [label]
-    return some_of(classes[number] for number in numbers) or "no class"
 
 
 def save_samples(source: Source, path: Path) -> None:

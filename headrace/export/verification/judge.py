@@ -15,7 +15,7 @@ from headrace.tasks.classification import Classification
 Answers = List[List[np.ndarray]]
 """For each batch, an array for each output."""
 
-TITLES = {"top1": "top-1 accuracy", "mean_average_precision": "mAP"}
+TITLES = {"top1": "top-1 accuracy", "mean_average_precision": "mAP", "r2": "R²"}
 """Of each task's `export_metric`."""
 ROUNDING = 1e-9
 """So that the loss of one image in a hundred is within a drop of 0.01."""
@@ -48,22 +48,29 @@ class Judge:
         drops: Sequence[float],
         task: Task | None = None,
     ) -> None:
-        self._expected, self._labels, self._names = expected, labels, names
+        self._task, self._labels, self._names = task, labels, names
+        self._expected = self._standardised(expected)
         self._tolerances, self._drops = tolerances, drops
         self._sizes, self._swept = [len(rows) for rows in (*sweep, *probes)], len(sweep)
-        self._task = task
         self._scores = 0 if task else self._find_scores()
-        self.top1 = self._top1(expected, self._scores)
+        self.top1 = self._top1(self._expected, self._scores)
 
     def verdict(self, found: Answers, reduced: bool) -> Verdict:
         reason = self._wrong_form(found)
         if reason:
             return Verdict(reason)
+        found = self._standardised(found)
         pairs = zip(found, self._expected)
         errors = np.array([[_error(f, e).max(initial=0) for f, e in zip(*pair)] for pair in pairs])
         reason = self._too_inaccurate(found, errors) if reduced else self._wrong_values(found)
         top1, agreement = self._top1(found, self._scores), self._agreement(found)
         return Verdict(reason, top1, agreement, float(errors.max()))
+
+    def _standardised(self, answers: Answers) -> Answers:
+        """So that a tolerance means the same in any units."""
+        if self._task is None:
+            return answers
+        return [[self._task.standardised(torch.tensor(each)).numpy()] for (each,) in answers]
 
     def _wrong_form(self, found: Answers) -> str | None:
         for size, outputs, originals in zip(self._sizes, found, self._expected):

@@ -55,3 +55,30 @@ def line_chart(
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", color="#e3e8ee")
     return chart(title, figure)
+
+
+def scatter_chart(
+    title: str, labels: np.ndarray, predictions: np.ndarray, baseline: float
+) -> Markup:
+    """Predictions against labels, beside the lines of a perfect model and of the baseline."""
+    shown = np.random.default_rng(0).permutation(len(labels))[:MOST_POINTS]
+    figure = Figure((4.2, 3.9), layout="constrained")
+    axes = figure.add_subplot()
+    axes.plot(
+        labels[shown],
+        predictions[shown],
+        ".",
+        color=COLOURS[0],
+        alpha=0.45,
+        markeredgewidth=0,
+        markersize=8,
+    )
+    axes.axline((baseline, baseline), slope=1, color=COLOURS[2], linewidth=1, label="perfect")
+    axes.axhline(baseline, color=COLOURS[1], linewidth=1, linestyle="--", label="training median")
+    span = min(axes.get_xlim()[0], axes.get_ylim()[0]), max(axes.get_xlim()[1], axes.get_ylim()[1])
+    some = f" ({len(shown):,} of {len(labels):,} images)" if len(shown) < len(labels) else ""
+    axes.set(xlabel=f"True{some}", ylabel="Predicted", xlim=span, ylim=span)
+    axes.locator_params(nbins=5)
+    axes.legend(frameon=False, loc="lower center", bbox_to_anchor=(0.5, 1), ncol=2)
+    axes.spines[["top", "right"]].set_visible(False)
+    return chart(title, figure)

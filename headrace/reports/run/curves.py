@@ -26,7 +26,7 @@ def training(task: Task, metrics: Sequence[Mapping[str, Any]]) -> str:
     keys = task.curves(scored[-1][1]) if scored else {}
     charts = (
         ("Loss", {"training": series("loss"), "validation": validated("loss")}, False),
-        ("Validation", {name: validated(key) for name, key in keys.items()}, True),
+        ("Validation", {name: validated(key) for name, key in keys.items()}, task.has_shares),
         ("Learning rate", {"learning rate": series("lr")}, False),
         ("Images per second", {"speed": series("images_per_second")}, False),
         ("Time spent waiting for data", {"wait": series("data_wait")}, True),

@@ -26,14 +26,15 @@ def mistakes(results: Results) -> str:
         with contextlib.suppress(CorruptImage):  # it has changed since it was scored
             image = image_at(split.source, index)
             pictures.append(pages.picture(image, *caption, file=split.source.name(index)))
-    return pages.section("Worst mistakes", pages.gallery(pictures))
+    return pages.section(results.trained.task.errors_title, pages.gallery(pictures))
 
 
 def suspects(results: Results) -> str:
     source, pictures = results.training_set, []
     for rank, each in enumerate(results.suspects[:SUSPECTS], 1):
         assert source is not None
-        doubt = f", looks like {each['prediction']} ({each['probability']:.0%})"
+        doubt = f", looks like {each['prediction']}"
+        doubt += f" ({each['probability']:.0%})" if "probability" in each else ""
         with contextlib.suppress(CorruptImage):
             image, file = image_at(source, each["index"]), source.name(each["index"])
             pictures.append(

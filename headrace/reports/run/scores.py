@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from headrace.reports import pages
 from headrace.reports.run.results import Results, Split
-from headrace.tasks.base import Curve, Table, warnings_about
+from headrace.tasks.base import Curve, Scatter, Section, warnings_about
 
 CHOSE_EPOCH = (
     "The validation images also chose the best epoch, so their score is a little too high. A test "
@@ -59,10 +59,12 @@ def _sections(split: Split) -> str:
     )
 
 
-def _drawn(section: Table | Curve) -> str:
-    if isinstance(section, Curve):
-        from headrace.reports.pages.charts import line_chart
+def _drawn(section: Section) -> str:
+    from headrace.reports.pages.charts import line_chart, scatter_chart
 
+    if isinstance(section, Scatter):
+        return scatter_chart(*section)
+    if isinstance(section, Curve):
         points = {section.title: list(enumerate(section.shares, 1))}
         return line_chart(section.title, points, section.axis, percent=True)
     rows = [

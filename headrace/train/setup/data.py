@@ -12,10 +12,11 @@ from headrace.config.sections.pixels import PixelSpec
 from headrace.config.settings import Config, names_in
 from headrace.datasets import factory
 from headrace.datasets.sources.base import Source, with_pixels
-from headrace.datasets.sources.holdout import hold_out, take_fold
+from headrace.datasets.sources.holdout import split_off
 from headrace.datasets.sources.map_style import as_source
 from headrace.datasets.sources.pixel_range import resolve_pixels
 from headrace.errors import DatasetError, SettingsError
+from headrace.tasks import task_for
 from headrace.tasks.base import Task
 from headrace.train.setup.request import Overrides
 
@@ -45,17 +46,19 @@ class RunData:
         return replace(self, train=task.align(self.train), validation=validation, test=test)
 
 
-def open_run_data(config: Config, overrides: Overrides) -> RunData:
+def open_run_data(config: Config, overrides: Overrides, resuming: bool) -> RunData:
     wants_scores, own_validation = config.validation_mode != "none", overrides.validation_set
+    spec = config.spec(DataSpec)
     if overrides.train_set is None:
         data = _from_dataset(factory.open_data(config), wants_scores, own_validation is None)
     else:
-        data = _from_caller(as_source(overrides.train_set), config.spec(DataSpec), own_validation)
+        data = _from_caller(as_source(overrides.train_set, spec), spec, own_validation)
     if overrides.objective is None and config.data not in SYNTHETIC_DATA:
-        factory.require_trainable(data.train)
+        factory.require_trainable(data.train, resuming)
     _require_apart(data.train, Path(config.run_dir or ""))
     if own_validation is not None:
-        data.validation = with_pixels(as_source(own_validation), data.train.pixels)
+        like = DataSpec(**task_for(data.train).data_settings())
+        data.validation = with_pixels(as_source(own_validation, like), data.train.pixels)
     if not wants_scores:
         data.validation = None
     elif data.validation is None:
@@ -85,10 +88,8 @@ def _from_caller(source: Source, spec: DataSpec, validation_set: object) -> RunD
     source = with_pixels(source, pixels)
     data = RunData(source, held_out=bool(spec.holdout or spec.folds) and validation_set is None)
     data.resolved = {name: getattr(pixels, name) for name in names_in(PixelSpec)}
-    if data.held_out and spec.folds:
-        data.train, data.validation = take_fold(source, spec.folds, spec.fold)
-    elif data.held_out:
-        data.train, data.validation = hold_out(source, spec.holdout, spec.holdout_by)
+    if data.held_out:
+        data.train, data.validation = split_off(source, spec)
     return data
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from headrace.backends.device import Device
-from headrace.config.checks import check_new_run
+from headrace.config.checks import check_new_run, settings_for_task
 from headrace.config.model_names import is_transformers_model, model_file
 from headrace.config.phases import Phase, phases_of
 from headrace.config.sections.data import SYNTHETIC_DATA, DataSpec
@@ -22,7 +22,6 @@ from headrace.config.sections.model import ModelSpec
 from headrace.config.sections.objective import ObjectiveSpec
 from headrace.config.sections.preprocessing import PreprocessingSettings, PreprocessingSpec
 from headrace.config.settings import Config
-from headrace.config.tasks import check_metric
 from headrace.datasets.loading import updates
 from headrace.datasets.loading.stream import Stream
 from headrace.datasets.sources.base import Source
@@ -158,7 +157,7 @@ def set_up(
         request, overrides, device, checkpoint
     )
 
-    trained_on = supervision.extend(data.train, data.splits)
+    trained_on = supervision.extend(task.targets(data.train), data.splits)
     schedules = _schedules(phases_of(config), trained_on, device.updates_per_call)
     provenance = {
         **resuming.fingerprints(
@@ -235,10 +234,10 @@ def resolve(
     # Synthetic data is as large as the model's input, and as long as so many updates.
     is_synthetic = config.data in SYNTHETIC_DATA
     sized = device.resolve(with_weights_preprocessing(config, weights)) if is_synthetic else config
-    data = open_run_data(sized, overrides)
+    data = open_run_data(sized, overrides, resuming=bool(checkpoint))
     task = supervision.task(data.train)
     data, found = data.aligned(task), dict(data.resolved)
-    check_metric(config.best_metric, task.name)
+    found.update(settings_for_task(task.name, vars(config), request.stated))
     if overrides.pipeline is not None:
         spec = config.spec(PreprocessingSettings)
         adopted, pipeline = adopt_pipeline(spec, request.stated, overrides.pipeline, data.train)
