@@ -28,5 +28,6 @@ TASKS = {
     "classification": TaskSpec("class", BY_CLASS),
     "multilabel": TaskSpec("flags", ("mean_average_precision", *BY_CLASS)),
     "regression": TaskSpec("numbers", ("mae", "rmse", "r2"), FOR_CLASSES),
+    "ordinal": TaskSpec("grade", ("quadratic_kappa", "mae", *BY_CLASS), ("threshold",)),
 }
 """Each has a module of its name in tasks/."""

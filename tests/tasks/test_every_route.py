@@ -12,6 +12,7 @@ import headrace
 
 CASES = {
     "regression": ("price", "r2"),
+    "ordinal": ("grade", "quadratic_kappa"),
 }
 """Each task's column, and a metric that is 0 by chance and 1 at best."""
 
