@@ -63,8 +63,10 @@ def with_headrace(
     with tempfile.TemporaryDirectory() as run:
         command = [sys.executable, "-m", "headrace", "train", *data, *flags.split()]
         done = subprocess.run([*command, "--run-dir", run], capture_output=True, text=True)
-        if done.returncode or "(native kernel" not in done.stderr:
+        if done.returncode:
             sys.exit(done.stderr)
+        if "(native kernel" not in done.stderr:
+            print("The kernel is not built, so Pillow decoded Headrace's images.", file=sys.stderr)
         lines = Path(run, "metrics.jsonl").read_text().splitlines()[1:]
     waits = [json.loads(line)["data_wait"] for line in lines]
     print(

@@ -1,28 +1,45 @@
 #!/usr/bin/env bash
-# All that a GPU must show, with no network, ending in one table. It uses the current Python, which
-# must have the packages that tests.sh installs. The time limits add up to 9.5 minutes.
+# All that a GPU must show, with no network, ending in one table. The time limits add up to 9.5
+# minutes. It uses the current Python, which needs torch, timm and pytest.
+# Usage: gpu_check.sh [--cpu] [WHEELS]. WHEELS is a folder with Headrace's own wheel, built from
+# this checkout, and any others that the machine lacks; without it, the kernel is built in place.
+# --cpu rehearses each step at a small size, with no GPU.
 set -uo pipefail
-cd "$(dirname "$0")/.."
-export PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}" HF_HUB_OFFLINE=1
-python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' ||
-    { echo "torch finds no GPU here. Check nvidia-smi, and that torch is a CUDA build." >&2; exit 1; }
-timeout 30 python setup.py --quiet build_ext --inplace
-python -c 'from headrace.datasets.decode import native; print("Input path:", native.describe())'
+root="$(cd "$(dirname "$0")/.." && pwd)" work="$(mktemp -d)"
+trap 'rm -rf "$work"' EXIT
+export HF_HUB_OFFLINE=1
 
-log="$(mktemp)" table="| Check | Result |"$'\n'"|---|---|" status=0
-trap 'rm -f "$log"' EXIT
+training=(--device cuda --model resnet50 --batch 256 --updates 40) workers=(1 2 4 8 16)
+if [ "${1:-}" = --cpu ]; then
+    shift
+    training=(--device cpu --model test_resnet --batch 4 --updates 4) workers=(1)
+elif ! python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
+    echo "torch finds no GPU here. Check nvidia-smi, and that torch is a CUDA build." >&2
+    exit 1
+fi
+
+if [ $# -gt 0 ]; then
+    python -m pip install --quiet --no-index --no-deps --target "$work/site" "$1"/*.whl || exit
+    export PYTHONPATH="$work/site${PYTHONPATH:+:$PYTHONPATH}"
+else
+    (cd "$root" && timeout 30 python setup.py --quiet build_ext --inplace)
+    export PYTHONPATH="$root${PYTHONPATH:+:$PYTHONPATH}"
+fi
+cd "$work"
+table="| Check | Result |"$'\n'"|---|---|" status=0
 
 # Usage: row TITLE SECONDS PATTERN COMMAND... The result is the command's lines that match PATTERN.
 row() {
-    timeout "$2" "${@:4}" 2>&1 | tee "$log" || { status=1; table+=$'\n'"| $1 | FAILED |"; }
-    table+=$'\n'"$(grep -E "$3" "$log" | tr -d '|' | sed "s#.*#| $1 | & |#")"
+    timeout "$2" "${@:4}" 2>&1 | tee log || { status=1; table+=$'\n'"| $1 | FAILED |"; }
+    table+=$'\n'"$(grep -E "$3" log | tr -d '|' | sed "s#.*#| $1 | & |#")"
 }
 
-row "CUDA and TensorRT tests" 240 ' (passed|failed)' python -m pytest -q -m cuda
-row "ResNet-50" 160 '\*\*|wait' python benchmarks/training.py --device cuda --model resnet50 \
-    --batch 256 --updates 40 --rounds 1 --workers "$(nproc)"
-for workers in 1 2 4 8 16; do
-    row "Loader" 28 '^Input' python -m headrace bench --config resnet50_gpu --data-only --workers "$workers"
+row "Input path" 10 . python -c 'from headrace.datasets.decode import native; print(native.describe())'
+row "CUDA and TensorRT tests" 230 '[0-9] (passed|failed|skipped)' python -m pytest -q -m cuda "$root/tests"
+row "Training" 160 '\*\*|wait' python "$root/benchmarks/training.py" "${training[@]}" \
+    --rounds 1 --workers "$(nproc)"
+for count in "${workers[@]}"; do
+    row "Loader" 28 '^Input' python -m headrace bench --config resnet50_gpu --data-only --workers "$count"
 done
 echo "$table"
 exit "$status"

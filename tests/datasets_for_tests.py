@@ -61,7 +61,7 @@ def write_folder(root, **counts):
 
 
 def write_webdataset(path, records):
-    import webdataset
+    webdataset = pytest.importorskip("webdataset")
 
     path.parent.mkdir(parents=True, exist_ok=True)
     with open(path, "wb") as file, webdataset.TarWriter(file, mtime=0) as writer:
@@ -71,10 +71,8 @@ def write_webdataset(path, records):
 
 
 def write_tfrecord(path, records):
-    from tfrecord import TFRecordWriter
-
     path.parent.mkdir(parents=True, exist_ok=True)
-    writer = TFRecordWriter(str(path))
+    writer = pytest.importorskip("tfrecord").TFRecordWriter(str(path))
     for record in records:
         writer.write(record)
     writer.close()

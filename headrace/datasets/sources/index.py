@@ -8,13 +8,13 @@ import os
 import shutil
 import time
 import uuid
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import crc32c
 import numpy as np
 
 from headrace.files import sync, write_text
@@ -157,8 +157,7 @@ def _current(home: Path, place: Location, inputs: Any) -> Index | None:
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None  # absent or corrupt, and either way it can be made again
     is_sound = (
-        _folder_name(crc32c.crc32c(each.data) for each in index.columns.values())
-        == record["folder"]
+        _folder_name(zlib.crc32(each.data) for each in index.columns.values()) == record["folder"]
     )
     return index if is_sound and _unchanged(place, record["stamps"]) else None
 
@@ -219,7 +218,7 @@ def _write_columns(folder: Path, parts: Iterable[Rows], facts: dict[str, Any]) -
             for column, dtype in COLUMNS.items():
                 data = np.asarray(values[column], dtype).tobytes()
                 files[column].write(data)
-                checksums[column] = crc32c.crc32c(data, checksums[column])
+                checksums[column] = zlib.crc32(data, checksums[column])
     return checksums.values()
 
 

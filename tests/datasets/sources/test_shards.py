@@ -19,7 +19,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import webdataset
 from datasets_for_tests import (
     CLASSES,
     Trap,
@@ -37,11 +36,13 @@ from datasets_for_tests import (
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tfrecord.reader import tfrecord_loader
 
 import headrace
 from headrace import HeadraceError, open_dataset
 from headrace.datasets.sources import unpacking
+
+webdataset = pytest.importorskip("webdataset")
+tfrecord_loader = pytest.importorskip("tfrecord.reader").tfrecord_loader
 
 FORMATS = ["webdataset", "tfrecord"]
 KEY, LABEL, JPEG = next(samples("train", 1))

@@ -10,10 +10,11 @@ import pytest
 import torch
 from datasets_for_tests import CLASSES, contents, write, write_folder
 from PIL import Image
-from tfrecord.reader import tfrecord_loader
 
 from headrace import HeadraceError, Loader, get_preprocessing_pipeline, open_dataset
 from headrace.datasets.tools import packing
+
+tfrecord_loader = pytest.importorskip("tfrecord.reader").tfrecord_loader
 
 STEPS = ["--train-steps", "Resize(256)", "--validation-steps", "Resize(256)", "CenterCrop(224)"]
 

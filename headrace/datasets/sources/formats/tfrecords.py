@@ -10,8 +10,6 @@ import os
 import struct
 from typing import IO, Any
 
-import crc32c
-
 from headrace.config.sections.data import DataSpec
 from headrace.datasets.sources.base import Splits
 from headrace.datasets.sources.formats.shards import (
@@ -51,6 +49,8 @@ def _example_type() -> Any:
 
 def _is_sound(block: Any) -> bool:
     """Whether the last four bytes are the masked CRC-32C of the others."""
+    import crc32c
+
     crc = crc32c.crc32c(block[:-FOOTER])
     masked = ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
     return struct.pack("<I", masked) == block[-FOOTER:]
