@@ -98,9 +98,8 @@ def main() -> None:
         {job: [each[job] for each in rounds] for job in rounds[0]} for rounds in results.values()
     )
     print(Row.HEADING)
-    targets = {"none": 1, "cifar10": 6, "check many": 1 / 1.5}
     for job in ours:
-        print(Row(job, "the earlier checkout", ours[job], theirs[job], targets.get(job)))
+        print(Row(job, "the earlier checkout", ours[job], theirs[job]))
     print(Row("trivial", "no policy", ours["trivial"], ours["none"], 1 / 1.1))
     print(Row("check many", "a tenth as many", ours["check many"], ours["check few"], 10 / 12))
 
