@@ -75,6 +75,24 @@ def test_wandb_keeps_one_run_across_a_resume(cli, photos, monkeypatch, tmp_path)
     assert all(repr(line["loss"]).encode() in written for line in metrics_of("run"))
 
 
+def test_a_wandb_run_that_the_caller_opened_stays_the_callers(cli, photos, monkeypatch, tmp_path):
+    wandb = pytest.importorskip("wandb")
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for kind in ("CACHE", "CONFIG", "DATA"):
+        monkeypatch.setenv(f"WANDB_{kind}_DIR", str(tmp_path / "home"))
+    try:
+        own = wandb.init(config={"model": "mine"})
+        own.log({"before": 1}, step=100)
+        cli("train", *tiny(photos), "--wandb")
+        assert wandb.run is own and (own.config["model"], own.config["epochs"]) == ("mine", 2)
+        own.finish()
+    finally:
+        wandb.teardown()
+    (file,) = Path("wandb").glob("offline-run-*/*.wandb")
+    assert all(repr(line["loss"]).encode() in file.read_bytes() for line in metrics_of("run"))
+
+
 @pytest.mark.parametrize("method", ["__init__", "write", "close"])
 def test_a_loggers_failure_never_ends_a_run(cli, photos, monkeypatch, method):
     pytest.importorskip("tensorboard")

@@ -7,7 +7,7 @@ import logging
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from headrace.errors import first_line
 from headrace.train.callbacks.base import Callback, State
@@ -16,20 +16,35 @@ log = logging.getLogger(__name__)
 
 
 class Wandb:
+    """A run that the caller has open is logged to, and keeps its config, its steps and its life."""
+
+    _last_opened: Any = None
+
     def __init__(self, settings: Mapping[str, Any], folder: Path, run_id: str, step: int) -> None:
         import wandb
 
         project = os.environ.get("WANDB_PROJECT", "headrace")
-        self._run = wandb.init(
-            project=project, id=run_id, name=folder.name, dir=str(folder), resume="allow"
-        )
-        self._run.config.update(dict(settings), allow_val_change=True)
+        if wandb.run is not None and wandb.run is Wandb._last_opened:  # left by a failure
+            wandb.run.finish()
+        self._is_own = wandb.run is None
+        if self._is_own:
+            Wandb._last_opened = wandb.init(
+                project=project, id=run_id, name=folder.name, dir=str(folder), resume="allow"
+            )
+        self._run = cast(Any, wandb.run)
+        kept = () if self._is_own else self._run.config.keys()
+        added = {name: value for name, value in settings.items() if name not in kept}
+        self._run.config.update(added, allow_val_change=True)
 
     def write(self, step: int, values: Mapping[str, float]) -> None:
-        self._run.log(dict(values), step=step, commit=True)
+        if self._is_own:
+            self._run.log(dict(values), step=step, commit=True)
+        else:  # wandb drops a step that is below the run's latest
+            self._run.log({**values, "step": step})
 
     def close(self) -> None:
-        self._run.finish()
+        if self._is_own:
+            self._run.finish()
 
 
 class TensorBoard:
