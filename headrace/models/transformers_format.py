@@ -7,6 +7,7 @@ import copy
 import functools
 import inspect
 import json
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,6 +16,7 @@ from PIL import Image
 from torch import nn
 
 from headrace.config.sections.model import ModelSpec
+from headrace.config.sections.preprocessing import ImageSize, height_width
 from headrace.errors import HeadraceError, SettingsError, first_line, some_of
 from headrace.extras import import_extra
 
@@ -34,8 +36,9 @@ class TransformersClassifier(nn.Module):
         self.backbone, self.num_classes = backbone, num_classes
         self.prefix_tokens = _prefix_tokens(backbone)
         """How many tokens come before the patches."""
-        resizes = "interpolate_pos_encoding" in inspect.signature(backbone.forward).parameters
-        self._options = {"interpolate_pos_encoding": True} if resizes else {}
+        self._takes = set(inspect.signature(backbone.forward).parameters)
+        self._mask_ratio = getattr(backbone.config, "mask_ratio", 0.0)
+        """0, unless a checkpoint's architecture says otherwise. Only training ever masks."""
         _drop_unused(backbone, pooler=bool(self.prefix_tokens))
         self.dropout = nn.Dropout(dropout)
         self.head = nn.Linear(self._width(), num_classes)
@@ -50,7 +53,7 @@ class TransformersClassifier(nn.Module):
         return self.head
 
     def features(self, images: torch.Tensor) -> torch.Tensor:
-        output = self.backbone(pixel_values=images, **self._options)
+        output = self.backbone(**self._inputs(images))
         hidden = output.last_hidden_state
         if self.prefix_tokens:
             return torch.cat([hidden[:, 0], hidden[:, self.prefix_tokens :].mean(1)], dim=1)
@@ -60,6 +63,31 @@ class TransformersClassifier(nn.Module):
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         return self.head(self.dropout(self.features(images)))
+
+    def _inputs(self, images: torch.Tensor) -> dict[str, Any]:
+        inputs: dict[str, Any] = {"pixel_values": images}
+        if "interpolate_pos_encoding" in self._takes:
+            inputs["interpolate_pos_encoding"] = True
+        config, count = self.backbone.config, images.shape[0]
+        is_mae = "noise" in self._takes and self.prefix_tokens
+        if not (is_mae or "spatial_shapes" in self._takes):
+            return inputs
+        side = config.patch_size
+        rows, columns = images.shape[2] // side, images.shape[3] // side
+        places = torch.arange(rows * columns, device=images.device).expand(count, -1)
+        if is_mae:  # it sorts the patches by their noise, even if it keeps them all
+            config.mask_ratio = self._mask_ratio if self.training else 0.0
+            return inputs if config.mask_ratio else {**inputs, "noise": places.float()}
+        # NaFlex takes a sequence of patches.
+        grid = images[..., : rows * side, : columns * side].reshape(
+            -1, 3, rows, side, columns, side
+        )
+        mask = "pixel_attention_mask" if "pixel_attention_mask" in self._takes else "attention_mask"
+        return {
+            "pixel_values": grid.permute(0, 2, 4, 3, 5, 1).flatten(3).flatten(1, 2),
+            "spatial_shapes": torch.tensor([rows, columns]).expand(count, -1),
+            mask: torch.ones_like(places),
+        }
 
     def _width(self) -> int:
         if self.prefix_tokens:
@@ -74,19 +102,46 @@ def build(
     library = _library(spec.model)
     config = _config(spec.model, architecture)
     _set_dropouts(getattr(config, "vision_config", config), spec)
-    with _quiet(library):
+    if hasattr(config, "mask_ratio") and not architecture:
+        config.mask_ratio = 0.0
+    with _quiet(library), _taking_images(spec.model):
         if from_hub:
             whole, missing = _download(library.AutoModel, spec.model, config)
         else:
             whole, missing = library.AutoModel.from_config(config, dtype=torch.float32), []
+    if spec.pretrained:  # loading unfreezes fixed positions, and a resumed run must agree
+        whole.requires_grad_(True)
     backbone = getattr(whole, "vision_model", whole)
     if "pixel_values" not in inspect.signature(backbone.forward).parameters:
         raise SettingsError(f"{spec.model} does not take images. Choose a vision model.")
-    model = TransformersClassifier(backbone, num_classes, spec.dropout or 0.0)
+    with _taking_images(spec.model):
+        model = TransformersClassifier(backbone, num_classes, spec.dropout or 0.0)
+        if not architecture:
+            _try_out(model, spec.image_size)
     absent = [key for key in missing if key in whole.state_dict()]
     if absent:
         raise HeadraceError(f"The weights of {spec.model} lack {some_of(absent, 3)}.")
     return model
+
+
+def _try_out(model: TransformersClassifier, size: ImageSize | None) -> None:
+    """Some backbones join a batch into one sequence, or drop patches at random."""
+    with torch.no_grad():
+        twins = model.eval().features(_example(model.backbone.config, size).repeat(2, 1, 1, 1))
+    if len(twins) != 2 or not torch.allclose(twins[0], twins[1], rtol=1e-2, atol=1e-3):
+        raise ValueError("two copies of an image do not each get the same features")
+    model.train()
+
+
+@contextlib.contextmanager
+def _taking_images(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError, RuntimeError, AttributeError) as error:
+        raise SettingsError(
+            f"{name} does not work on a plain batch of images: {first_line(error)}. Choose another "
+            "model or image_size, or give a module that feeds it as --model file.py:function."
+        ) from error
 
 
 def with_current_names(
@@ -145,6 +200,8 @@ def published_preprocessing(name: str) -> dict[str, Any]:
         processor = library.AutoImageProcessor.from_pretrained(name).to_dict()
     size, crop = processor.get("size") or {}, processor.get("crop_size") or {}
     resized = size.get("shortest_edge") or size.get("height") or 224
+    if processor.get("max_num_patches") and not size:
+        resized = math.isqrt(processor["max_num_patches"]) * processor["patch_size"]
     side, ratio = resized, processor.get("crop_pct") or 1.0
     crops = bool(processor.get("do_center_crop") and crop)
     if crops:
@@ -248,7 +305,6 @@ def _drop_unused(backbone: Any, pooler: bool) -> None:
         backbone.embeddings.mask_token = None
 
 
-def _example(config: Any) -> torch.Tensor:
-    side = getattr(config, "image_size", 64)
-    shape = (side, side) if isinstance(side, int) else side
+def _example(config: Any, size: ImageSize | None = None) -> torch.Tensor:
+    shape = height_width(size or getattr(config, "image_size", 64))
     return torch.randn(1, 3, *shape, generator=torch.Generator().manual_seed(0))
