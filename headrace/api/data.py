@@ -14,7 +14,7 @@ from headrace.config.settings import Config
 from headrace.datasets import factory
 from headrace.datasets.loading.updates import make_loader
 from headrace.errors import SettingsError
-from headrace.models.weights import open_weights, with_weights_preprocessing
+from headrace.models.weights import inherited_pixels, open_weights, with_weights_preprocessing
 
 
 def get_data(
@@ -40,7 +40,9 @@ def get_data(
         config = replace(config, **_geometry(opts))
     rank, size = _place_in_cluster()
     config = replace(config, replicas=config.replicas or size)
-    config = with_weights_preprocessing(config, open_weights(config.weights))
+    weights = open_weights(config.weights)
+    config = replace(config, **inherited_pixels(weights, config.non_default_pixels))
+    config = with_weights_preprocessing(config, weights)
     dataset = factory.open_data(config)
     source = dataset.split("train" if train else "validation")
     if train:

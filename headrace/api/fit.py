@@ -7,6 +7,7 @@ import logging
 import os
 import signal
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch import nn
 from headrace.api.request import Recipe, request_for
 from headrace.backends.cpu import share_cores
 from headrace.config.launch import detect_launch
+from headrace.config.values import parse_settings
 from headrace.datasets.loading.user_code import own_random_state
 from headrace.errors import SettingsError
 from headrace.messages import logging_to_stderr
@@ -45,7 +47,8 @@ def fit(
 ) -> Run:
     """Train by a recipe (a name, a file or a Config), with any setting on top.
 
-    `model` is a name, or a module, which is trained in place. `train_set` and `validation_set`
+    `model` is a name, or a module, which is trained in place. Under a recipe for pretrained
+    models it is taken to be one, unless `pretrained=False`. `train_set` and `validation_set`
     are any map-style datasets of (image, label). `loss` takes logits and targets; an `objective`
     takes images and targets. `pipeline` replaces the training images' preprocessing.
 
@@ -56,13 +59,16 @@ def fit(
     overrides = Overrides(module, train_set, validation_set, loss, objective, pipeline, callbacks)
     _check(overrides, model, settings)
     if module is not None:
-        settings.update(model=module_name(module), pretrained=False)
+        settings["model"] = module_name(module)
     elif model is not None:
         settings["model"] = model
     if train_set is not None:
         settings.update(data="auto", data_path=None)
     with guarded_streams(), _showing_messages():
         request = request_for(recipe, config_file, settings, resume, train_set is not None)
+        if module is not None:  # a recipe can only suppose that it has been trained
+            supposed = {"pretrained", "frozen_batchnorm"} - parse_settings(settings).keys()
+            request = replace(request, stated={*request.stated} - supposed)
         run, signal_number = launch(request, overrides)
         if signal_number:
             message = (

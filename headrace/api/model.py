@@ -8,19 +8,20 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor, nn
 
 from headrace.api.splits import as_trained
 from headrace.api.trained import open_trained, with_stated
 from headrace.api.validation import validate
+from headrace.config.sections.pixels import PixelSpec
 from headrace.config.values import parse_settings
-from headrace.datasets.decode.pillow import ORIENTATION
+from headrace.datasets.decode.pillow import APPLIED, like_its_file
 from headrace.datasets.sources.base import Source
 from headrace.datasets.sources.map_style import MapSource
 from headrace.datasets.transforms.pipeline import Pipeline
 from headrace.datasets.transforms.presets import make_pipeline
-from headrace.errors import DatasetError, SettingsError
+from headrace.errors import CorruptImage, DatasetError, SettingsError
 from headrace.evaluation import inference
 from headrace.evaluation.heat_maps import HeatMap, explain
 from headrace.evaluation.trained import Trained
@@ -61,7 +62,7 @@ class Model:
             normalization_location="none" if spec.normalization_location == "none" else "host",
             precision="32.32",
         )
-        return make_pipeline(spec, augment=False)
+        return replace(make_pipeline(spec, augment=False), pixels=self._pixels)
 
     def predict(self, images: Any) -> np.ndarray:
         """Probabilities, (images, classes). A multi-label model's need not add up to 1.
@@ -113,6 +114,10 @@ class Model:
         return f"Model({self.trained.config.model}, {self.task}, {len(self.classes):,} outputs)"
 
     @property
+    def _pixels(self) -> PixelSpec:
+        return self.trained.config.spec(PixelSpec)
+
+    @property
     def _strict(self) -> Trained:
         return replace(self.trained, config=replace(self.trained.config, max_damaged=0.0))
 
@@ -126,7 +131,6 @@ class Model:
         return as_trained(MapSource(pairs), self.trained) if pairs else None
 
     def _as_stored(self, image: Any) -> Any:
-        """An opened photo is turned upright as its file would be."""
         if isinstance(image, (str, os.PathLike)):
             image = os.path.expanduser(image)
             if os.path.isdir(image):
@@ -135,9 +139,9 @@ class Model:
                 )
             if not os.path.exists(image):
                 raise DatasetError(f"{image} does not exist. Check the path.")
-        turns = isinstance(image, Image.Image) and self.trained.config.exif_rotation
-        if turns and image.getexif().get(ORIENTATION, 1) != 1:
-            return ImageOps.exif_transpose(image)
+        if isinstance(image, Image.Image) and APPLIED not in image.info:
+            stored = like_its_file(image, self._pixels)
+            return image if isinstance(stored, CorruptImage) else stored
         return image
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from headrace.config.launch import cores_per_process
 from headrace.datasets.decode import native
 from headrace.datasets.factory import Dataset, data_spec
+from headrace.datasets.sources.splits import UNLABELLED
 from headrace.datasets.tools.packing import WRITERS, PackOptions, write_pack
 from headrace.errors import SettingsError
 from headrace.files import user_path
@@ -34,7 +35,7 @@ def pack(
 ) -> dict[str, Any]:
     """Write the dataset at `source` as shards, and return what `headrace pack --json` prints.
 
-    Any data setting is a keyword. A test split takes `validation_steps`.
+    Any data setting is a keyword. A test split, labelled or not, takes `validation_steps`.
     """
     if format not in WRITERS or shard_size < 1:
         raise SettingsError(f"format is {' or '.join(WRITERS)}, and shard_size at least 1.")
@@ -45,16 +46,19 @@ def pack(
     native.warn_if_missing()
     dataset = Dataset(data_spec(source, settings))
     names = [name for name in dataset.splits if not (name == "test" and dataset.test_is_validation)]
-    sources = {name: dataset.split(name) for name in names}
+    sources = {name: dataset.split(name) for name in names or ["train"]}
+    unlabelled = dataset.unlabelled()
+    if unlabelled is not None:
+        sources[UNLABELLED] = unlabelled
     steps = {"train": train_steps, "validation": validation_steps}
     for split in steps.keys() - sources.keys():
-        if steps[split]:
+        if steps[split] and not (split == "validation" and sources.keys() - {"train"}):
             raise SettingsError(
                 f"{sources[names[0]].path} has no {split} split. Drop --{split}-steps."
             )
     if dataset.spec.group_column and "validation" not in sources:
         log.warning("Shards do not keep groups. To hold whole groups out, pack with a holdout.")
-    steps["test"] = validation_steps
+    steps["test"] = steps[UNLABELLED] = validation_steps
     workers = workers or cores_per_process()
     options = PackOptions(
         format, shard_size, steps, jpeg_quality, not keep_bytes, skip_damaged, workers

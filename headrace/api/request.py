@@ -9,6 +9,7 @@ from typing import Any, Union
 
 from headrace.api.settings import combine_with_weights
 from headrace.config.recipes import layers_of, stated_in
+from headrace.config.sections.pixels import DECODING_SETTINGS
 from headrace.config.settings import FIELDS, Config
 from headrace.config.values import parse_settings
 from headrace.errors import SettingsError
@@ -30,7 +31,8 @@ def request_for(
     if isinstance(recipe, Config):
         layers = layers_of(None, config_file, settings)
         config, weights = combine_with_weights(layers, vars(recipe))
-        stated = {*FIELDS} - {"auto_settings", *config.auto_settings}
+        unset = {*DECODING_SETTINGS} - {*config.non_default_pixels, *stated_in(layers)}
+        stated = {*FIELDS} - {"auto_settings", *config.auto_settings, *unset}
         return Request(config, _name_of(None, config.model), resume, stated, weights)
     run_dir = settings.get("run_dir")
     own = Path(recipe or Path(run_dir or "", "config.yaml"))

@@ -24,10 +24,16 @@ def dry_run(request: Request, show: bool) -> dict[str, Any]:
         check_new_run(config)
     if config.pretrained or config.weights or "model" in request.stated:
         from headrace.models.factory import require_known
-        from headrace.models.weights import open_weights, with_weights_preprocessing
+        from headrace.models.weights import (
+            inherited_pixels,
+            open_weights,
+            with_weights_preprocessing,
+        )
 
         require_known(config.model)
-        config = with_weights_preprocessing(config, request.weights or open_weights(config.weights))
+        weights = request.weights or open_weights(config.weights)
+        config = replace(config, **inherited_pixels(weights, request.stated))
+        config = with_weights_preprocessing(config, weights)
     config = with_preprocessing(config)
     config = replace(config, replicas=config.replicas or detect_launch().size)
     if config.device == "ipu":

@@ -20,7 +20,7 @@ from headrace.export.options import Options, require_extra
 from headrace.export.runtimes import CANDIDATES
 from headrace.files import user_path
 
-IMAGE_FLAGS = ("image_size", "resize_mode", "crop_ratio", "interpolation", "workers")
+IMAGE_FLAGS = ("image_size", "resize_mode", "crop_ratio", "crop_mode", "interpolation", "workers")
 TIMING_HEADER = ("Batch", "Latency, ms", "99% interval", "Images/s", "Speed-up")
 
 

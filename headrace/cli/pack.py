@@ -19,7 +19,7 @@ OPTIONS = (
     "skip_damaged",
     "workers",
 )
-SPLITS = ("train", "validation", "test")
+SPLITS = ("train", "validation", "test", "unlabelled")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

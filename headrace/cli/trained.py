@@ -22,6 +22,7 @@ RUNNING_FLAGS = (
     "image_size",
     "resize_mode",
     "crop_ratio",
+    "crop_mode",
     "interpolation",
     "max_damaged",
     "engine",

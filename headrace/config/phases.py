@@ -30,6 +30,7 @@ def with_preprocessing(config: Config) -> Config:
         image_size=config.image_size or natural_size(config.model),
         interpolation=config.interpolation or "bilinear",
         crop_ratio=config.crop_ratio or 0.875,
+        crop_mode=config.crop_mode or "center",
         mean=config.mean or IMAGENET_MEAN,
         std=config.std or IMAGENET_STD,
     )

@@ -138,12 +138,14 @@ def _implied_by(layer: Mapping[str, Any], below: Mapping[str, Any]) -> dict[str,
     """What must give way beneath `layer`, so that each of its settings takes effect."""
     implied: dict[str, Any] = {}
     if below.get("auto_settings"):
-        crops = ("train_crop", "min_crop_area", "crop_ratio", "use_bbox_info")
+        crops = ("train_crop", "min_crop_area", "crop_ratio", "crop_mode", "use_bbox_info")
         decided = {*layer, "resize_mode"} if any(name in layer for name in crops) else {*layer}
         decided -= {"resize_mode"} if layer.get("resize_mode") == "auto" else set()
         implied["auto_settings"] = tuple(n for n in below["auto_settings"] if n not in decided)
     if "model" in layer:
         implied["fallback_model"] = None
+    if layer.get("resize_mode") == "crop":
+        implied["crop_mode"] = "center"
     if "epochs" in layer:
         implied["training_steps"] = None
     if "image_size" in layer or layer.get("half_res_training"):

@@ -90,7 +90,7 @@ FIELDS = {field.name: field for field in dataclasses.fields(Config)}
 RELEASED_VALUES = {n: f.metadata["released"] for n, f in FIELDS.items() if "released" in f.metadata}
 """What settings of format 1 meant by leaving these out."""
 
-PREPROCESSING_SETTINGS = ("image_size", "interpolation", "crop_ratio", "mean", "std")
+PREPROCESSING_SETTINGS = ("image_size", "interpolation", "crop_ratio", "crop_mode", "mean", "std")
 
 
 def flag(name: str) -> str:

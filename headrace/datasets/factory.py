@@ -6,7 +6,6 @@ import functools
 import logging
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +25,12 @@ from headrace.datasets.sources.filters import included, without_classes
 from headrace.datasets.sources.formats import cifar, synthetic
 from headrace.datasets.sources.formats.shapes import shapes_folder
 from headrace.datasets.sources.holdout import split_off
-from headrace.datasets.sources.pixel_range import has_unusual_pixels, resolve_pixels, without_heic
+from headrace.datasets.sources.pixel_range import (
+    has_unusual_pixels,
+    resolve_pixels,
+    with_own_pixels,
+    without_heic,
+)
 from headrace.datasets.sources.splits import SPLIT_WORDS, SPLITS, UNLABELLED
 from headrace.datasets.sources.tasks import (
     for_task,
@@ -54,7 +58,6 @@ class Dataset:
             raise SettingsError("fold picks one of the folds, and folds is not set. Set that too.")
         self.spec, self.path = spec, without_secrets(spec.data_path or spec.data)
         self._given = spec
-        self._adopted: dict[str, Any] = {}
         self._stored: dict[str, Source] = {}
         self._parts: dict[str, Source] = {}
         if spec.data in SYNTHETIC_DATA:
@@ -78,9 +81,9 @@ class Dataset:
 
     def resolved(self) -> dict[str, Any]:
         """The settings that were left to the data, as it decided them. A run stores these."""
-        found = self._open("train").pixels.pixel_range if "train" in self._openers else None
-        detected = {"pixel_range": found} if found and not self.spec.pixel_range else {}
-        return {**self._adopted, **detected}
+        pixels = self._open("train").pixels if "train" in self._openers else self.spec
+        given = self._given.non_default_pixels
+        return {n: value for n, value in pixels.non_default_pixels.items() if n not in given}
 
     def unlabelled(self) -> Source | None:
         """Images that came with no labels, such as a competition's test set."""
@@ -122,12 +125,8 @@ class Dataset:
     def _open(self, name: str) -> Source:
         if name not in self._stored:
             source = open_split(self._openers, name, self.path)
-            self._adopted = {
-                n: v
-                for n, v in source.stated_pixels.items()
-                if getattr(self._given, n) == getattr(PixelSpec, n)
-            }
-            spec = self.spec = replace(self._given, **self._adopted)
+            spec = self.spec = with_own_pixels(source, self._given)
+            source.stated_pixels = spec.non_default_pixels
             if spec.include and source.format not in ("folder", "table"):  # those apply it first
                 source = included(source, spec.include)
             source = without_heic(source, spec.heic)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +51,7 @@ def load_trained(path: str | Path, module: nn.Module | None = None) -> Trained:
 def load_pretrained(config: Config) -> Trained:
     """A model with the head that it was published with."""
     file = weights.open_weights(config.weights)
+    config = replace(config, **weights.inherited_pixels(file, config.non_default_pixels))
     config = weights.with_weights_preprocessing(config, file)
     task = Classification(weights.published_classes(config.model))
     if not task.classes:

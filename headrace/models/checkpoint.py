@@ -12,6 +12,7 @@ from torch import nn
 
 import headrace
 from headrace.config.sections.model import ModelSpec
+from headrace.config.sections.pixels import DECODING_SETTINGS
 from headrace.config.sections.preprocessing import PreprocessingSpec
 from headrace.config.settings import Config
 from headrace.datasets.transforms.presets import describe_validation
@@ -33,8 +34,7 @@ class CorruptCheckpoint(HeadraceError):
 
 def preprocessing_of(spec: PreprocessingSpec, settings: Mapping[str, Any]) -> dict[str, Any]:
     """For readers that know nothing of our settings."""
-    pixels = ("exif_rotation", "pixel_range", "bands", "background")
-    return {**describe_validation(spec), **{name: settings[name] for name in pixels}}
+    return {**describe_validation(spec), **{name: settings[name] for name in DECODING_SETTINGS}}
 
 
 def make_checkpoint(

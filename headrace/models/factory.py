@@ -113,7 +113,11 @@ def patch_size(
     if is_transformers_model(spec.model):
         stored = (architecture or {}).get("transformers")
         return transformers_format.patch_size(spec.model, stored)
-    layers = list(create_model(spec, num_classes).modules())
+    return patch_size_of(create_model(spec, num_classes))
+
+
+def patch_size_of(model: nn.Module) -> int | None:
+    layers = list(model.modules())
     first = next((layer for layer in layers if isinstance(layer, nn.Conv2d)), None)
     attends = any(re.search("Attention|Attn", type(layer).__name__) for layer in layers)
     return (

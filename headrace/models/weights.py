@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +16,10 @@ from torch import nn
 from headrace.config.model_names import is_transformers_model, is_user_model, timm_name
 from headrace.config.phases import with_preprocessing
 from headrace.config.recipes import from_stored
+from headrace.config.sections.data import IMAGENET_DATA
 from headrace.config.sections.model import ARCHITECTURE_SETTINGS, ModelSpec
+from headrace.config.sections.pixels import DECODING_SETTINGS, PixelSpec, pixels_text
+from headrace.config.sections.preprocessing import parse_image_size
 from headrace.config.settings import PREPROCESSING_SETTINGS, Config
 from headrace.errors import HeadraceError, SettingsError, some_of
 from headrace.models import checkpoint, transformers_format
@@ -53,41 +57,84 @@ def open_weights(path: str | None) -> WeightsFile | None:
     return WeightsFile(path) if path else None
 
 
-def with_weights_preprocessing(config: Config, weights: WeightsFile | None) -> Config:
-    """Fill each unset preprocessing setting with what the starting weights were trained for."""
+def inherited_pixels(weights: WeightsFile | None, stated: Collection[str]) -> dict[str, Any]:
+    """The pixel settings of the run that made the weights, but for those that are `stated`."""
+    if not (weights and (settings := weights.settings)):
+        return {}
+    own = PixelSpec(**{name: settings[name] for name in DECODING_SETTINGS}).non_default_pixels
+    if settings["data"] in IMAGENET_DATA:  # its orientations are wrong, and other photos' are not
+        own.pop("exif_rotation", None)
+    found = {name: value for name, value in own.items() if name not in stated}
+    if found:
+        log.info(
+            f"Using {pixels_text(found)}, as the run of {weights.path} did. For images of another "
+            "kind, set your own, such as --bands none or --pixel-range auto."
+        )
+    return found
+
+
+def with_weights_preprocessing(
+    config: Config, weights: WeightsFile | None, module: nn.Module | None = None
+) -> Config:
+    """Fill each unset preprocessing setting with what the starting weights were trained for.
+
+    `module` is the caller's own, which holds them.
+    """
     known = weights.settings if weights else None
     names = (*PREPROCESSING_SETTINGS, "resize_mode")
     unset = [name for name in names if getattr(config, name) in (None, "auto")]
     if known is None and {*unset} & {*PREPROCESSING_SETTINGS}:
-        known = _published_preprocessing(config.spec(ModelSpec), config.min_image_size)
+        known = _published_preprocessing(config.spec(ModelSpec), config.min_image_size, module)
     found = {name: known[name] for name in unset if known and known.get(name)}
     config = with_preprocessing(replace(config, **found))
     return replace(config, resize_mode=None) if config.resize_mode == "auto" else config
 
 
-def _published_preprocessing(spec: ModelSpec, min_size: int | None) -> dict[str, Any]:
+def _published_preprocessing(
+    spec: ModelSpec, min_size: int | None, module: nn.Module | None
+) -> dict[str, Any]:
     name = spec.model
+    if module is not None and spec.pretrained:
+        return _module_preprocessing(module, min_size)
     if is_user_model(name) or not (spec.pretrained or spec.weights):
         return {} if spec.image_size else {"image_size": designed_size(name)}
-    if is_transformers_model(name):
-        known = dict(transformers_format.published_preprocessing(name))
-        is_fixed = transformers_format.patch_size(name)
-    else:
-        published = published_settings(name)
-        known, is_fixed = (
-            {
-                "image_size": published["input_size"][-1],
-                "interpolation": "bilinear"
-                if published["interpolation"] == "bilinear"
-                else "bicubic",
-                "crop_ratio": min(published["crop_pct"] or 0.875, 1.0),
-                "mean": tuple(published["mean"]),
-                "std": tuple(published["std"]),
-            },
-            published["fixed_input_size"],
-        )
-    least = 0 if is_fixed else min_size or 0
+    if not is_transformers_model(name):
+        return _timm_preprocessing(published_settings(name), min_size)
+    known = transformers_format.published_preprocessing(name)
+    least = 0 if transformers_format.patch_size(name) else min_size or 0
     return {**known, "image_size": max(known["image_size"], least)}
+
+
+def _timm_preprocessing(published: Mapping[str, Any], min_size: int | None) -> dict[str, Any]:
+    least = 0 if published.get("fixed_input_size") else min_size or 0
+    size = [max(side, least) for side in published["input_size"][1:]]
+    return {
+        "image_size": parse_image_size("image_size", size),
+        "interpolation": "bilinear" if published["interpolation"] == "bilinear" else "bicubic",
+        "crop_ratio": published.get("crop_pct") or 0.875,
+        "crop_mode": published.get("crop_mode"),
+        "mean": tuple(published["mean"]),
+        "std": tuple(published["std"]),
+    }
+
+
+def _module_preprocessing(model: nn.Module, min_size: int | None) -> dict[str, Any]:
+    """timm's and Transformers' models say where they came from, even inside another module."""
+    for part in model.modules():
+        published, name = getattr(part, "pretrained_cfg", None), getattr(part, "name_or_path", "")
+        if published:
+            built_for = getattr(getattr(part, "patch_embed", None), "img_size", None)
+            is_resized = built_for and published.get("fixed_input_size")
+            size = {"input_size": (3, *built_for)} if built_for and is_resized else {}
+            return _timm_preprocessing({**published, **size}, min_size)
+        if name:
+            with contextlib.suppress(HeadraceError):  # it was saved without its image processor
+                return _published_preprocessing(ModelSpec(name, pretrained=True), min_size, None)
+    log.info(
+        "The module does not say how its images were prepared. Unless that was ImageNet's way, "
+        "give its image_size, mean and std."
+    )
+    return {}
 
 
 def inherited_settings(weights: WeightsFile, model: str | None) -> dict[str, Any]:

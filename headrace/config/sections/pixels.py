@@ -3,7 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
-from typing import Any, List, Optional, Tuple, Union
+from typing import Any, Dict, List, Mapping, Optional, Tuple, Union
 
 from headrace.config.sections.setting import setting
 from headrace.errors import SettingsError
@@ -12,6 +12,8 @@ BY_DTYPE = "dtype"
 """As a `pixel_range`: each file's levels span its own type."""
 IGNORED = "none"
 """As a `background`: the alpha channel is dropped."""
+DECODING_SETTINGS = ("exif_rotation", "pixel_range", "bands", "background")
+"""Those that change a decoded image, and so travel with packs, weights and exports."""
 
 
 def _words(given: Any) -> List[str]:
@@ -67,6 +69,12 @@ def _parse_background(given: Any) -> str:
     return name
 
 
+def pixels_text(settings: Mapping[str, Any]) -> str:
+    """As a user types them: bands 3 2 1, background black."""
+    typed = ((name, " ".join(_words(value))) for name, value in settings.items())
+    return ", ".join(f"{name} {text or 'unset'}" for name, text in typed)
+
+
 @dataclass(frozen=True)
 class PixelSpec:
     exif_rotation: bool = setting(True, "apply EXIF orientation; off by default for ImageNet")
@@ -88,6 +96,11 @@ class PixelSpec:
     heic: bool = setting(
         True, "include HEIC files when scanning a folder for images", released=False
     )
+
+    @property
+    def non_default_pixels(self) -> Dict[str, Any]:
+        own = {name: getattr(self, name) for name in DECODING_SETTINGS}
+        return {name: value for name, value in own.items() if value != getattr(PixelSpec, name)}
 
     @property
     def stated_range(self) -> Optional[Tuple[float, ...]]:

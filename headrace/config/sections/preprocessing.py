@@ -86,7 +86,13 @@ class PreprocessingSettings:
         None,
         "validation's centre crop, as timm's crop_pct (default: the weights', or 0.875)",
         above=0,
-        most=1,
+        most=1.2,
+    )
+    crop_mode: Optional[str] = setting(
+        None,
+        "the resize before that crop, as timm's crop_mode (default: the weights', or center)",
+        choices=("center", "squash", "border"),
+        released="center",
     )
     mean: Optional[Tuple[float, ...]] = setting(
         None, "normalisation mean per channel (default: the weights', or ImageNet's)"
@@ -144,6 +150,7 @@ class PreprocessingSpec(PreprocessingSettings):
     resize_mode: str = "crop"
     interpolation: str = "bilinear"
     crop_ratio: float = 0.875
+    crop_mode: str = "center"
     mean: Tuple[float, ...] = IMAGENET_MEAN
     std: Tuple[float, ...] = IMAGENET_STD
     precision: str = "32.32"

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import io
+import os
 import sys
 import zipfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, TiffImagePlugin
+from PIL import Image, ImageOps, TiffImagePlugin
 
 from headrace.config.sections.pixels import BY_DTYPE, PixelSpec
 from headrace.datasets.decode import tiff
@@ -51,6 +53,22 @@ _UPRIGHT = {
 }
 
 
+APPLIED = "headrace_pixels"
+"""The key, in a decoded image's `info`, of the pixel settings that it has had."""
+
+
+class Rendered:
+    """A stored image that has had its pixel settings. A second time would swap its bands back."""
+
+
+class RenderedFile(Rendered, bytes):
+    pass
+
+
+class RenderedArray(Rendered, np.ndarray):
+    pass
+
+
 def check_pixels(width: int, height: int) -> None:
     if width * height > MAX_PIXELS:
         raise CorruptImage(f"it claims {width} × {height} pixels, over the limit of {MAX_PIXELS:,}")
@@ -58,7 +76,44 @@ def check_pixels(width: int, height: int) -> None:
 
 def decode(stored: Any, spec: PixelSpec = DEFAULT_PIXELS) -> Image.Image:
     """An RGB image from what `Source.read` gave: a file's bytes, or an array of pixels."""
-    return decode_thumbnail(stored, spec, None)[0]
+    image = decode_thumbnail(stored, spec, None)[0]
+    if spec.non_default_pixels:
+        image.info[APPLIED] = spec.non_default_pixels
+    return image
+
+
+def to_stored(image: Image.Image) -> Any:
+    """The reverse of `decode`: what `Source.read` would give for this image."""
+    try:
+        image.load()
+    except OSError as error:
+        return CorruptImage(f"it cannot be decoded ({first_line(error)})")
+    if "transparency" in image.info and image.mode in ("P", "L", "RGB"):
+        image = image.convert("RGBA")
+    if image.mode[0] not in "IF" and image.mode not in ("RGBA", "LA", "PA"):
+        pixels = np.asarray(image.convert("RGB"))
+        return pixels.view(RenderedArray) if APPLIED in image.info else pixels
+    file = io.BytesIO()  # so that pixel_range and background apply as they do to files
+    image.save(file, "TIFF", compression="raw")
+    return file.getvalue()
+
+
+def like_its_file(image: Image.Image, spec: PixelSpec) -> Any:
+    """As `to_stored`, for an image that the caller opened: it decodes as its file would.
+
+    Pillow drops the low byte of 16-bit colour, and some bands, so those come from the file.
+    """
+    with contextlib.suppress(AttributeError, OSError, ValueError):  # no file, or a corrupt one
+        if spec.bands or spec.stated_range:
+            opened: Any = image
+            stream: Any = opened.fp or getattr(opened, "_fp", None)
+            name = opened.filename
+            data = Path(os.fsdecode(name)).read_bytes() if name else stream.getvalue()
+            if Image.open(io.BytesIO(data)).tobytes() == image.tobytes():  # it is unedited
+                return data
+        if spec.exif_rotation and _orientation(image) != 1:
+            image = ImageOps.exif_transpose(image)
+    return to_stored(image)
 
 
 def decode_thumbnail(
@@ -67,6 +122,7 @@ def decode_thumbnail(
     """The image squashed to `side` × `side`, or whole for None; and its full, upright size."""
     if isinstance(stored, CorruptImage):
         raise stored
+    spec = DEFAULT_PIXELS if isinstance(stored, Rendered) else spec
     if isinstance(stored, np.ndarray):
         image = Image.fromarray(stored)
         return _squashed(image if spec.keeps_bytes else to_rgb(image, spec), side), image.size
@@ -89,7 +145,9 @@ def decode_thumbnail(
     turn = _UPRIGHT.get(orientation) if spec.exif_rotation else None
     if turn is None:
         return image, size
-    return image.transpose(turn), (size[1], size[0]) if orientation > 4 else size
+    image = image.transpose(turn)
+    image.info = {}  # or its orientation would turn it again
+    return image, (size[1], size[0]) if orientation > 4 else size
 
 
 def _squashed(image: Image.Image, side: int | None, box: Any = None) -> Image.Image:
@@ -100,7 +158,7 @@ def _squashed(image: Image.Image, side: int | None, box: Any = None) -> Image.Im
 
 def deep_levels(stored: Any, spec: PixelSpec) -> Levels | None:
     """The unscaled bands of an image of over 8 bits. Any other is None, and is seldom decoded."""
-    if isinstance(stored, (CorruptImage, np.ndarray)):
+    if isinstance(stored, (CorruptImage, Rendered, np.ndarray)):
         return None
     with _as_corruption():
         opened = _open(stored, spec)

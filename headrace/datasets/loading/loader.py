@@ -7,6 +7,7 @@ import itertools
 import logging
 import weakref
 from collections.abc import Generator, Iterable, Iterator, Mapping
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,7 +22,9 @@ from headrace.datasets.loading.processes import fill_with_processes
 from headrace.datasets.loading.sampler import BatchSampler, Sampler
 from headrace.datasets.loading.stream import CorruptionLog, Stream
 from headrace.datasets.loading.threads import fill_with_threads, sample_bytes
+from headrace.datasets.sources.base import with_pixels
 from headrace.datasets.sources.map_style import as_source
+from headrace.datasets.transforms.pipeline import Pipeline
 from headrace.datasets.transforms.plan import Plan
 from headrace.errors import SettingsError
 
@@ -199,6 +202,9 @@ class Loader(BaseLoader):
             raise SettingsError(
                 f"on_damage is one of {', '.join(CORRUPT_SHARES)}, not {on_damage!r}."
             )
+        if isinstance(pipeline, Pipeline) and pipeline.pixels:
+            own = replace(source.pixels, **pipeline.pixels.non_default_pixels)
+            source = source if own == source.pixels else with_pixels(source, own)
         plan = Plan(pipeline, source.applied_steps, reduced_decode)
         order = Sampler.of(source, int(seed)) if shuffle else None
         stream = Stream(source, plan, order, int(seed), replace_corrupt=on_damage == "replace")

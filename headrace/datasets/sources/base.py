@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import logging
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -13,11 +14,13 @@ from typing import Any, Dict
 import numpy as np
 from PIL import Image
 
-from headrace.config.sections.pixels import PixelSpec
+from headrace.config.sections.pixels import PixelSpec, pixels_text
 from headrace.config.tasks import TASKS
 from headrace.datasets.decode.pillow import decode
 from headrace.errors import CorruptImage, DatasetError, SettingsError, first_line, some_of
 from headrace.storage import Prefetch
+
+log = logging.getLogger(__name__)
 
 NO_BOXES = np.zeros((0, 4), np.float32)
 FINGERPRINT_PROBES = 256
@@ -54,9 +57,11 @@ class Source:
     class_folders: Path | None = None
     """The folder in which any new folder would become a class."""
     pixels = PixelSpec()
-    """How its stored images become 8-bit RGB."""
+    """How its original images become 8-bit RGB."""
     stated_pixels: Mapping[str, Any] = {}
-    """Pixel settings that the dataset's own metadata gives."""
+    """Those of `pixels` that its metadata or `open_dataset` gives, and that were not detected."""
+    applied_pixels: Mapping[str, Any] = {}
+    """Those that the stored images have already had. `read` then gives them as `Rendered`."""
     transform: Callable[[Any], Any] | None = None
 
     @functools.cached_property
@@ -227,6 +232,7 @@ class Selection(Source):
         self._whole, self._indices = whole, indices
         self.format, self.path, self.classes = whole.format, whole.path, whole.classes
         self.applied_steps, self.pixels = whole.applied_steps, whole.pixels
+        self.stated_pixels, self.applied_pixels = whole.stated_pixels, whole.applied_pixels
         self.notes, self.class_folders = whole.notes, whole.class_folders
         self.transform, self.thread_safe = whole.transform, whole.thread_safe
         self.is_remote, self.shuffle_window = whole.is_remote, whole.shuffle_window
@@ -277,6 +283,11 @@ def unreadable_shard(shard: object, error: OSError) -> DatasetError:
 
 def with_pixels(source: Source, pixels: PixelSpec) -> Source:
     """The same images, decoded under other settings."""
+    if source.applied_pixels and source.applied_pixels != pixels.non_default_pixels:
+        log.warning(
+            f"The images of {source.path} have had {pixels_text(source.applied_pixels)}, and the "
+            "model's own had other pixel settings. For its true answers, give the originals."
+        )
     view = source.subset(range(len(source)))
     view.pixels = pixels
     return view

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import io
 import os
 import sys
 from collections.abc import Mapping
@@ -14,13 +13,14 @@ from PIL import Image
 
 from headrace.config.sections.data import DataSpec
 from headrace.config.tasks import TASKS
+from headrace.datasets.decode.pillow import APPLIED, to_stored
 from headrace.datasets.parallel import progress
 from headrace.datasets.sources.base import Source, with_labels
 from headrace.datasets.sources.files import read_file
 from headrace.datasets.sources.metadata import MAX_CLASSES
 from headrace.datasets.sources.numbers import LARGEST, target_names
 from headrace.datasets.sources.tasks import for_task, require_suitable_settings
-from headrace.errors import CorruptImage, DatasetError, SettingsError, first_line
+from headrace.errors import DatasetError, SettingsError
 
 LABEL_ATTRIBUTES = ("targets", "labels", "_labels")
 """Where torchvision's datasets, and many written after them, keep their labels."""
@@ -112,6 +112,12 @@ class MapSource(Source):
             names = range(self.labels.shape[1] if self.multi_label else int(self.labels.max()) + 1)
         _require_named(self.labels, len(names), self.path)
         return [str(name) for name in names]
+
+    @functools.cached_property
+    def applied_pixels(self) -> Mapping[str, Any]:  # type: ignore[override]
+        """A wrapper around an opened dataset, such as torch's Subset, gives decoded images."""
+        image = self._pair(0)[0]
+        return image.info.get(APPLIED, {}) if isinstance(image, Image.Image) else {}
 
     def name(self, index: int) -> str:
         return self._file(index) or f"sample {index} of {self.path}"
@@ -242,14 +248,4 @@ def _stored(image: Any, name: str) -> Any:
             f"The image of {name} is a {type(image).__name__}. Give a PIL image, a path or a "
             "file's bytes, and move any transform from the dataset to the pipeline."
         )
-    try:
-        image.load()
-    except OSError as error:
-        return CorruptImage(f"it cannot be decoded ({first_line(error)})")
-    if "transparency" in image.info and image.mode in ("P", "L", "RGB"):
-        image = image.convert("RGBA")
-    if image.mode[0] not in "IF" and image.mode not in ("RGBA", "LA", "PA"):
-        return np.asarray(image.convert("RGB"))
-    file = io.BytesIO()  # so that pixel_range and background apply as they do to files
-    image.save(file, "TIFF", compression="raw")
-    return file.getvalue()
+    return to_stored(image)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from headrace.config.sections.pixels import DECODING_SETTINGS
 from headrace.config.tasks import TASKS
 from headrace.config.values import parse_settings
 from headrace.datasets.sources.splits import split_in
@@ -17,7 +18,6 @@ from headrace.storage import Location
 PACK_VERSIONS = {"class": 1, "flags": 2, "numbers": 3, "grade": 3}
 """By kind of label: the oldest that can hold it, so that as many releases as can will read it."""
 PACK_FORMAT_VERSION = max(PACK_VERSIONS.values())
-STORED_PIXELS = ("pixel_range", "bands", "background")
 MAX_CLASSES = 10_000_000
 
 
@@ -30,6 +30,7 @@ class Metadata:
     classes_file: Location | None = None
     applied_steps: tuple[str, ...] = ()
     pixels: dict[str, Any] = field(default_factory=dict)
+    applied_pixels: dict[str, Any] = field(default_factory=dict)
     lengths: dict[Location, int] = field(default_factory=dict)
     shard_lengths: dict[Location, list[int]] = field(default_factory=dict)
 
@@ -90,9 +91,9 @@ def _read_own(metadata: Metadata, file: Location, content: Any, split: str) -> N
     if content.get(f"{split}_shard_lengths"):
         metadata.shard_lengths[file] = [_count(n) for n in content[f"{split}_shard_lengths"]]
     metadata.applied_steps = tuple(_texts(content.get(f"{split}_transform_pipeline") or []))
-    stored = content.get("pixels") or {}
-    metadata.pixels = parse_settings(
-        {name: stored[name] for name in STORED_PIXELS if name in stored}
+    metadata.pixels, metadata.applied_pixels = (
+        parse_settings({name: stored[name] for name in DECODING_SETTINGS if name in stored})
+        for stored in (content.get("pixels") or {}, content.get("applied_pixels") or {})
     )
     if content.get("classes"):
         metadata.classes = _texts(content["classes"])

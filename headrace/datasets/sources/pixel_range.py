@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from headrace.config.sections.pixels import PixelSpec
+from headrace.config.sections.pixels import PixelSpec, pixels_text
 from headrace.datasets.decode.levels import UnsupportedImage
 from headrace.datasets.decode.pillow import HEIC_EXTENSIONS, deep_levels
 from headrace.datasets.sources.base import Source
@@ -39,6 +39,23 @@ USUAL_RANGES = {
     "integer": [(0, 2**bits - 1) for bits in (8, 10, 12, 14, 16)],
     "float": [(0, 1), (-1, 1), (0, 255)],
 }
+
+
+def with_own_pixels(source: Source, spec: Spec) -> Spec:
+    """`spec`, with the source's pixel settings wherever it has none."""
+    applied, given = source.applied_pixels, spec.non_default_pixels
+    others = {name: value for name, value in given.items() if value != applied.get(name)}
+    if applied and others:
+        raise DatasetError(
+            f"The images of {source.path} have already had {pixels_text(applied)}, so they cannot "
+            f"take {pixels_text(others)}. Change that setting, or use the original images."
+        )
+    if source.applied_steps and "background" in others:
+        log.warning(
+            f"{source.path} was packed with steps, which left no transparency for background to "
+            "fill. If the originals have any, give background to `headrace pack`."
+        )
+    return replace(spec, **{**source.stated_pixels, **applied, **given})
 
 
 def resolve_pixels(source: Source, spec: Spec) -> Spec:
@@ -96,7 +113,17 @@ def _first_look(source: Source, spec: PixelSpec) -> list[int]:
     blocks = source.block_starts
     length = len(source) if blocks is None or len(blocks) < 2 else int(blocks[1])
     found = (_probe(stored, spec) for stored in source.read(_evenly(length, FIRST_PROBES)))
-    return [getattr(each, "size", 0) for each in found if each is not None]
+    low, high = spec.stated_range or (-math.inf, math.inf)
+    sizes, is_clipped = [], True
+    for each in (each for each in found if each is not None):
+        sizes.append(getattr(each, "size", 0))
+        is_clipped &= isinstance(each, np.ndarray) and not ((each >= low) & (each <= high)).any()
+    if sizes and is_clipped:
+        log.warning(
+            f"The levels of {source.path} lie outside pixel_range {low} {high}, so its images "
+            "come out blank. Set pixel_range to their own, or to auto."
+        )
+    return sizes
 
 
 def _evenly(length: int, most: int) -> np.ndarray:

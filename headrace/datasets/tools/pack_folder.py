@@ -59,5 +59,5 @@ def _remove_if_abandoned(partial: Path) -> None:
 
 
 def _packed_files(folder: Path) -> list[Path]:
-    ours = r"metadata\.json|(train|validation|test)(-\d+(\.tar|-of-\d+)|\.index\.gz)"
+    ours = r"metadata\.json|(train|validation|test|unlabelled)(-\d+(\.tar|-of-\d+)|\.index\.gz)"
     return [file for file in folder.iterdir() if re.fullmatch(ours, file.name)]

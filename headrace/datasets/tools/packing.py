@@ -16,17 +16,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from headrace.config.sections.pixels import PixelSpec
 from headrace.datasets.decode import native, tiff
-from headrace.datasets.decode.pillow import decode, open_image
+from headrace.datasets.decode.pillow import Rendered, decode, open_image
 from headrace.datasets.loading.batches import even_slices
 from headrace.datasets.parallel import in_order, progress
 from headrace.datasets.sources.base import Source
 from headrace.datasets.sources.formats import shipped_index
-from headrace.datasets.sources.formats.shards import ShardFormat
+from headrace.datasets.sources.formats.shards import ORIGIN_FIELDS, ShardFormat
 from headrace.datasets.sources.formats.tars import WEBDATASET
 from headrace.datasets.sources.formats.tfrecords import BOX_FEATURES, TARGETS_FEATURE, TFRECORD
-from headrace.datasets.sources.metadata import PACK_VERSIONS, STORED_PIXELS
+from headrace.datasets.sources.metadata import PACK_VERSIONS
+from headrace.datasets.sources.splits import UNLABELLED
 from headrace.datasets.tools.pack_folder import building
 from headrace.datasets.transforms.pipeline import Pipeline, parse_step
 from headrace.datasets.transforms.steps import CenterCrop
@@ -50,12 +50,14 @@ class PackOptions:
     tiles: bool = True
     skip_damaged: bool = False
     workers: int = 1
-    encodes_all: bool = False
+    renders: bool = False
+    """Whether every image is stored as its pixel settings make it, even with no steps."""
 
 
 class Sample(NamedTuple):
     key: str
     name: str
+    origin: dict[str, str]
     extension: str
     data: bytes
     label: int | list[int]
@@ -74,13 +76,9 @@ def write_pack(sources: Mapping[str, Source], target: Path, options: PackOptions
     }
     if metadata["format_version"] >= 3:
         metadata["task"] = first.task
-    pixels = {
-        n: getattr(first.pixels, n)
-        for n in STORED_PIXELS
-        if getattr(first.pixels, n) != getattr(PixelSpec, n)
-    }
-    if pixels and any(pipeline.transforms for pipeline in pipelines.values()):
-        options = replace(options, encodes_all=True)  # so that no split needs these settings again
+    pixels = first.pixels.non_default_pixels
+    if pixels and (first.applied_pixels or any(each.transforms for each in pipelines.values())):
+        options, metadata["applied_pixels"] = replace(options, renders=True), pixels
     elif pixels:
         metadata["pixels"] = pixels
     try:
@@ -91,7 +89,8 @@ def write_pack(sources: Mapping[str, Source], target: Path, options: PackOptions
                 metadata[f"{split}_length"] = sum(lengths)
                 metadata[f"{split}_shard_lengths"] = lengths
                 metadata[f"{split}_transform_pipeline"] = applied
-                metadata["classes"] = source.classes
+                if split != UNLABELLED:
+                    metadata["classes"] = source.classes
             shards = (
                 file for file in sorted(folder.iterdir()) if file.name.startswith(tuple(sources))
             )
@@ -123,7 +122,7 @@ def _pack_split(
     with ThreadPoolExecutor(options.workers) as pool:
         samples = in_order(
             pool,
-            lambda i: _prepare(source, i, pipeline, options),
+            lambda i: _prepare(source, i, pipeline, options, split != UNLABELLED),
             range(len(source)),
             4 * options.workers,
         )
@@ -138,7 +137,9 @@ def _pack_split(
     return lengths
 
 
-def _prepare(source: Source, index: int, pipeline: Pipeline, options: PackOptions) -> Sample | None:
+def _prepare(
+    source: Source, index: int, pipeline: Pipeline, options: PackOptions, is_labelled: bool
+) -> Sample | None:
     stored = source.read(np.array([index]))[0]
     try:
         image = decode(stored, source.pixels)
@@ -154,19 +155,25 @@ def _prepare(source: Source, index: int, pipeline: Pipeline, options: PackOption
         before, image = image.size, step(image)
         if isinstance(step, CenterCrop):
             boxes = _boxes_after_crop(boxes, before, step.frame)
-    changed = options.encodes_all or pipeline.transforms or isinstance(stored, np.ndarray)
-    data = _encode(image, options.jpeg_quality) if changed else bytes(stored)
+    if pipeline.transforms or (options.renders and not isinstance(stored, Rendered)):
+        stored = np.asarray(image)  # without the original's EXIF or colour profile
+    is_array = isinstance(stored, np.ndarray)
+    data = _encode(stored, options.jpeg_quality) if is_array else bytes(stored)
     if options.tiles and native.kernel():
         data = native.kernel().tile(data, TILE_WIDTH) or data
     kind = "tiff" if tiff.first_tags(data) else (open_image(data).format or "").lower()
     extension = {"jpeg": "jpg", "mpo": "jpg", "jpeg2000": "jp2"}.get(kind, kind)
-    name, row = os.path.basename(source.name(index)), source.labels[index]
+    origin = dict(zip(ORIGIN_FIELDS, (source.id(index), source.key(index))))
+    name = os.path.basename(source.name(index))
+    row: Any = source.labels[index] if is_labelled else np.zeros(0)
     label = np.flatnonzero(row).tolist() if row.ndim else int(row)
-    title, targets = "" if row.ndim else source.classes[row], []
+    title = "" if row.ndim else source.classes[row]
+    targets: list[float] = []
     if source.label_kind == "numbers":
         # An older release scans the shards first. With an empty list, it gets to the version.
         label, targets = [], row.tolist()
-    return Sample(f"{index:09d}", name, extension, data, label, targets, title, boxes.tolist())
+    key = f"{index:09d}"
+    return Sample(key, name, origin, extension, data, label, targets, title, boxes.tolist())
 
 
 def _boxes_after_crop(
@@ -176,9 +183,8 @@ def _boxes_after_crop(
     return corners[(corners[:, 1] > corners[:, 0]).all(axis=1)].reshape(-1, 4)
 
 
-def _encode(image: Image.Image, quality: int | None) -> bytes:
-    buffer = io.BytesIO()
-    image = Image.fromarray(np.asarray(image))  # without the original's EXIF or colour profile
+def _encode(pixels: np.ndarray, quality: int | None) -> bytes:
+    buffer, image = io.BytesIO(), Image.fromarray(pixels)
     if quality is None:
         image.save(buffer, "PNG")
     else:
@@ -193,6 +199,7 @@ def _write_tar(path: Path, samples: Iterable[Sample]) -> int:
     with open(path, "wb") as file, webdataset.TarWriter(file, mtime=0) as writer:
         for count, s in enumerate(samples, 1):  # noqa: B007
             note = {"filename": s.name, "bbox": s.boxes[0] if s.boxes else None, "boxes": s.boxes}
+            note.update(s.origin)
             if s.targets:
                 note["targets"] = s.targets
             is_list = isinstance(s.label, list)
@@ -212,6 +219,7 @@ def _write_tfrecord(path: Path, samples: Iterable[Sample]) -> int:
             features: dict[str, Any] = {
                 "image/encoded": (s.data, "byte"),
                 "image/filename": (os.fsencode(s.name), "byte"),
+                **{key: (os.fsencode(text), "byte") for key, text in s.origin.items()},
             }
             if s.targets:
                 features[TARGETS_FEATURE] = np.array(s.targets, "<f8").tobytes(), "byte"

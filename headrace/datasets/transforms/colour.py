@@ -140,7 +140,7 @@ class RandomQuarterTurn(Photometric):
 
 def apply_all(steps: Sequence[Photometric], images: np.ndarray, rng: SampleRng) -> None:
     colours = [step for step in steps if isinstance(step, Colour)]
-    if colours and len(colours) == len(steps):
+    if colours and all(type(step).apply is Colour.apply for step in steps):
         adjust(images, np.concatenate([step.operations(rng) for step in colours], axis=1))
     else:
         for step in steps:

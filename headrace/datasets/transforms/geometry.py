@@ -56,6 +56,15 @@ def centre(sizes: np.ndarray, frame: tuple[int, int]) -> np.ndarray:
     return np.where(room < 0, -(-room // 2), np.rint(room / 2))
 
 
+def fill_margins(images: np.ndarray, placements: np.ndarray, colour: Sequence[int]) -> None:
+    """Paint the parts of NHWC outputs that their resized images leave bare."""
+    for image, placement in zip(images, placements):
+        start = -placement[CORNER]
+        (left, top), (right, bottom) = start.clip(0), start + placement[RESIZED]
+        image = image[:, ::-1] if placement[FLIP] else image
+        image[:top] = image[bottom:] = image[:, :left] = image[:, right:] = colour
+
+
 def random_crops(
     sizes: np.ndarray, scale: tuple[float, float], ratio: tuple[float, float], rng: SampleRng
 ) -> np.ndarray:

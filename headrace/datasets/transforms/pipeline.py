@@ -10,13 +10,16 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
+from headrace.config.sections.pixels import PixelSpec
 from headrace.config.sections.preprocessing import (
     IMAGENET_MEAN,
     IMAGENET_STD,
     ImageSize,
     height_width,
 )
+from headrace.datasets.decode.pillow import decode, like_its_file
 from headrace.datasets.transforms import colour, steps
 from headrace.datasets.transforms.arguments import (
     LARGEST_SIZE,
@@ -36,6 +39,8 @@ class Pipeline:
     transforms: list[Any]
     stripped: list[steps.Step] = field(default_factory=list)
     """Steps that were asked for and are left out, because the stored images have had them."""
+    pixels: PixelSpec | None = None
+    """A trained model's: how an image becomes 8-bit RGB before the first step."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.transforms, (list, tuple)):
@@ -47,6 +52,10 @@ class Pipeline:
                 raise SettingsError(f"{step!r} is not a step or a function of an image.{hint}")
 
     def __call__(self, sample: Any) -> Any:
+        if self.pixels:
+            image = steps.without_boxes(sample)
+            image = image if isinstance(image, Image.Image) else steps.as_image(image)
+            sample = decode(like_its_file(image, self.pixels), self.pixels)
         for before, step in zip([steps.Step(), *self.transforms], self.transforms):
             is_ours, follows_ours = isinstance(step, steps.Step), isinstance(before, steps.Step)
             if is_ours and (not follows_ours or isinstance(before, steps.OnArray)):
@@ -67,6 +76,13 @@ class MultiCropPipeline:
 
     def __call__(self, sample: Any) -> list[Any]:
         return [view(sample) for view in self.views]
+
+
+def is_plain(transform: Any, kinds: Any) -> bool:
+    """Whether it is of these kinds, and no subclass has changed what calling it does."""
+    return isinstance(transform, kinds) and type(transform).__call__.__module__.startswith(
+        f"{__package__}."
+    )
 
 
 def short_side(size: int, crop_ratio: float) -> int:

@@ -15,12 +15,13 @@ from PIL import Image
 from headrace.config.sections.pixels import PixelSpec
 from headrace.datasets.decode import native
 from headrace.datasets.decode.levels import packed_background
-from headrace.datasets.decode.pillow import MAX_PIXELS, check_pixels, decode
+from headrace.datasets.decode.pillow import MAX_PIXELS, Rendered, check_pixels, decode
 from headrace.datasets.order import SampleRng
 from headrace.datasets.transforms import colour, geometry, steps
 from headrace.datasets.transforms.pipeline import (
     MultiCropPipeline,
     Pipeline,
+    is_plain,
     match_preprocess,
     mismatch,
 )
@@ -30,6 +31,7 @@ log = logging.getLogger(__name__)
 
 _KINDS = (steps.Geometric, colour.Photometric, steps.Conversion)
 """In the order that the kernel runs them."""
+_OURS = (*_KINDS, Pipeline, MultiCropPipeline)
 DECODED_BYTES = 16 << 20
 _BLACK = np.zeros((1, 1, 3), np.uint8)
 
@@ -70,6 +72,9 @@ def _table(conversion: tuple[steps.Conversion, ...]) -> np.ndarray | None:
 
 def _obstacle(pipeline: Any) -> str | None:
     """Why the kernel cannot run this."""
+    for each in (pipeline, *(pipeline.transforms if isinstance(pipeline, Pipeline) else ())):
+        if isinstance(each, _OURS) and not is_plain(each, _OURS):
+            return f"{_name(each)} has a __call__ of its own"
     if not isinstance(pipeline, Pipeline):
         return f"{_name(pipeline)} is not a headrace.transforms.Pipeline"
     given = [step for step in pipeline.transforms if step != steps.IgnoreBboxIfPresent()]
@@ -120,10 +125,10 @@ class Plan:
                 f"A pipeline must be callable, and {type(transform).__name__} is not. "
                 "Use get_preprocessing_pipeline(), or any function of a PIL image."
             )
-        self.multi_view = isinstance(transform, MultiCropPipeline)
+        self.multi_view = is_plain(transform, MultiCropPipeline)
         self.reduced_decode = reduced_decode
         pipelines = transform.views if self.multi_view else [transform]
-        if all(isinstance(pipeline, Pipeline) for pipeline in pipelines):
+        if all(is_plain(pipeline, Pipeline) for pipeline in pipelines):
             pipelines = [match_preprocess(pipeline, applied_steps) for pipeline in pipelines]
             warning = mismatch(pipelines[0], applied_steps)
             if warning:
@@ -205,7 +210,9 @@ class Plan:
             ):
                 chunk.corrupt[row] = CorruptImage("it does not decode to the size that it states")
             chunk.images[row] = _BLACK
-        for view, pixels, out in zip(self.views, levels, outputs):
+        for view, pixels, placed, out in zip(self.views, levels, placements, outputs):
+            if view.geometric and isinstance(view.geometric[0], steps.Border):
+                geometry.fill_margins(pixels, placed, view.geometric[0].fill)
             for row in chunk.corrupt:
                 pixels[row] = 0
             colour.apply_all(view.photometric, pixels, rng)
@@ -249,7 +256,7 @@ class _Chunk:
             self.sizes[:, 0], self.sizes[:, 1] = stored.shape[2], stored.shape[1]
             return
         self.images = [None if isinstance(each, CorruptImage) else each for each in stored]
-        if native.kernel() and spec.keeps_bytes:
+        if native.kernel() and (spec.keeps_bytes or all(isinstance(e, Rendered) for e in stored)):
             native.kernel().measure(self.images, spec.exif_rotation, self.sizes)
         pixels = self.sizes.prod(axis=1, dtype=np.int64)
         held = 0

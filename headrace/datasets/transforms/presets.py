@@ -33,10 +33,14 @@ def describe_validation(spec: PreprocessingSpec) -> dict[str, Any]:
 
     With no normalisation, `mean` and `std` undo the division by 255.
     """
-    resize = spec.size if spec.keeps_whole_image else _validation_crop(spec)[0].size
+    first = _validation_crop(spec)[0]
+    resize = spec.size if spec.keeps_whole_image else getattr(first, "within", first.size)
+    by_crop_mode = {"squash": "squash", "border": "pad"}.get(spec.crop_mode)
+    mode = spec.resize_mode if spec.keeps_whole_image else by_crop_mode
     raw = spec.normalization_location == "none"
     return {
-        **({"resize_mode": spec.resize_mode} if spec.keeps_whole_image else {}),
+        **({"resize_mode": mode} if mode else {}),
+        **({"fill": list(first.fill)} if isinstance(first, steps.Border) else {}),
         "resize": resize if isinstance(resize, int) else list(resize),
         "interpolation": spec.interpolation,
         "crop": spec.image_size if isinstance(spec.image_size, int) else list(spec.size),
@@ -50,6 +54,13 @@ def _validation_crop(spec: PreprocessingSpec) -> list[Any]:
         return [steps.Resize(spec.size, spec.interpolation)]
     if spec.resize_mode == "pad":
         return [steps.Letterbox(spec.image_size, spec.interpolation)]
+    height, width = (pipeline.short_side(side, spec.crop_ratio) for side in spec.size)
+    if spec.crop_mode == "squash":
+        resize = steps.Resize((height, width), spec.interpolation)
+        return [resize, steps.CenterCrop(spec.image_size)]
+    if spec.crop_mode == "border":
+        fill = tuple(min(max(round(255 * level), 0), 255) for level in spec.mean)
+        return [steps.Border(spec.image_size, (height, width), fill, spec.interpolation)]
     return pipeline.centre_crop_steps(spec.image_size, spec.crop_ratio, spec.interpolation)
 
 

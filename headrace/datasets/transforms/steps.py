@@ -212,6 +212,25 @@ class Letterbox(Sized):
 
 
 @dataclass(frozen=True, repr=False)
+class Border(Sized):
+    """timm's: scale to fit `within`, then crop the centre or pad it with `fill`."""
+
+    within: tuple[int, int]
+    fill: tuple[int, ...]
+    interpolation: str = "bilinear"
+    stages = (0, 1)
+
+    def place(self, placements: np.ndarray, rng: SampleRng, boxes: Sequence[np.ndarray]) -> None:
+        placements[:, RESIZED] = geometry.fit(placements[:, SIZE], self.within[::-1])
+        placements[:, CORNER] = geometry.centre(placements[:, RESIZED], self.frame)
+
+    def _draw(self, image: Image.Image, placement: np.ndarray) -> Image.Image:
+        pixels = np.array(super()._draw(image, placement))
+        geometry.fill_margins(pixels[None], placement[None], self.fill)
+        return Image.fromarray(pixels)
+
+
+@dataclass(frozen=True, repr=False)
 class JitteredResize(Sized):
     """Squash or letterbox the whole image, with each of its edges moved a little at random.
 

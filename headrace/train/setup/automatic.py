@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from headrace.config.sections.model import ModelSpec
 from headrace.config.sections.preprocessing import PreprocessingSpec, size_text
 from headrace.config.settings import Config
 from headrace.datasets.sources.base import Source
 from headrace.datasets.tools.survey import Survey, survey
+from headrace.errors import SettingsError
 from headrace.extras import install_command
-from headrace.models.factory import patch_size
-from headrace.models.weights import WeightsFile, stored_architecture
+from headrace.models.factory import patch_size, patch_size_of
+from headrace.models.features import logit_layers
+from headrace.models.layers import parameter_depths
+from headrace.models.weights import WeightsFile, inherited_pixels, stored_architecture
 from headrace.tasks.base import Choice, Task
 from headrace.train.setup.request import Overrides
 from headrace.train.supervision import Supervision
@@ -29,6 +33,21 @@ MIXED_SHAPES = 6.0
 CNN_STRIDE = 32
 CNN_LR = 4e-4
 NEW_HEAD_LR_FACTOR = 25.0
+
+
+def starting_settings(
+    spec: ModelSpec, stated: Collection[str], overrides: Overrides, weights: WeightsFile | None
+) -> dict[str, Any]:
+    """What the starting weights decide before any image is read."""
+    if overrides.model is None:
+        return inherited_pixels(weights, stated)
+    if not spec.pretrained:
+        return {}
+    variances = [b for name, b in overrides.model.named_buffers() if name.endswith("running_var")]
+    if variances and all((each == 1).all() for each in variances):  # it has never seen an image
+        return {name: False for name in ("pretrained", "frozen_batchnorm") if name not in stated}
+    log.info("The recipe takes the module to be pretrained. If it is not, give pretrained=False.")
+    return {}
 
 
 def choose_settings(
@@ -48,7 +67,8 @@ def choose_settings(
     if not config.auto_settings:
         return {}
     spec, stored = config.spec(ModelSpec), stored_architecture(weights, config.model)
-    patch = patch_size(spec, len(task.classes), stored) if overrides.model is None else None
+    module = overrides.model
+    patch = patch_size(spec, len(task.classes), stored) if module is None else patch_size_of(module)
     choices = [*_for_model(spec, patch, overrides), *task.automatic_settings(source)]
     has_view = (weights and weights.settings) or overrides.pipeline is not None
     if not has_view and {"resize_mode", "image_size"} & {*config.auto_settings}:
@@ -59,7 +79,8 @@ def choose_settings(
             choices += _rectangle(view, width / height, multiple, f"that is the {role}'s shape")
         else:
             choices += _for_images(view, survey(source, config.workers), multiple)
-    chosen = [choice for choice in choices if choice.name in config.auto_settings]
+    built_in = {"image_size"} if module is not None and patch else set()
+    chosen = [choice for choice in choices if choice.name in {*config.auto_settings} - built_in]
     for name, value, reason in chosen:
         if reason:
             log.info(
@@ -70,14 +91,28 @@ def choose_settings(
 
 def _for_model(spec: ModelSpec, patch: int | None, overrides: Overrides) -> Iterator[Choice]:
     """The recipe's own values suit a pretrained ViT."""
-    is_trained = bool(spec.pretrained or spec.weights)
-    if not (spec.linear_probe and is_trained) or overrides.has_loss:
+    is_trained, module = bool(spec.pretrained or spec.weights), overrides.model
+    can_probe = not overrides.has_loss and (module is None or _has_linear_head(module))
+    if not (spec.linear_probe and is_trained and can_probe):
         yield Choice("linear_probe", False)
         yield Choice("head_lr_factor", NEW_HEAD_LR_FACTOR)
     if not (patch and is_trained):
         yield Choice("lr", CNN_LR, "the model is not a pretrained ViT")
         yield Choice("layer_decay", None)
         yield Choice("freeze", "none")
+    elif module is not None and _has_too_few_blocks(module, spec.freeze):
+        yield Choice("freeze", "none", "the model has too few blocks")
+
+
+def _has_too_few_blocks(module: nn.Module, freeze: str | int) -> bool:
+    return isinstance(freeze, int) and max(parameter_depths(module).values()) <= freeze
+
+
+def _has_linear_head(module: nn.Module) -> bool:
+    try:
+        return all(layer.bias is not None for layer in logit_layers(module))
+    except SettingsError:
+        return False
 
 
 def _for_images(spec: PreprocessingSpec, found: Survey, multiple: int) -> Iterator[Choice]:

@@ -14,7 +14,7 @@ from headrace.datasets import factory
 from headrace.datasets.sources.base import Source, with_pixels
 from headrace.datasets.sources.holdout import split_off
 from headrace.datasets.sources.map_style import as_source
-from headrace.datasets.sources.pixel_range import resolve_pixels
+from headrace.datasets.sources.pixel_range import resolve_pixels, with_own_pixels
 from headrace.errors import DatasetError, SettingsError
 from headrace.tasks import task_for
 from headrace.tasks.base import Task
@@ -83,8 +83,11 @@ def _from_dataset(dataset: factory.Dataset, wants_scores: bool, wants_validation
 
 
 def _from_caller(source: Source, spec: DataSpec, validation_set: object) -> RunData:
-    is_opened = isinstance(source.pixels, DataSpec)  # and so has pixel settings of its own
-    pixels = source.pixels if is_opened else resolve_pixels(source, spec)
+    pixels: PixelSpec = with_own_pixels(source, spec)
+    if isinstance(source.pixels, DataSpec):  # it was opened, so its range has been detected
+        pixels = replace(source.pixels, **pixels.non_default_pixels)
+    else:
+        pixels = resolve_pixels(source, pixels)
     source = with_pixels(source, pixels)
     data = RunData(source, held_out=bool(spec.holdout or spec.folds) and validation_set is None)
     data.resolved = {name: getattr(pixels, name) for name in names_in(PixelSpec)}

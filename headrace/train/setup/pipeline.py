@@ -11,7 +11,7 @@ from PIL import Image
 from headrace.config.sections.preprocessing import PreprocessingSettings
 from headrace.datasets.sources.base import Source, image_at, nothing_readable
 from headrace.datasets.transforms import steps
-from headrace.datasets.transforms.pipeline import Pipeline
+from headrace.datasets.transforms.pipeline import Pipeline, is_plain
 from headrace.errors import CorruptImage, SettingsError
 
 TRIALS = 9
@@ -27,7 +27,8 @@ def adopt_pipeline(
     image = _first_image(source)
     view = _first_view(pipeline(image))
     if not isinstance(view, torch.Tensor):
-        own = pipeline.transforms if isinstance(pipeline, Pipeline) else [pipeline]
+        given: Any = pipeline
+        own = given.transforms if is_plain(given, Pipeline) else [given]
         pipeline = Pipeline([*own, steps.ToByte()])
         view = pipeline(image)
     if view.ndim != 3 or len(view) != 3:

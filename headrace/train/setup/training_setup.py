@@ -47,7 +47,7 @@ from headrace.train.checkpoint import resuming
 from headrace.train.checkpoint.state import TrainState
 from headrace.train.distillation import supervision_for
 from headrace.train.schedule import Schedule, schedules_of
-from headrace.train.setup.automatic import choose_settings
+from headrace.train.setup.automatic import choose_settings, starting_settings
 from headrace.train.setup.data import RunData, open_run_data
 from headrace.train.setup.leaks import cautions_about_holdout
 from headrace.train.setup.pipeline import adopt_pipeline
@@ -213,7 +213,8 @@ def resolve(
     request: Request, overrides: Overrides, device: Device, checkpoint: Mapping[str, Any] | None
 ) -> Inputs:
     """Settings that the user left open come from, in turn: the run that is resumed, the
-    supervision, the data, the caller's pipeline, the starting weights, and the device."""
+    supervision, the starting weights' pixel settings, the data, the caller's pipeline, the
+    starting weights' preprocessing, and the device."""
     config = replace(request.config, **_absolute_paths(vars(request.config)))
     if checkpoint:
         config = resuming.continued_settings(config, request.stated, checkpoint)
@@ -227,7 +228,11 @@ def resolve(
             "An objective of your own needs Python between the updates, which an IPU runs on its "
             "own. Set device to cuda or cpu."
         )
-    imposed = {} if checkpoint else supervision.settings(request.stated)
+    stated = {*request.stated, *getattr(overrides.train_set, "stated_pixels", ())}
+    imposed = (
+        {} if checkpoint else starting_settings(config.spec(ModelSpec), stated, overrides, weights)
+    )
+    imposed.update({} if checkpoint else supervision.settings(stated))
     automatic = tuple(name for name in config.auto_settings if name not in imposed)
     config = replace(config, auto_settings=automatic, **imposed)
 
@@ -244,7 +249,7 @@ def resolve(
         overrides = replace(overrides, pipeline=pipeline)
         found.update(adopted)
 
-    config = with_weights_preprocessing(replace(config, **found), weights)
+    config = with_weights_preprocessing(replace(config, **found), weights, overrides.model)
     known = data.train, task, overrides, supervision, weights
     chosen = {} if checkpoint else choose_settings(config, *known)
     final = device.resolve(replace(config, auto_settings=(), fallback_model=None, **chosen))

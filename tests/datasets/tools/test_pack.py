@@ -8,10 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from datasets_for_tests import CLASSES, contents, write, write_folder
+from datasets_for_tests import CLASSES, contents, picture, samples, write, write_folder
 from PIL import Image
+from runs_for_tests import tiny
 
-from headrace import HeadraceError, Loader, get_preprocessing_pipeline, open_dataset
+from headrace import HeadraceError, Loader, get_preprocessing_pipeline, open_dataset, pack
 from headrace.datasets.tools import packing
 
 tfrecord_loader = pytest.importorskip("tfrecord.reader").tfrecord_loader
@@ -150,3 +151,34 @@ def test_a_folder_that_exists_is_filled_and_not_replaced(boxed, cli, tmp_path, m
 def test_steps_for_a_split_that_is_not_there_are_an_error(boxed, cli):
     flags = "--validation-steps", "Resize(32)"
     assert "no validation split" in cli("pack", boxed / "train", "packed", *flags, status=1).err
+
+
+@pytest.mark.parametrize("format", ["webdataset", "tfrecord"])
+def test_a_pack_keeps_ids_the_holdout_and_unlabelled_images(cli, format):
+    for key, _, jpeg in samples("train", 18):
+        write(Path(f"set/train/{key}.jpg"), jpeg)
+    for key, _, jpeg in samples("test", 3):
+        write(Path(f"set/test/{key}.jpg"), jpeg)
+    rows = [f"{key},{CLASSES[label]}" for key, label, _ in samples("train", 18)]
+    write(Path("set/train.csv"), "\n".join(["id,label", *rows]))
+    assert "3 unlabelled" in cli("pack", "set", "first", "--format", format).out
+    cli("pack", "first", "second")
+    cli("train", *tiny("set"))
+    command = "predict", "--checkpoint", "run", "--split", "test", "--json"
+    own = [{**each, "file": 0} for each in cli(*command, "set").json["predictions"]]
+    for packed in ("first", "second"):
+        source = open_dataset(packed)
+        assert [source.id(i) for i in range(18)] == [row.split(",")[0] for row in rows]
+        held = [open_dataset(path, "validation", holdout=0.3) for path in ("set", packed)]
+        assert len({tuple(map(part.id, range(len(part)))) for part in held}) == 1
+        assert [{**each, "file": 0} for each in cli(*command, packed).json["predictions"]] == own
+
+
+def test_bands_apply_once_to_a_pack_of_stored_arrays():
+    pixels, tensor = np.array(picture(0)), io.BytesIO()
+    torch.save(torch.tensor(pixels).permute(2, 0, 1), tensor)
+    Path("set").mkdir()
+    with pytest.importorskip("webdataset").TarWriter("set/train-000000.tar") as writer:
+        writer.write({"__key__": "a", "pth": tensor.getvalue(), "cls": 0})
+    pack("set", "packed", bands=(3, 2, 1))
+    np.testing.assert_array_equal(open_dataset("packed")[0][0], pixels[..., ::-1])

@@ -13,18 +13,24 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from headrace.config.sections.data import DataSpec
+from headrace.datasets.decode.pillow import RenderedFile
 from headrace.datasets.parallel import in_order, in_processes, indexing_workers, progress
 from headrace.datasets.sources import unpacking
 from headrace.datasets.sources.base import Source, Splits, unreadable_shard
+from headrace.datasets.sources.files import ID_MARK
 from headrace.datasets.sources.formats import shard_files, shipped_index
 from headrace.datasets.sources.index import REMOTE_THREADS, Build, Index, Rows, cached_index
 from headrace.datasets.sources.metadata import MAX_CLASSES, Metadata, read_metadata
 from headrace.datasets.sources.numbers import target_names
+from headrace.datasets.sources.splits import UNLABELLED
 from headrace.errors import DatasetError, some_of
 from headrace.storage import LOCAL, FileChanged, Location, Prefetch, Span
 from headrace.storage.base import MAX_RECORD_BYTES
 
 log = logging.getLogger(__name__)
+
+ORIGIN_FIELDS = ("headrace/id", "headrace/key")
+"""Where a pack keeps a sample's `Source.id` and `Source.key`. An index has them after its name."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +84,18 @@ class ShardSource(Source):
 
     def name(self, index: int) -> str:
         shard = self._shards[np.searchsorted(self._ends, index, "right")]
-        return f"{shard}/{self._index.name(index)}"
+        return f"{shard}/{self._names(index)[0]}"
+
+    def id(self, index: int) -> str:
+        origin = self._names(index)[1:]
+        return origin[0] if origin else super().id(index)
+
+    def key(self, index: int) -> str:
+        origin = self._names(index)[1:]
+        return origin[-1] if origin else super().id(index)
+
+    def _names(self, index: int) -> list[str]:
+        return self._index.name(index).split(ID_MARK)
 
     def boxes(self, index: int) -> np.ndarray:
         return self._index.boxes(index)
@@ -99,7 +116,8 @@ class ShardSource(Source):
                 raise unreadable_shard(shard, data)
             if len(data) != span.size:
                 raise FileChanged.at(shard)
-            images.append(self._extract(data, self._index.name(index), shard))
+            image = self._extract(data, self._names(index)[0], shard)
+            images.append(RenderedFile(image) if self.applied_pixels else image)
         return images
 
     def _shard_numbers(self, indices: np.ndarray) -> list[int]:
@@ -114,6 +132,9 @@ class ShardSource(Source):
 def find_shards(kind: ShardFormat, root: Location, spec: DataSpec) -> Splits:
     by_split = shard_files.list_shards(kind.pattern, root)
     unnamed = by_split.pop(None, [])
+    unlabelled = [shard for shard in unnamed if shard.name.startswith(f"{UNLABELLED}-")]
+    if unlabelled and root.is_dir() and read_metadata(root, UNLABELLED).lengths:
+        by_split[UNLABELLED], unnamed = unlabelled, [s for s in unnamed if s not in unlabelled]
     if unnamed and "train" in by_split:
         names = some_of(shard.name for shard in unnamed)
         log.warning(f"These shards of {root} name no split, and are left out: {names}.")
@@ -137,8 +158,12 @@ def _open(
     indexes = [index, *(_index(kind, root, splits[s], s) for s in others if not metadata.classes)]
     labels = [each.labels for each in indexes if len(each.labels)] or [np.zeros(1, np.int32)]
     source = ShardSource(kind, root, shards, index)
-    source.stated_pixels, source.stated_task = metadata.pixels, metadata.task
+    source.stated_pixels, source.applied_pixels = metadata.pixels, metadata.applied_pixels
     source.applied_steps = metadata.applied_steps
+    if split == UNLABELLED:
+        source.classes = [""]
+        return source
+    source.stated_task = metadata.task
     if root.is_dir() and not metadata.lengths:
         source.notes = tuple(shard_files.doubts(kind.pattern, shards))
     if min(each.min() for each in labels) < 0:

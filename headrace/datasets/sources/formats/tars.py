@@ -10,7 +10,9 @@ from typing import IO, Any, Dict
 from headrace.config.sections.data import DataSpec
 from headrace.datasets.decode.pillow import EXTENSIONS, decode_tensor
 from headrace.datasets.sources.base import Splits
+from headrace.datasets.sources.files import ID_MARK
 from headrace.datasets.sources.formats.shards import (
+    ORIGIN_FIELDS,
     ShardFormat,
     check_record,
     corrupt_shard,
@@ -132,7 +134,8 @@ def _add_sample(rows: Rows, file: _SmallReads, members: Members, place: str) -> 
     numbers = [_label(each, place) for each in (labels[0] if is_list else labels[:1])]
     for number in numbers or [0]:
         check_record(images[0].size, number, place)
-    rows.names.append(images[0].name)
+    origin = [str(note[key]) for key in ORIGIN_FIELDS if key in note]
+    rows.names.append(ID_MARK.join([images[0].name, *origin]))
     rows.labels.append(numbers if is_list else numbers[0])
     rows.offsets.append(images[0].offset_data)
     rows.sizes.append(images[0].size)

@@ -12,7 +12,9 @@ from typing import IO, Any
 
 from headrace.config.sections.data import DataSpec
 from headrace.datasets.sources.base import Splits
+from headrace.datasets.sources.files import ID_MARK
 from headrace.datasets.sources.formats.shards import (
+    ORIGIN_FIELDS,
     ShardFormat,
     check_record,
     corrupt_shard,
@@ -113,9 +115,9 @@ def _add_sample(rows: Rows, features: Any, name: str, shard: Location) -> None:
     class_name = _first(features, CLASS_NAME_FEATURES)
     if class_name and keys:
         rows.class_names.add((label, class_name.decode(errors="replace")))
-    rows.names.append(
-        (_first(features, FILE_NAME_FEATURES) or b"").decode(errors="replace") or name
-    )
+    name = (_first(features, FILE_NAME_FEATURES) or b"").decode(errors="replace") or name
+    origin = filter(None, (_first(features, [key]) for key in ORIGIN_FIELDS))
+    rows.names.append(ID_MARK.join([name, *map(os.fsdecode, origin)]))
     rows.labels.append(label)
     rows.boxes.append([box for values in zip(*corners) for box in checked_box(values, place)])
 
