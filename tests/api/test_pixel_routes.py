@@ -19,6 +19,11 @@ import headrace
 SIDE = 16
 LOW, HIGH = 30000, 32550
 PLAIN = {"crop_ratio": 1, "epochs": 1, "workers": 0}
+CASES = [
+    "bands",
+    "deep",
+    *(pytest.param(k, marks=pytest.mark.slow) for k in ("background", "unturned")),
+]
 STEPS = {"train_steps": [f"Resize({SIDE})"]}
 
 
@@ -83,7 +88,7 @@ def assert_sees(model, image, pixels):
 
 
 @pytest.mark.parametrize("format", ["webdataset", "tfrecord"])
-@pytest.mark.parametrize("kind", ["bands", "deep", "background", "unturned"])
+@pytest.mark.parametrize("kind", CASES)
 def test_a_run_on_a_pack_of_a_pack_with_steps_knows_the_originals(kind, format):
     settings, file, pixels = dataset(kind)
     headrace.pack("set", "first", format=format, **STEPS, **settings)
@@ -129,7 +134,7 @@ def test_an_edited_image_is_not_read_again_from_its_file():
     assert_sees(train(**settings), image, pixels)
 
 
-@pytest.mark.parametrize("kind", ["bands", "deep", "background", "unturned"])
+@pytest.mark.parametrize("kind", CASES)
 def test_starting_weights_bring_their_pixel_settings(kind):
     settings, file, pixels = dataset(kind)
     train(**settings)
@@ -164,6 +169,7 @@ def test_a_wrapper_around_an_opened_dataset_hands_on_its_pixel_settings(kind):
     assert_sees(model, part[0][0], pixels)
 
 
+@pytest.mark.slow
 def test_a_student_on_a_pack_decodes_unlabelled_originals_as_its_teacher_does():
     settings, file, pixels = dataset("bands")
     train(**settings)

@@ -59,12 +59,17 @@ def test_tensorboard_has_each_step_once_across_a_resume(cli, photos, monkeypatch
     assert [event.step for event in found.Scalars("validation/top1")] == [6, 12]
 
 
-def test_wandb_keeps_one_run_across_a_resume(cli, photos, monkeypatch, tmp_path):
+@pytest.fixture
+def wandb(monkeypatch, tmp_path):
     wandb = pytest.importorskip("wandb")
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     for kind in ("CACHE", "CONFIG", "DATA"):
         monkeypatch.setenv(f"WANDB_{kind}_DIR", str(tmp_path / "home"))
+    return wandb
+
+
+def test_wandb_keeps_one_run_across_a_resume(cli, photos, monkeypatch, wandb):
     try:
         stop_and_resume(cli, monkeypatch, *tiny(photos), "--wandb")
     finally:
@@ -75,12 +80,7 @@ def test_wandb_keeps_one_run_across_a_resume(cli, photos, monkeypatch, tmp_path)
     assert all(repr(line["loss"]).encode() in written for line in metrics_of("run"))
 
 
-def test_a_wandb_run_that_the_caller_opened_stays_the_callers(cli, photos, monkeypatch, tmp_path):
-    wandb = pytest.importorskip("wandb")
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    for kind in ("CACHE", "CONFIG", "DATA"):
-        monkeypatch.setenv(f"WANDB_{kind}_DIR", str(tmp_path / "home"))
+def test_a_wandb_run_that_the_caller_opened_stays_the_callers(cli, photos, wandb):
     try:
         own = wandb.init(config={"model": "mine"})
         own.log({"before": 1}, step=100)
