@@ -11,7 +11,7 @@ from typing import Any
 from headrace.cli import flags
 from headrace.cli.console import print_table
 from headrace.cli.trained import MODEL_FLAGS, add_checkpoint, open_trained
-from headrace.cli.tuning import tune_process
+from headrace.cli.tuning import exiting_on_termination, tune_process
 from headrace.config.launch import detect_launch
 from headrace.config.phases import with_preprocessing
 from headrace.errors import SettingsError
@@ -69,9 +69,9 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     from headrace.export.classifier import export_classifier
 
     tune_process()
-    report = export_classifier(
-        trained, verification_data(trained, stated, options.samples), options, target
-    )
+    data = verification_data(trained, stated, options.samples)
+    with exiting_on_termination():
+        report = export_classifier(trained, data, options, target)
     if not arguments.json:
         _print_report(report, target)
     return {"output": str(target), **report}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from headrace.export import folder as folders
 from headrace.export.inputs.samples import Data
 from headrace.export.optimized import load_optimized
 from headrace.export.options import Options
+from headrace.export.scratch import scratch_folder
 from headrace.export.trials import run_trials
 from headrace.models.checkpoint import preprocessing_of
 from headrace.tasks import stored_task
@@ -34,8 +34,7 @@ def export_classifier(
         "settings": trained.config.as_dict(),
         "dataset": trained.dataset,
     }
-    with tempfile.TemporaryDirectory(prefix="headrace-") as scratch:
-        folder = Path(scratch)
+    with scratch_folder() as folder:
         model = trained.task.in_label_units(trained.classifier).eval()
         report = run_trials(model, data, options, folder, trained.task, facts)
         onnx = report["model_onnx"]

@@ -16,6 +16,7 @@ import headrace
 from headrace.errors import HeadraceError, first_line
 from headrace.export.machine import processor_features
 from headrace.export.runtimes import CANDIDATES, ONNX_FILES
+from headrace.export.scratch import locked
 from headrace.files import sync, user_path
 
 EXPORT_VERSION = 3
@@ -127,10 +128,14 @@ def install(source: Path, manifest: dict[str, Any], target: Path) -> None:
 
     The files are swapped and the folder is not, because it may be a mount or the current one.
     """
-    old, new = require_room(target), [*manifest["files"], MANIFEST]
+    new = [*manifest["files"], MANIFEST]
     require_intact(source, manifest, new)
-    with _writing(target):
-        target.mkdir(parents=True, exist_ok=True)
+    with _writing(target), contextlib.ExitStack() as stack:
+        if not target.is_dir():
+            require_room(target)
+            target.mkdir(parents=True, exist_ok=True)
+        stack.enter_context(locked(target))  # so that the leftovers are no running export's
+        old = require_room(target)
         _put_back(target)
         for leftover in (*target.glob(f"{STAGING_PREFIX}*"), target / PREVIOUS):
             shutil.rmtree(leftover, ignore_errors=True)

@@ -5,10 +5,8 @@ from __future__ import annotations
 import contextlib
 import copy
 import logging
-import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -17,6 +15,7 @@ from headrace.errors import HeadraceError
 from headrace.export.inputs.input_data import read_input_data
 from headrace.export.optimized import OptimizedModel
 from headrace.export.options import Options, PerOutput, require_extra
+from headrace.export.scratch import scratch_folder
 from headrace.export.trials import run_trials
 from headrace.export.verification.original import NeedsBatchOfOne
 
@@ -50,7 +49,7 @@ def optimize_model(
         raise HeadraceError(f"model is a {type(model).__name__}. Give a torch.nn.Module.")
     require_extra()
     with contextlib.ExitStack() as cleanup:
-        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="headrace-")))
+        folder = cleanup.enter_context(scratch_folder())
         with _evaluating_on_cpu(model) as original:
             may_be_fixed = set(batch_sizes) == {1}
             data = read_input_data(original, input_data, samples, may_be_fixed)

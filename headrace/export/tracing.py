@@ -52,7 +52,7 @@ def trace(
     import_quietly()  # before the ONNX exporter has a chance to import it
     with _quiet():
         program = _export(model, tuple(map(torch.from_numpy, example)))
-        torch.export.save(program, folder / PROGRAM_FILE)
+        _save(torch.export.save, program, folder / PROGRAM_FILE)
         converted = _to_onnx(program, input_names, output_names)
     graph = converted.model.graph
     converted.rename_axes({graph.inputs[0].shape[0].value: "batch"})
@@ -77,7 +77,7 @@ def trace_batch_of_one(
     try:
         with _quiet(), torch.no_grad():
             traced = torch.jit.trace(flat, inputs, check_trace=False, strict=False)
-            torch.jit.save(traced, folder / SCRIPT_FILE)
+            _save(torch.jit.save, traced, folder / SCRIPT_FILE)
             file = str(folder / ONNX_FILE)
             torch.onnx.export(
                 flat, inputs, file, opset_version=OPSET, dynamo=False, dynamic_axes=axes, **names
@@ -88,6 +88,13 @@ def trace_batch_of_one(
             f"The model cannot be traced{place}: {first_line(error)}. Rewrite that with "
             "operators that ONNX has."
         ) from error
+
+
+def _save(save: Callable[[Any, Any], None], program: Any, file: Path) -> None:
+    """Through memory, because torch's archive writer aborts the process when a write fails."""
+    archive = io.BytesIO()
+    save(program, archive)
+    file.write_bytes(archive.getbuffer())
 
 
 def _cast_first(graph: Any) -> None:

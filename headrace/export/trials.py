@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import logging
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from headrace.export.isolation import Job, Result, run_isolated
 from headrace.export.machine import default_threads
 from headrace.export.options import Options, for_each_output
 from headrace.export.runtimes import CANDIDATES, PORTABLE, select
+from headrace.export.scratch import scratch_folder
 from headrace.export.tracing import TRACED_BATCH, trace, trace_batch_of_one
 from headrace.export.verification.detections import DetectionJudge, row_groups, stated_limits
 from headrace.export.verification.judge import Judge
@@ -67,8 +68,8 @@ def run_trials(
         trace(model, samples.batch(TRACED_BATCH), folder, input_names, output_names)
 
     threads, wanted = options.threads or default_threads(), select(options.candidates)
-    with tempfile.TemporaryDirectory(prefix="headrace-") as scratch:
-        stored = [_store(part, Path(scratch, name)) for name, part in data._asdict().items()]
+    with scratch_folder() as scratch:
+        stored = [_store(part, scratch / name) for name, part in data._asdict().items()]
         job = Job(
             wanted[0],
             folder,
@@ -113,7 +114,9 @@ def run_trials(
 def _store(samples: Samples, stem: Path) -> list[Path]:
     files = [stem.with_suffix(f".{index}.npy") for index in range(len(samples.inputs))]
     for file, array in zip(files, samples.inputs):
-        np.save(file, array)
+        with open(file, "wb") as out:
+            # Given the file itself, NumPy writes from C and loses the cause of a failure.
+            np.save(SimpleNamespace(write=out.write), array)
     return files
 
 
