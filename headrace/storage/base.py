@@ -126,6 +126,10 @@ class Storage:
         """Whether part of this file can be read without all that comes before it."""
         return True
 
+    def has_version(self, key: str) -> bool:
+        """False where only this file's size would tell that it has changed."""
+        return True
+
     def compression_ratio(self, key: str) -> float:
         """The file's size, over the room that it takes here."""
         return 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import functools
 import os
 from typing import Any
 
@@ -42,12 +43,13 @@ def obstore() -> Any:
     return import_extra("obstore", "remote", "Reading a URL")
 
 
-def web_client(url: str, headers: dict[str, str] | None = None) -> Any:
-    options = {**TIMEOUTS, "allow_http": True, "default_headers": headers or {}}
+def web_client(url: str, headers: dict[str, str]) -> Any:
+    options = {**TIMEOUTS, "allow_http": True, "default_headers": headers}
     return obstore().store.HTTPStore.from_url(url, client_options=options, retry_config=RETRIES)
 
 
-def bucket_client(url: str) -> Any:
+def bucket_client(url: str, region: str | None) -> Any:
+    """`region` is the one that S3 has named for the bucket, which beats any setting."""
     stores, cloud = obstore().store, _cloud_of(url)
     endpoint = next(filter(None, map(os.environ.get, ENDPOINT_VARIABLES[cloud])), "")
     options = {
@@ -57,14 +59,15 @@ def bucket_client(url: str) -> Any:
     try:
         if cloud != "s3":
             return stores.from_url(url, **options)
-        place = {"endpoint": endpoint} if endpoint else {}
-        return stores.S3Store.from_url(url, **options, **place, **_s3_credentials())
+        stated = {"endpoint": endpoint, "region": region or os.environ.get("AWS_REGION")}
+        settings = {**_s3_profile(), **{name: value for name, value in stated.items() if value}}
+        return stores.S3Store.from_url(url, **options, **settings)
     except obstore().exceptions.BaseError as error:
-        raise no_credentials(url, _redacted(str(error)).partition("\n")[0]) from None
+        raise no_credentials(url, str(error)) from None
 
 
 def no_credentials(url: str, cause: str) -> StorageError:
-    advice = CREDENTIALS_ADVICE[_cloud_of(url)]
+    advice, cause = CREDENTIALS_ADVICE[_cloud_of(url)], _redacted(cause).partition("\n")[0]
     return StorageError(f"There are no usable credentials for {url} ({cause[:300]}). {advice}")
 
 
@@ -80,18 +83,32 @@ def _redacted(text: str) -> str:
     return text
 
 
-def _s3_credentials() -> dict[str, Any]:
+def _s3_profile() -> dict[str, Any]:
     """obstore reads keys from the environment. Profiles, SSO and roles take boto3."""
     if "AWS_ACCESS_KEY_ID" in os.environ:
         return {}
     boto3 = import_extra("boto3", "remote", "Finding S3 credentials")
     from botocore.exceptions import BotoCoreError
-    from obstore.auth.boto3 import Boto3CredentialProvider
 
     try:
         session = boto3.Session()
-        if session.get_credentials() is None:
-            return {"skip_signature": True}
+        credentials = session.get_credentials()
     except BotoCoreError as error:
         raise AccessDenied(f"Cannot find the S3 credentials: {error}. Check AWS_PROFILE.") from None
-    return {"credential_provider": Boto3CredentialProvider(session)}
+    if credentials is None:
+        return {"skip_signature": True}
+    region = {"region": session.region_name} if session.region_name else {}
+    return {"credential_provider": functools.partial(_current_keys, credentials), **region}
+
+
+def _current_keys(credentials: Any) -> dict[str, Any]:
+    """obstore asks again shortly before the expiry. Its own provider for boto3 says 30 minutes
+    whatever the truth, which botocore has no public name for."""
+    keys = credentials.get_frozen_credentials()
+    expiry = credentials._expiry_time if hasattr(credentials, "refresh_needed") else None
+    return {
+        "access_key_id": keys.access_key,
+        "secret_access_key": keys.secret_key,
+        "token": keys.token,
+        "expires_at": expiry and expiry.astimezone(datetime.timezone.utc),
+    }

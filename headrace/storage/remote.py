@@ -33,12 +33,13 @@ from headrace.storage.clients import AccessDenied
 from headrace.storage.disk_cache import DiskCache
 from headrace.storage.downloading import Download
 from headrace.storage.prefetching import CONNECTIONS, Backlog, Prefetcher, StorageCalls, merged
+from headrace.storage.retrying import ServerDown
 from headrace.storage.stores import (
     FOLDER,
     MANIFEST,
+    NO_TAG,
     Listing,
     Object,
-    ServerDown,
     Store,
     manifest_of,
     open_store,
@@ -89,6 +90,10 @@ class RemoteStorage(Storage):
 
     def has_ranges(self, key: str) -> bool:
         return self._store.has_ranges(key[1:])
+
+    def has_version(self, key: str) -> bool:
+        found = self._object(key)
+        return found is not None and found.tag != NO_TAG
 
     def open(self, key: str) -> IO[bytes]:
         whole = self._sized(Span(key))
@@ -251,8 +256,8 @@ def _readable(spans: Iterable[Span | None]) -> list[Span]:
 def _at_once(request: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
     if len(items) < 2:
         return list(map(request, items))
-    with ThreadPoolExecutor(CONNECTIONS) as pool:
-        return list(pool.map(request, items))
+    # With no `with`, Ctrl-C does not wait for threads that a busy server has told to wait.
+    return list(ThreadPoolExecutor(CONNECTIONS).map(request, items))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -21,10 +21,22 @@ from headrace.storage.clients import (
     web_client,
 )
 from headrace.storage.relay import fork_safe
+from headrace.storage.retrying import (
+    BUSY_STATUSES,
+    Busy,
+    Reconnect,
+    ServerDown,
+    answer_to,
+    asked_wait,
+    retried,
+)
 from headrace.urls import without_secrets
 
 STREAMED_BYTES = 1 << 19
 MANIFEST = "metadata.json"
+NO_TAG = "1970-01-01 00:00:00+00:00"
+"""What obstore gives for a file with neither an ETag nor a date."""
+REGION_HEADER = "x-amz-bucket-region"
 
 
 class Object(NamedTuple):
@@ -48,17 +60,22 @@ class Store:
     def __init__(self, top: str) -> None:
         self.top, self.name = top, without_secrets(top)
         self._client: Any = None
+        self._region: str | None = None
+        self.busy_until = 0.0
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_client": None}
 
     @property
     def client(self) -> Any:
-        if self._client is None:
-            self._client = self._connect()
-        return self._client
+        self._client = client = self._client or self._connect()
+        return client
+
+    def disconnect(self) -> None:
+        self._client = None
 
     @fork_safe
+    @retried
     def list(self, path: str) -> Listing:
         """Empty where there is no such folder."""
         with self._translating_errors(path):
@@ -68,12 +85,14 @@ class Store:
         return {key.rpartition("/")[2]: entry for key, entry in entries.items()}
 
     @fork_safe
+    @retried
     def head(self, path: str) -> Object | None:
         with contextlib.suppress(FileNotFoundError), self._translating_errors(path):
             return Object.of(obstore().head(self.client, path))
         return None
 
     @fork_safe
+    @retried
     def get(
         self, path: str, span: tuple[int, int] | None = None, into: bytes | None = None
     ) -> tuple[Any, Object]:
@@ -90,6 +109,7 @@ class Store:
                 file.writelines(answer.stream(min_chunk_size=STREAMED_BYTES))
             return memoryview(b""), found
 
+    @retried
     def put(self, path: str, file: os.PathLike[str]) -> None:
         """The object appears whole or not at all."""
         with self._translating_errors(path), open(file, "rb") as stream:
@@ -107,6 +127,10 @@ class Store:
             text, place = str(error), f"{self.name}/{path}"
             if "Error performing token request" in text:
                 raise no_credentials(self.name, "the request for an access token failed") from None
+            if "External AWS credential provider" in text:
+                raise no_credentials(self.name, text.partition("provider: ")[2]) from None
+            if re.search("ExpiredToken|TokenRefreshRequired", text):
+                raise Reconnect(*no_credentials(self.name, "they have expired").args) from None
             if re.search("NoSuchBucket|ContainerNotFound|bucket does not exist", text):
                 raise StorageError(f"There is no bucket {self.name}. Check its name.") from None
             if isinstance(error, FileNotFoundError):
@@ -125,6 +149,7 @@ class Store:
                     f"Cannot reach the server of {place}. Check the address, the endpoint and the "
                     "network."
                 ) from None
+            self._heed_headers(text)
             cause = re.sub(
                 r"\w+://\S+", lambda url: without_secrets(url[0]), text.partition("\n")[0]
             )
@@ -132,12 +157,41 @@ class Store:
                 f"The server of {place} keeps failing: {cause[:300]}. Try again later."
             ) from None
 
+    def _heed_headers(self, failure: str) -> None:
+        """Raise what has the request made again, if the server says when or where."""
+        found = re.search(
+            r"Error performing ([A-Z]+) (http\S+) in .*? - "
+            r"(?:Received redirect|Server returned non-2xx status code: (\d+))",
+            failure,
+        )
+        if not found:
+            return
+        status = int(found[3] or 301)
+        if status in BUSY_STATUSES:
+            now, headers = answer_to(found[1], found[2], self._headers())
+            if status == now == 503 and asked_wait(headers) is None:  # an outage
+                return
+            raise Busy(status, headers) from None
+        if status in (301, 400) and self.top.startswith("s3"):
+            named = re.search(r"<Region>([\w-]+)<", failure)
+            region = named[1] if named else answer_to(found[1], found[2], {})[1][REGION_HEADER]
+            self._region = region or self._region
+            if named or status == 301:
+                raise Reconnect(
+                    f"{self.name} is in {f'the region {region}' if region else 'another region'}. "
+                    "Set AWS_REGION to it, and check that AWS_ENDPOINT_URL names no other."
+                ) from None
+            if found[1] == "HEAD":  # no body says whether the region or the expiry is at fault
+                raise Reconnect(
+                    f"The server of {self.name} refuses the request (HTTP 400). Check AWS_REGION, "
+                    "and that the credentials have not expired."
+                ) from None
+
+    def _headers(self) -> dict[str, str]:
+        return {}
+
     def _connect(self) -> Any:
-        return bucket_client(self.top)
-
-
-class ServerDown(StorageError):
-    """Every retry has failed."""
+        return bucket_client(self.top, self._region)
 
 
 class NoRanges(StorageError):
@@ -148,6 +202,7 @@ class WebServer(Store):
     """Its folders are those with a pack's list of files, or with an index page."""
 
     @fork_safe
+    @retried
     def list(self, path: str) -> Listing:
         with contextlib.suppress(FileNotFoundError, AccessDenied):
             page = bytes(self._get_page(path)).decode(errors="replace")
@@ -158,6 +213,7 @@ class WebServer(Store):
         return {}
 
     @fork_safe
+    @retried
     def head(self, path: str) -> Object | None:
         """A folder's index page is no file, and may not state its length."""
         if "." not in path.rpartition("/")[2] and not re.search(r"\d-of-\d", path):
@@ -187,7 +243,7 @@ class WebServer(Store):
             )
 
     def _connect(self) -> Any:
-        return web_client(self.top)
+        return web_client(self.top, {})
 
 
 class _Links(html.parser.HTMLParser):
@@ -208,11 +264,14 @@ class HubDataset(WebServer):
         super().__init__(top)
         self.name = top
         self._repository, _, revision = top[len("hf://datasets/") :].partition("@")
-        with self._hub_api() as api:
-            self._commit = api.dataset_info(
-                self._repository, revision=unquote(revision) or None
-            ).sha
+        self._commit = self._commit_of(unquote(revision) or None)
 
+    @retried
+    def _commit_of(self, revision: str | None) -> str:
+        with self._hub_api() as api:
+            return api.dataset_info(self._repository, revision=revision).sha
+
+    @retried
     def list(self, path: str) -> Listing:
         from huggingface_hub.errors import EntryNotFoundError
 
@@ -243,8 +302,13 @@ class HubDataset(WebServer):
         import huggingface_hub as hub
 
         url = f"{hub.constants.ENDPOINT}/datasets/{self._repository}/resolve/{quote(self._commit)}"
-        token = hub.get_token()
-        return web_client(url, {"authorization": f"Bearer {token}"} if token else None)
+        return web_client(url, self._headers())
+
+    def _headers(self) -> dict[str, str]:
+        from huggingface_hub import get_token
+
+        token = get_token()
+        return {"authorization": f"Bearer {token}"} if token else {}
 
     @contextlib.contextmanager
     def _hub_api(self) -> Iterator[Any]:
@@ -253,6 +317,9 @@ class HubDataset(WebServer):
         try:
             yield hub.HfApi(hub.constants.ENDPOINT)
         except Exception as error:  # its HTTP library, and so these types, change by release
+            answer: Any = getattr(error, "response", None)
+            if getattr(answer, "status_code", None) in BUSY_STATUSES:
+                raise Busy(answer.status_code, answer.headers) from None
             raise StorageError(
                 f"Cannot open {self.name} ({type(error).__name__}). Check the name and the "
                 "network; a private or gated dataset needs `hf auth login`."
