@@ -3,6 +3,7 @@
 import pickle
 import random
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -176,3 +177,27 @@ def test_numeric_columns_are_regression_targets():
         parquet.write_table(arrow.table({**columns, "age": [1.0, cell, 2.0]}), "train.parquet")
         with pytest.raises(HeadraceError, match=rf"train\.parquet, row 1, column age is {problem}"):
             open_dataset(".", task="regression")
+
+
+@pytest.mark.slow
+def test_a_row_group_may_hold_over_2_gib():
+    """The writer holds each large image once, and the file is small."""
+    images = [bytes([1]) * (60 << 20), bytes([2]) * (60 << 20), *jpegs(1)]
+    cells, labels = [arrow.array([{"bytes": image}]) for image in images], [0, 1] * 18 + [2]
+    table = arrow.table({"image": arrow.chunked_array([cells[n] for n in labels]), "label": labels})
+    parquet.write_table(table, "train.parquet", use_dictionary=False, write_statistics=False)
+    assert parquet.read_metadata("train.parquet").row_group(0).total_byte_size > 1 << 31
+    source = open_dataset("train.parquet", cache_size=1)
+    assert [bytes(each) for each in source.read(np.array([0, 35, 36]))] == images
+
+
+def test_a_row_group_that_is_too_large_for_an_array_or_for_memory_is_not_corrupt(monkeypatch):
+    """As where a dictionary hides its size."""
+    images, overflow = jpegs(12), Mock(side_effect=arrow.ArrowInvalid("offset overflow"))
+    file = write_rows(images)
+    monkeypatch.setattr(parquet.ParquetFile, "read_row_group", overflow)
+    assert stored(open_dataset(file, cache_size=1)) == stored(open_dataset(file)) == images
+    no_memory = Mock(side_effect=arrow.ArrowMemoryError("malloc failed"))
+    monkeypatch.setattr(parquet.ParquetFile, "iter_batches", no_memory)
+    with pytest.raises(HeadraceError, match="does not fit in memory"):
+        stored(open_dataset(write_rows(images[1:])))

@@ -157,7 +157,7 @@ class _Parquet:
         def read(file: Location) -> tuple[Fields, list[RowGroup], list[Any], list[Any]]:
             stat = file.stat()
             assert stat
-            with open_parquet(file) as table:
+            with open_parquet(file, remember=True) as table:
                 columns, about = (
                     columns_of(table.schema_arrow, self._spec, file, split),
                     table.metadata,
@@ -171,8 +171,7 @@ class _Parquet:
                 ]
                 return (columns, groups, *read_labels(table, columns, self._spec, file, split))
 
-        with ThreadPoolExecutor(THREADS) as pool:
-            found = list(pool.map(read, self._files[split]))
+        found = list(ThreadPoolExecutor(THREADS).map(read, self._files[split]))
         for each, file in zip(found, self._files[split]):
             if each[0] != found[0][0]:
                 raise DatasetError(

@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from headrace.config.sections.data import DataSpec
+from headrace.datasets.sources.base import unreadable_shard
 from headrace.datasets.sources.numbers import LARGEST, parse_numbers
 from headrace.datasets.sources.tables.columns import Columns
 from headrace.datasets.sources.tables.reading import Table
 from headrace.errors import DatasetError, first_line, some_of
 from headrace.extras import import_extra
 from headrace.storage import Location
+from headrace.storage.remembering import open_remembered
 
 PLACEHOLDERS = ("None", "nan", "-1", "-1.0", "")
 """What fills the targets of a test split that has none."""
@@ -31,14 +33,21 @@ class Fields(NamedTuple):
 
 
 @contextlib.contextmanager
-def open_parquet(file: Location, buffer_size: int = 0) -> Iterator[Any]:
+def open_parquet(file: Location, buffer_size: int = 0, remember: bool = False) -> Iterator[Any]:
+    """With `remember`, what is read of a remote file takes no request the next time."""
     arrow = import_extra("pyarrow", "parquet", "Reading Parquet")
     try:
-        with file.open() as stream:
+        with open_remembered(file, remember) if file.storage.is_remote else file.open() as stream:
             yield import_extra("pyarrow.parquet", "parquet", "Reading Parquet").ParquetFile(
                 stream, pre_buffer=False, buffer_size=buffer_size
             )
+    except MemoryError:  # Arrow's is an ArrowException too
+        raise DatasetError(
+            f"A row group of {file} does not fit in memory. Write it with a smaller row_group_size."
+        ) from None
     except (arrow.ArrowException, OSError) as error:
+        if getattr(error, "errno", None):  # the system's fault: Arrow's own have no number
+            raise unreadable_shard(file, error) from None
         raise DatasetError(
             f"{file} is corrupt: {first_line(error)}. Copy or download it again."
         ) from None
@@ -100,6 +109,24 @@ def _numbers(cells: list[Any], name: str, file: Location) -> Any:
     texts = ["" if cell is None else str(cell).strip() for cell in cells]
     cure = "Give it a number, remove the row, or choose another column with label_column."
     return parse_numbers(texts, lambda row: f"In {file}, row {row}, column {name}", cure)
+
+
+def read_images(table: Any, row_group: int, column: str) -> Any:
+    """A row group's encoded images, as a chunked binary column.
+
+    An Arrow array holds 2 GiB, and pyarrow cannot split one that is inside a struct. A single
+    value always fits. The stated size is too low where a dictionary holds repeated images.
+    """
+    import pyarrow
+
+    about = table.metadata.row_group(row_group)
+    if about.total_byte_size < 1 << 30:
+        with contextlib.suppress(pyarrow.ArrowException):  # which one varies by release
+            return images_in(table.read_row_group(row_group, [column], use_threads=False).column(0))
+    rows = list(table.iter_batches(1, [row_group], [column], use_threads=False))
+    if len(rows) != about.num_rows:
+        raise pyarrow.ArrowInvalid(f"row group {row_group} lacks some of its rows")
+    return images_in(pyarrow.Table.from_batches(rows).column(0))
 
 
 def images_in(cells: Any) -> Any:

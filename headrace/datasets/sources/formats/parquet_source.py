@@ -22,7 +22,12 @@ import numpy as np
 from headrace.datasets.parallel import in_processes, indexing_workers, progress
 from headrace.datasets.sources.base import Source, unreadable_shard
 from headrace.datasets.sources.files import as_stored
-from headrace.datasets.sources.formats.parquet_schema import contents_of, images_in, open_parquet
+from headrace.datasets.sources.formats.parquet_schema import (
+    contents_of,
+    images_in,
+    open_parquet,
+    read_images,
+)
 from headrace.datasets.sources.index import Build, Index, Rows, cached_index
 from headrace.errors import CorruptImage
 from headrace.hashing import derive
@@ -210,8 +215,7 @@ class ParquetSource(Source):
         """The row group's images, as an Arrow column."""
         group = self._groups[number]
         with open_parquet(group.file) as table:
-            rows = table.read_row_group(group.number, [self._column], use_threads=False)
-        images = images_in(rows.column(0))
+            images = read_images(table, group.number, self._column)
         now = group.file.stat()
         if not now or now.version != group.version:
             raise FileChanged.at(group.file)
