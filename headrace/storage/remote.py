@@ -160,7 +160,10 @@ class RemoteStorage(Storage):
         return self.cache.write_each({self._cached.name(block): data})
 
     def _is_below_nothing(self, key: str) -> bool:
-        """Whether a listing that is known already rules out one of the folders above it."""
+        """Whether what is known already rules out one of the folders above it."""
+        parent = self._objects.get(posixpath.dirname(key))
+        if parent and parent.size > 0:  # an empty object may mark a folder
+            return True
         above, name = posixpath.split(posixpath.dirname(key))
         is_absent = bool(name) and name not in (self.listings.get(above) or [name])
         return is_absent or (bool(name) and self._is_below_nothing(f"{above.rstrip('/')}/{name}"))

@@ -143,7 +143,7 @@ def test_parquet_labels_are_fetched_once_even_with_no_room_for_images(server, ur
     open_dataset(url, cache_size=1)
     assert reads(server) <= 33 and server.sent < 6_000_000 / 10
     source = open_dataset(url, cache_size=1)
-    assert reads(server) <= 2
+    assert len(server.requests) <= 6 and reads(server) <= 2
     assert contents(source) == expected and reads(server) == 29
 
 
