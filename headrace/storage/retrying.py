@@ -1,7 +1,7 @@
 """Asking a server again: after the wait that it names, or over a new connection.
 
 obstore retries by itself for about two seconds. It ignores Retry-After, and shows no header of a
-failed request, so `answer_to` repeats that request to read them.
+failed request, so `answer_to` asks for the same place to read them.
 """
 
 from __future__ import annotations
@@ -31,9 +31,8 @@ log = logging.getLogger(__name__)
 BUSY_STATUSES = (429, 503)
 LONGEST_WAIT = 300
 """In seconds, over all the attempts at one request."""
-GUESSED_WAITS = (1, 4, 16)
+GUESSED_WAITS = (1, 4, 16, 64)
 """For a server that is busy and does not say for how long."""
-NO_BODYS_MD5 = "A" * 22 + "=="
 
 
 class ServerDown(StorageError):
@@ -110,11 +109,14 @@ def _timestamp(http_date: str) -> float | None:
 
 
 def answer_to(method: str, url: str, headers: Mapping[str, str]) -> tuple[int, Any]:
-    """The status and the headers; or 0 and none. A write has a checksum that no store accepts."""
-    harmless = {"GET": {"Range": "bytes=0-0"}, "HEAD": {}}.get(
-        method, {"Content-MD5": NO_BODYS_MD5}
-    )
-    request = urllib.request.Request(url, headers=harmless, method=method)
+    """The status and the headers; or 0 and none.
+
+    A write is asked for as a read, since without its body it could empty the object.
+    """
+    if method not in ("GET", "HEAD"):
+        method, url = "GET", url.partition("?")[0]
+    first_byte = {"Range": "bytes=0-0"} if method == "GET" else {}
+    request = urllib.request.Request(url, headers=first_byte, method=method)
     for name, value in headers.items():
         request.add_unredirected_header(name, value)  # a token is for this host only
     try:

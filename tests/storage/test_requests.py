@@ -81,8 +81,6 @@ class Bucket(Quiet):
         return 206, {**self.validators(file), **span}, data[first : last + 1]
 
     def store(self, file, query, body):
-        if "Content-MD5" in self.headers:
-            return 400, {}, b"BadDigest"
         if part := re.search(r"partNumber=(\d+)", query):
             write(Path("parts", part[1]), body)
         elif self.command == "PUT":
@@ -203,13 +201,15 @@ def test_a_busy_server_is_given_the_time_that_it_asks_for(
 
 
 @pytest.mark.parametrize(
-    ("request_line", "size"), [("PUT", 10), ("PUT", 6 << 20), ("POST", 6 << 20)]
+    ("request_line", "size", "waited"),
+    [("", 10, 30), ("", 6 << 20, 30), ("PUT", 10, 85), ("PUT", 6 << 20, 85), ("POST", 6 << 20, 85)],
 )
-def test_an_upload_waits_too(server, monkeypatch, slept, request_line, size):
+def test_an_upload_waits_too(server, monkeypatch, slept, request_line, size, waited):
+    """Where only writes are refused, the wait that the server names cannot be read."""
     mirror, data = Mirror("s3://data/run"), np.random.default_rng(0).bytes(size)
     throttle(monkeypatch, slept, request_line, 503, SECONDS)
     mirror.upload(write(mirror.path / "last.pt", data))
-    assert sum(slept) == 30 and Path("data/run/last.pt").read_bytes() == data
+    assert sum(slept) == waited and Path("data/run/last.pt").read_bytes() == data
 
 
 @pytest.mark.parametrize(
@@ -217,7 +217,7 @@ def test_an_upload_waits_too(server, monkeypatch, slept, request_line, size):
     [
         ({"Retry-After": 300}, 300, "wait of 300 s"),
         ({"Retry-After": 3600}, 0, "wait of 3,600 s.*300 s at most"),
-        ({"Retry-After": "soon"}, 21, r"busy \(HTTP 429\)"),
+        ({"Retry-After": "soon"}, 85, r"busy \(HTTP 429\)"),
     ],
 )
 def test_waiting_has_an_end(server, monkeypatch, slept, headers, waited, words):
