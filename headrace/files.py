@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
+import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Protocol
 
+from bs4.dammit import UnicodeDammit
+
 from headrace.errors import HeadraceError, first_line
 
 MAX_TEXT_BYTES = 2_000_000_000
+UNKNOWN_ENCODING = "latin-1"
+"""It has a character for every byte, so it reads any file, and rarely as it was meant."""
 
 
 class StoredFile(Protocol):
@@ -30,6 +34,13 @@ def user_path(path: str | os.PathLike[str]) -> Path:
 def read_text(
     path: Path | StoredFile, error: type[HeadraceError], most_bytes: int = MAX_TEXT_BYTES
 ) -> str:
+    data = read_bytes(path, error, most_bytes)
+    return decode_text(data, encoding_of(data), path, error)
+
+
+def read_bytes(
+    path: Path | StoredFile, error: type[HeadraceError], most_bytes: int = MAX_TEXT_BYTES
+) -> bytes:
     data = bytearray()
     try:
         with path.open("rb") if isinstance(path, Path) else path.open() as file:
@@ -43,22 +54,29 @@ def read_text(
         raise error(
             f"{path} is over {most_bytes / 1e6:,g} MB, the limit for such a file. Check the path."
         )
-    return decode_text(data)
+    return bytes(data)
 
 
-def decode_text(data: bytes | bytearray) -> str:
-    """UTF-8 or UTF-16 with or without a byte-order mark, or else Windows-1252."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in data[:2]:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
-    else:
-        encoding = "utf-8-sig"
+def encoding_of(data: bytes) -> str:
+    """The first of these that decodes all of it. Statistical detectors misread short tables."""
+    tried = [json.detect_encoding(data), "cp1252", UNKNOWN_ENCODING]
+    return UnicodeDammit(data, user_encodings=tried).original_encoding or "utf-8"
+
+
+def decode_text(
+    data: bytes, encoding: str, path: object, error: type[HeadraceError], other_cure: str = ""
+) -> str:
+    if encoding == UNKNOWN_ENCODING:
+        raise error(f"{path} is not UTF-8, UTF-16 or Windows-1252. Save it as UTF-8{other_cure}.")
     try:
         text = data.decode(encoding)
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+    except UnicodeDecodeError as problem:
+        line = problem.object.count(b"\n", 0, problem.start) + 1
+        raise error(
+            f"{path}, line {line}, has the byte {problem.object[problem.start]:#04x}, which is not "
+            f"{encoding}. Correct that line{other_cure}."
+        ) from None
+    return text.replace("\r\n", "\n").replace("\r", "\n").lstrip("\ufeff").rstrip("\x1a")
 
 
 def sync(path: Path) -> None:

@@ -30,6 +30,7 @@ SELECTING = tuple(
 )
 """The settings that decide which images a dataset has, and their labels."""
 READING = (
+    "encoding",
     "image_column",
     "label_column",
     "label_separator",

@@ -1,5 +1,6 @@
 """Which images and labels make up a dataset, and its splits."""
 
+import codecs
 import re
 from dataclasses import dataclass
 from typing import Any, Optional, Tuple, Union
@@ -43,6 +44,16 @@ def _parse_pattern(given: Any) -> str:
     )
 
 
+def _parse_encoding(given: Any) -> str:
+    try:
+        "".encode(str(given))  # which refuses codecs that are not for text, such as hex
+    except (LookupError, ValueError):
+        raise SettingsError(
+            f"encoding '{given}' is unknown. Give Python's name for it, such as cp932 or gbk."
+        ) from None
+    return codecs.lookup(str(given)).name
+
+
 def _parse_depth(given: Any) -> Union[int, str]:
     text = str(given).strip().lower()
     if text != "leaf" and not (text.isdecimal() and int(text)):
@@ -70,6 +81,12 @@ class DataSpec(PixelSpec, StorageSpec):
         (), "for ordinal, the classes from lowest to highest; numbers need none", parse=_parse_names
     )
     labels: Optional[str] = setting(None, "a table or list of labels; unset, found in the dataset")
+    encoding: Optional[str] = setting(
+        None,
+        "the tables' text encoding, such as cp932; unset, UTF-8, UTF-16 or Windows-1252",
+        parse=_parse_encoding,
+        free=True,
+    )
     image_column: Optional[str] = setting(
         None, "the column that names each image, by title or by number from 1", verbatim=True
     )
@@ -123,6 +140,13 @@ class DataSpec(PixelSpec, StorageSpec):
     )
     fold: int = setting(
         0, "the fold to validate on, from 0; the value of folds means 0 too", least=0
+    )
+    data_version: int = setting(
+        2,
+        "the rules for reading labels, groups and unlabelled images; an older run keeps 1",
+        least=1,
+        most=2,
+        released=1,
     )
 
     @property

@@ -168,7 +168,7 @@ class _Layout:
                 parts = (self._scan_folders if self._is_plain else self._scan_paths)(
                     split, known, build
                 )
-            boxes, boxed = read_boxes(box_file) if box_file else {}, 0
+            boxes, boxed = read_boxes(box_file, spec) if box_file else {}, 0
             for rows in parts:
                 rows.boxes = [_boxes_of(f"{folder.name}/{name}", boxes) for name in rows.names]
                 boxed += sum(map(bool, rows.boxes))
@@ -177,7 +177,8 @@ class _Layout:
                 build.facts["notes"].append(f"{box_file} names none of the images in {folder}.")
 
         reading = [spec.label_pattern, spec.class_depth, spec.include, spec.exclude_classes]
-        reading += [spec.task, spec.image_column, spec.label_column]
+        reading += [spec.task, spec.image_column, spec.label_column, spec.encoding]
+        reading += [spec.data_version]
         inputs = [split, known, str(box_file), list(map(str, tables)), reading]
         return cached_index(folder, inputs, scan, ascii(reading))
 

@@ -30,7 +30,10 @@ from headrace.storage import Location, is_url, locate
 
 log = logging.getLogger(__name__)
 
-SETTINGS = ("image_column", "label_column", "label_separator", "split_column", "group_column")
+SETTINGS = (
+    *("task", "include", "encoding", "data_version", "label_separator"),
+    *("image_column", "label_column", "split_column", "group_column"),
+)
 
 
 def find(root: Location, spec: DataSpec) -> Splits:
@@ -42,12 +45,7 @@ def find(root: Location, spec: DataSpec) -> Splits:
     bases = [root.parent, root.parent.parent] if table is root else [root] if root.is_dir() else []
     for base in bases:
         if base is bases[0] or not tree.first_image(bases[0]):
-            inputs = [
-                str(table),
-                spec.task,
-                spec.include,
-                *(getattr(spec, name) for name in SETTINGS),
-            ]
+            inputs = [str(table), *(getattr(spec, name) for name in SETTINGS)]
             index = cached_index(
                 base, inputs, functools.partial(_scan, base, table, spec), f"{spec.task} {table}"
             )
@@ -103,7 +101,7 @@ def _part(whole: Source, facts: dict[str, Any], split: str) -> Source:
     part = whole.subset(range(*facts["splits"][split]))
     if split == next(iter(facts["splits"])):
         log.info(facts["reading"])
-        for note in part.notes:
+        for note in (*facts["guesses"], *part.notes):
             log.warning(note)
     return part
 
@@ -143,6 +141,7 @@ def _scan(root: Location, table: Location | None, spec: DataSpec, build: Build) 
     build.facts.update(
         classes=list(classes.values()) or [""],
         reading=f"The {'labels' if labelled else 'images'} of {root} are those in {names}.",
+        guesses=[] if spec.encoding else _guessed_encodings(labelled, classes.values()),
     )
     numbers, start = {label: number for number, label in enumerate(classes)}, 0
     for split in (name for name in (*SPLITS, UNLABELLED) if parts[name]):
@@ -161,6 +160,18 @@ def _scan(root: Location, table: Location | None, spec: DataSpec, build: Build) 
         yield rows
         build.facts["splits"][split] = start, start + len(members)
         start += len(members)
+
+
+def _guessed_encodings(tables: Sequence[Joined], classes: Collection[str]) -> list[str]:
+    """Most bytes mean something in Windows-1252, so only the user can tell that it was meant."""
+    examples = some_of([repr(name) for name in classes if not name.isascii()], 3)
+    return [
+        f"{each.file} is not valid UTF-8, so it is read as Windows-1252, with labels such as "
+        f"{examples}. If those are garbled, give its encoding, as in --encoding cp932; "
+        "--encoding utf-8 finds a bad byte."
+        for each in tables
+        if each.columns.table.encoding == "cp1252" and not all(map(str.isascii, classes))
+    ]
 
 
 def _classes(

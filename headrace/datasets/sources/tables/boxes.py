@@ -7,6 +7,7 @@ import re
 import unicodedata
 from typing import Any
 
+from headrace.config.sections.data import DataSpec
 from headrace.datasets.decode.pillow import EXTENSIONS
 from headrace.datasets.sources.tables.reading import read_table
 from headrace.errors import DatasetError
@@ -45,9 +46,9 @@ def checked_box(values: Any, place: str) -> list[list[float]]:
     return [box] if box[0] < box[2] and box[1] < box[3] else []
 
 
-def read_boxes(path: Location) -> dict[str, list[list[float]]]:
+def read_boxes(path: Location, spec: DataSpec) -> dict[str, list[list[float]]]:
     """Boxes by `file_key`."""
-    table = read_table(path, lambda cell: _number(cell) is not None, sum(CORNERS, ()))
+    table = read_table(path, spec, lambda cell: _number(cell) is not None, sum(CORNERS, ()))
     corners = [table.titled(titles)[0] for titles in CORNERS if table.titled(titles)]
     columns = list(range(len(table.columns)))
     if len(corners) == 4:

@@ -157,7 +157,8 @@ class Tables:
             return None
 
     def _read(self, file: Location, whole: bool = True) -> Table:
-        return read_table(file, self._lookup.names_image, stated_columns(self._spec), whole)
+        stated = stated_columns(self._spec)
+        return read_table(file, self._spec, self._lookup.names_image, stated, whole)
 
     def _joined(self, table: Table, images: Sequence[int]) -> Joined:
         top = str(self._root).rstrip("/") + "/"

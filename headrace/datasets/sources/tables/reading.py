@@ -15,9 +15,10 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from headrace.config.sections.data import DataSpec
 from headrace.datasets.decode.pillow import EXTENSIONS
 from headrace.errors import DatasetError, first_line, some_of, suggest
-from headrace.files import decode_text, read_text
+from headrace.files import UNKNOWN_ENCODING, decode_text, encoding_of, read_bytes
 from headrace.storage import Location
 
 SAMPLE_BYTES = 1 << 16
@@ -59,6 +60,7 @@ class Table:
     lines: Sequence[int] = ()
     """Each row's number in the file, from 1."""
     separator: str = ""
+    encoding: str = ""
 
     def __len__(self) -> int:
         return len(self.columns[0]) if self.columns else 0
@@ -97,15 +99,16 @@ class Table:
 
 def read_table(
     file: Location,
+    spec: DataSpec,
     names_image: Callable[[str], bool],
     stated: Collection[str] = (),
     whole: bool = True,
 ) -> Table:
     """`stated` are column names that the user gave. Unless `whole`, only the start is read."""
-    text = read_text(file, DatasetError) if whole else _start_of(file)
+    text, encoding = _text_of(file, spec, whole)
     text = text.replace("\0", "").replace("\ufeff", "")
     if file.name.lower().endswith((".jsonl", ".ndjson")):
-        return _json_lines(file, text)
+        return _json_lines(file, text, encoding)
     try:
         sample = text if len(text) < SAMPLE_BYTES else text[:SAMPLE_BYTES].rpartition("\n")[0]
         separator = max((*MARKS, *SPACINGS), key=lambda each: _fit(sample, each, names_image))
@@ -127,14 +130,26 @@ def read_table(
     columns = [[row[i].strip() if i < len(row) else "" for row in rows] for i in range(width)]
     kept = [i for i in range(width) if any(columns[i]) or (header and header[i].strip())]
     names = header and [header[i].strip() for i in kept]
-    return Table(file, names, [columns[i] for i in kept], lines, separator)
+    return Table(file, names, [columns[i] for i in kept], lines, separator, encoding)
 
 
-def _start_of(file: Location) -> str:
+def _text_of(file: Location, spec: DataSpec, whole: bool) -> tuple[str, str]:
+    """Also its encoding."""
+    data = read_bytes(file, DatasetError) if whole else _start_of(file)
+    encoding = spec.encoding or encoding_of(data)
+    if not whole:  # only to see if it names images, so that a bad byte cannot hide a table
+        data, encoding = data.decode(encoding, "ignore").encode(errors="ignore"), "utf-8"
+    elif encoding == UNKNOWN_ENCODING and spec.data_version == 1:
+        encoding = "iso8859-1"  # such a run may have had the odd bytes in a column of remarks
+    cure = ", or give its encoding, as in --encoding cp932"
+    return decode_text(data, encoding, file, DatasetError, cure), encoding
+
+
+def _start_of(file: Location) -> bytes:
     data = file.read_start(SAMPLE_BYTES)
     if len(data) == SAMPLE_BYTES:  # whole lines, and whole characters of UTF-16
         data = data[: data.rfind(b"\n") // 2 * 2 if b"\0" in data else data.rfind(b"\n") + 1]
-    return decode_text(data)
+    return bytes(data)
 
 
 def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
@@ -200,7 +215,7 @@ def _has_file(row: Sequence[str]) -> bool:
     )
 
 
-def _json_lines(file: Location, text: str) -> Table:
+def _json_lines(file: Location, text: str, encoding: str) -> Table:
     decode, records = json.JSONDecoder(parse_int=str, parse_float=str).decode, {}
     for number, line in enumerate(text.split("\n"), 1):
         try:
@@ -212,7 +227,7 @@ def _json_lines(file: Location, text: str) -> Table:
             ) from None
     names = list(dict.fromkeys(key for record in records.values() for key in record))
     cells = ([_as_cell(record.get(name)) for record in records.values()] for name in names)
-    return Table(file, names, list(cells), list(records))
+    return Table(file, names, list(cells), list(records), encoding=encoding)
 
 
 def _as_cell(value: Any) -> str:
