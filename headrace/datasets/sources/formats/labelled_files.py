@@ -6,7 +6,7 @@ import collections
 import functools
 import logging
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from headrace.config.sections.data import DataSpec
@@ -15,6 +15,7 @@ from headrace.datasets.sources.base import Source, Splits
 from headrace.datasets.sources.files import ID_MARK, FileSource
 from headrace.datasets.sources.filters import matcher, nothing_included
 from headrace.datasets.sources.formats import folders
+from headrace.datasets.sources.groups import group_number, group_numbers
 from headrace.datasets.sources.index import Build, Rows, cached_index
 from headrace.datasets.sources.numbers import readings
 from headrace.datasets.sources.splits import SPLITS, UNLABELLED, split_in
@@ -25,7 +26,6 @@ from headrace.datasets.sources.tables.lookup import Lookup
 from headrace.datasets.sources.tables.merging import LEFT_OUT, Annotations, merge
 from headrace.datasets.sources.tables.reading import NUMBER, is_table
 from headrace.errors import DatasetError, some_of
-from headrace.hashing import derive
 from headrace.storage import Location, is_url, locate
 
 log = logging.getLogger(__name__)
@@ -130,10 +130,10 @@ def _scan(root: Location, table: Location | None, spec: DataSpec, build: Build) 
     parts[UNLABELLED] = _unlabelled(found, lookup)
     found.notes += note_on_look_alikes(classes)
     _note_files_without_rows(found, files, parts[UNLABELLED])
-    trained = {found.groups.get(file) for file in parts["train"]}
-    scored = {found.groups.get(file) for split in SPLITS[1:] for file in parts[split]}
-    shared = sorted(filter(None, trained & scored))
-    found.count(shared, "group|groups is|are in both the training split and another")
+    cells = (cell for each in tables for cell in each.cells(each.columns.group) if cell)
+    spellings = group_numbers(cells, spec.data_version)
+    groups = {file: spellings[cell] for file, cell in found.groups.items()}
+    _note_groups(found, spellings, groups, parts)
     names = some_of(
         each.file.name + (f" (column {each.labels.column})" if each.labels else "")
         for each in labelled or tables
@@ -156,10 +156,25 @@ def _scan(root: Location, table: Location | None, spec: DataSpec, build: Build) 
             own = [[numbers[label] for label in found.labels.get(file, ())] for file in members]
             rows.labels = own if found.multi_label else [each[0] if each else 0 for each in own]
         if spec.group_column:
-            rows.groups = [derive(ascii(found.groups.get(f, files[f]))) >> 1 for f in members]
+            rows.groups = [groups.get(f) or group_number(files[f]) for f in members]
         yield rows
         build.facts["splits"][split] = start, start + len(members)
         start += len(members)
+
+
+def _note_groups(
+    found: Annotations,
+    spellings: Mapping[str, int],
+    groups: Mapping[int, int],
+    parts: Mapping[str, Sequence[int]],
+) -> None:
+    names = {number: cell for cell, number in reversed(list(spellings.items()))}
+    alike = [f"{cell!r} as {names[n]!r}" for cell, n in spellings.items() if names[n] != cell]
+    found.count(alike, "group|groups is|are spelt much like another, and read as that one")
+    trained = {groups.get(file) for file in parts["train"]}
+    scored = {groups.get(file) for split in SPLITS[1:] for file in parts[split]}
+    shared = sorted(names[number] for number in filter(None, trained & scored))
+    found.count(shared, "group|groups is|are in both the training split and another")
 
 
 def _guessed_encodings(tables: Sequence[Joined], classes: Collection[str]) -> list[str]:

@@ -28,9 +28,9 @@ from headrace.datasets.sources.formats.parquet_source import (
     plain_chunks,
 )
 from headrace.datasets.sources.formats.shard_files import check_numbering
+from headrace.datasets.sources.groups import group_numbers
 from headrace.datasets.sources.splits import UNLABELLED, split_in, visible
 from headrace.errors import DatasetError, some_of
-from headrace.hashing import derive
 from headrace.storage import Location
 from headrace.storage.disk_cache import DiskCache
 
@@ -109,9 +109,9 @@ class _Parquet:
         else:
             source.classes = columns.classes or self._values()
             source.labels = self._numbered(labels, source.classes, bool(columns.classes))
-        source.groups = (
-            None if members is None else np.array([derive(ascii(m)) >> 1 for m in members])
-        )
+        if members is not None:
+            numbers = group_numbers(members, self._spec.data_version)
+            source.groups = np.array([numbers[member] for member in members])
         if not all(kept):
             source.notes = (f"{kept.count(False):,} {split} rows have no label, and are left out.",)
             log.warning(source.notes[0])
