@@ -15,6 +15,13 @@ from headrace.datasets.sources.numbers import parse_numbers, target_names
 from headrace.datasets.sources.tables.reading import NUMBER, TRUTHS, Table
 from headrace.errors import DatasetError, some_of
 
+PRINTED_LIST = re.compile(
+    r"(?s)\[(.*)\]|(?:array|tensor)\(\[(.*)\](?:,\s*\w+=.*)?\)|\((.*)\)|\{([^:]*)\}|set\(\)"
+)
+SCALAR_TYPE = re.compile(r"np\.\w+\((.*?)\)(?=,|$)")
+"""NumPy 2 prints a list's items as in np.int64(1)."""
+ARRAY_ITEM = re.compile(r"-?[\d.]+|True|False")
+
 
 class Labels(NamedTuple):
     rows: Sequence[tuple[str, ...]]
@@ -39,6 +46,10 @@ def read_labels(table: Table, columns: Sequence[int], spec: DataSpec) -> Labels:
         return Labels(cells, False, names, "", some_of(titles), titles)
     if len(columns) > 1:
         return _one_hot(table, columns)
+    if spec.data_version > 1 and separator != "never":
+        printed = _printed_lists(table, columns[0], separator, kind == "flags")
+        if printed:
+            return printed
     labels = _in_cells(table, columns[0], separator, kind == "flags")
     is_guess = labels.multi_label and labels.note  # and not a list, or a stated separator
     return (
@@ -80,9 +91,9 @@ def _one_hot(table: Table, chosen: Sequence[int]) -> Labels:
 
 def _in_cells(table: Table, number: int, stated: str | None, is_multi: bool = False) -> Labels:
     values, note = set(table.columns[number]) - {""}, ""
-    mark = {"space": " ", "tab": "\t"}.get(stated or "", stated)
+    mark = _stated_mark(stated)
     if not mark and values and all(value[0] + value[-1] == "[]" for value in values):
-        meant = {value: _listed(value) for value in values}
+        meant = {value: tuple(dict.fromkeys(_items(value[1:-1], ","))) for value in values}
     else:
         mark = mark or _separator(values, "labels" if is_multi else table.word(number))
         parts = {
@@ -92,10 +103,7 @@ def _in_cells(table: Table, number: int, stated: str | None, is_multi: bool = Fa
             v: tuple(dict.fromkeys(filter(None, map(str.strip, each)))) for v, each in parts.items()
         }
         if not mark and len(values) > len({part for value in values for part in value.split()}):
-            note = (
-                f"Each label of {table.file}, such as '{max(values, key=len)}', is read as one "
-                "class. If its words are several labels, set label_separator to space."
-            )
+            note = _one_class_note(table, max(values, key=len))
     meant[""] = ()
     several = is_multi or any(len(each) > 1 for each in meant.values())
     if several and mark and not stated and not is_multi:
@@ -108,15 +116,68 @@ def _in_cells(table: Table, number: int, stated: str | None, is_multi: bool = Fa
     )
 
 
-def _listed(cell: str) -> tuple[str, ...]:
-    """Python's or JSON's list, or one whose items have no quotes."""
-    items = re.findall(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^,\s][^,]*""", cell[1:-1])
+def _printed_lists(table: Table, number: int, stated: str | None, is_multi: bool) -> Labels | None:
+    """If each cell is a list, an array, a tuple or a set, as Python, NumPy or torch prints it."""
+    matches = {value: PRINTED_LIST.fullmatch(value) for value in set(table.columns[number]) - {""}}
+    inner = {
+        value: SCALAR_TYPE.sub(r"\1", "".join(filter(None, match.groups())))
+        for value, match in matches.items()
+        if match
+    }
+    is_list = any("[" in value or re.search("[,']", value) for value in inner)  # and not "(a)"
+    if len(inner) < len(matches) or not is_list:
+        return None
+    mark, note = _stated_mark(stated), ""
+    if any(re.search("^['\"]", text) for text in inner.values()) and not mark:
+        mark = ","
+    if not mark and not any("," in text for text in inner.values()):
+        words = {word for text in inner.values() for word in text.split()}
+        is_array = all(ARRAY_ITEM.fullmatch(word) for word in words)
+        mark = " " if is_array else _separator(set(inner.values()), "labels")
+        spaced = sorted(value for value, text in inner.items() if " " in text.strip())
+        if spaced and not mark:
+            note = _one_class_note(table, spaced[0])
+    items = {
+        value: [re.sub(r"^(\d+)\.$", r"\1", item) for item in _items(text, mark or ",")]
+        for value, text in inner.items()
+    }
+    for value in (value for value in items if "..." in items[value]):
+        raise DatasetError(
+            f"{table.file} has the label {value[:40]}, which was cut short as it was printed. "
+            "Write the table again, with each array as a list (tolist)."
+        )
+    widths = set(map(len, items.values()))
+    are_flags = all(item.lower() in TRUTHS for each in items.values() for item in each)
+    classes = list(map(str, range(max(widths)))) if are_flags and len(widths) == 1 else []
+    if len(classes) > 1:  # a one-hot or multi-hot vector
+        items = {v: [c for c, i in zip(classes, items[v]) if TRUTHS[i.lower()]] for v in items}
+    meant = {value: tuple(dict.fromkeys(each)) for value, each in items.items()}
+    several = is_multi or any(len(each) > 1 for each in meant.values())
+    rows = [meant.get(value, ()) for value in table.columns[number]]
+    return Labels(rows, several, classes if len(classes) > 1 else (), note, table.title(number))
+
+
+def _items(text: str, mark: str) -> list[str]:
+    """Items with quotes end at those, and others at `mark`."""
+    gap = r"\s" if mark.isspace() else re.escape(mark)
+    items = re.findall(rf"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^{gap},\s][^{gap}]*""", text)
     is_quoted = re.compile(r"""(['"]).*\1""").fullmatch
     texts = (
         ast.literal_eval(item) if "\\" in item and is_quoted(item) else item.strip("'\" ")
         for item in items
     )
-    return tuple(dict.fromkeys(filter(None, texts)))
+    return list(filter(None, texts))
+
+
+def _stated_mark(stated: str | None) -> str | None:
+    return {"space": " ", "tab": "\t"}.get(stated or "", stated)
+
+
+def _one_class_note(table: Table, example: str) -> str:
+    return (
+        f"Each label of {table.file}, such as '{example}', is read as one class. If its words are "
+        "several labels, set label_separator to space."
+    )
 
 
 def _separator(values: Collection[str], title: str) -> str | None:
