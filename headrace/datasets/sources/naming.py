@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import re
 import unicodedata
 from collections.abc import Collection
@@ -33,6 +34,21 @@ def leaf_names(folders: Collection[str]) -> dict[str, str]:
     """Each folder's own name, unless two share one, as church/indoor and library/indoor do."""
     short = {folder: folder.rpartition("/")[2] for folder in folders}
     return short if len({*short.values()}) == len(short) else {folder: folder for folder in folders}
+
+
+def same_leaves(folders: Collection[str], known: Collection[str]) -> dict[str, str]:
+    """For another split's folders, the `known` ones that they stand for: by an ending
+    that one folder alone has on each side, as gala is of fruit/gala and fruit/apple/gala."""
+
+    def by_ending(paths: Collection[str]) -> dict[str, str]:
+        owners = collections.defaultdict(list)
+        for path in paths:
+            for depth in range(path.count("/") + 1):
+                owners[path.split("/", depth)[-1]].append(path)
+        return {ending: found[0] for ending, found in owners.items() if len(found) == 1}
+
+    own, theirs = by_ending(folders), by_ending(known)
+    return {own[e]: theirs[e] for e in own if e in theirs and own[e] not in known}
 
 
 def pattern_for(name: str) -> str:

@@ -3,11 +3,11 @@ validation split has none; and tables that would give the images other classes."
 
 from __future__ import annotations
 
-import contextlib
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from headrace.config.sections.data import DataSpec
 from headrace.datasets.sources import tree
@@ -100,24 +100,49 @@ def scan(base: Location, folder: Location, spec: DataSpec, build: Build) -> Iter
 
 
 def rival_tables(
-    base: Location, folder: Location, files: Sequence[str], task: str
+    base: Location,
+    folder: Location,
+    files: Sequence[str],
+    deeper: Sequence[Location],
+    spec: DataSpec,
 ) -> Iterator[str]:
-    """A note for each table that groups these images otherwise than their folders do."""
-    small = [t for t in tables_near(base, folder) if t.size() < LARGEST_COMPARED_BYTES]
-    reader = _reader(base, folder, files if small else [], DataSpec(task=task))
+    """A note for each table, beside `folder` or among the `deeper` ones, that groups these images
+    otherwise than their folders do."""
+    tables = list(dict.fromkeys([*tables_near(base, folder), *deeper]))
+    small = [table for table in tables if table.size() < LARGEST_COMPARED_BYTES]
+    plain = DataSpec(task=spec.task, encoding=spec.encoding)
+    reader = _reader(base, folder, files if small else [], plain)
     for table in small:
-        with contextlib.suppress(DatasetError):  # it is in no state to be an alternative
-            labelled = reader.with_labels(reader.join([table]))
-            found = merge(labelled, labelled, files)
-            pairs = {(files[file].partition("/")[0], own) for file, own in found.labels.items()}
-            is_same = len(pairs) == min(len({each[side] for each in pairs}) for side in (0, 1))
-            if found.targets:
-                is_same = all(own[0] in readings(name).values() for name, own in pairs)
-            if not is_same:
-                yield (
-                    f"The classes are the folders of {folder}, but {table.name} gives those "
-                    f"images other labels. To use these, give --labels {table}."
-                )
+        if _is_rival(reader, table, files):
+            yield (
+                f"The classes are the folders of {folder}, but {table.name} gives those "
+                f"images other labels. To use these, give --labels {table}."
+            )
+
+
+def _is_rival(reader: Tables, table: Location, files: Sequence[str]) -> bool:
+    def agree(pairs: set[tuple[str, Any]]) -> bool:
+        return len(pairs) == min(len({each[side] for each in pairs}) for side in (0, 1))
+
+    joined, folders = [], [file.partition("/")[0] for file in files]
+    try:
+        joined = list(reader.join([table]))
+        labelled = reader.with_labels(joined)
+        found = merge(labelled, labelled, files)
+    except DatasetError:  # it names the images, and with --labels the user hears what is amiss
+        return not any(
+            not each.columns.table.names  # such as a list of boxes
+            or any(
+                len({*cells}) > 1
+                and agree({(folders[f], c) for f, c in zip(each.files, cells) if f is not None})
+                for cells in each.columns.table.columns
+            )
+            for each in joined
+        )
+    pairs = {(folders[file], own) for file, own in found.labels.items()}
+    if found.targets:
+        return not all(own[0] in readings(name).values() for name, own in pairs)
+    return not agree(pairs)
 
 
 def _reader(base: Location, folder: Location, files: Sequence[str], spec: DataSpec) -> Tables:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
 import logging
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,10 +19,17 @@ from headrace.datasets.sources.files import UNREAD_NOTE, FileSource
 from headrace.datasets.sources.filters import is_among, matcher, nothing_included
 from headrace.datasets.sources.formats import flat_splits
 from headrace.datasets.sources.index import Build, Rows, cached_index
-from headrace.datasets.sources.naming import class_of, leaf_names, normalised, pattern_for
+from headrace.datasets.sources.naming import (
+    class_of,
+    leaf_names,
+    normalised,
+    pattern_for,
+    same_leaves,
+)
 from headrace.datasets.sources.numbers import readings
-from headrace.datasets.sources.splits import SPLIT_WORDS, UNLABELLED, is_generic, visible
+from headrace.datasets.sources.splits import SPLIT_WORDS, UNLABELLED, is_generic, split_in, visible
 from headrace.datasets.sources.tables.boxes import file_key, read_boxes
+from headrace.datasets.sources.tables.joining import tables_among
 from headrace.errors import DatasetError, some_of
 from headrace.storage import Location
 
@@ -28,6 +37,7 @@ log = logging.getLogger(__name__)
 
 BOX_FILE = "imagenet_2012_bounding_boxes.csv"
 LISTING_THREADS = 8
+MOST_TABLES_TRIED, MOST_TABLES_NAMED = 100, 3
 
 
 def find(root: Location, spec: DataSpec) -> Splits:
@@ -140,6 +150,8 @@ class _Layout:
         is_wrapped = len(names) == 1 and normalised(names[0]) not in self._class_folders
         wraps = is_wrapped and (is_generic(names[0]) or split == "test")
         wraps = wraps and not (self._has_numbers and readings(names[0]))
+        if wraps and split != "train" and self.spec.class_depth != 1 and self.spec.data_version > 1:
+            wraps = not tree.has_class_folders(tree.inside_wrappers(self.folders[split] / names[0]))
         return split != "train" and not self.spec.label_pattern and (not names or wraps)
 
     def _index(self, split: str, known: dict[str, int] | None = None) -> Any:
@@ -192,6 +204,7 @@ class _Layout:
         )
         build.facts["classes"] = list(known)
         sample: list[str] = []
+        inside: list[str] = []
         with ThreadPoolExecutor(LISTING_THREADS) as pool:
             listings = pool.map(lambda name: tree.walk(folder / name, build, route), names)
             for name, listing in zip(
@@ -204,15 +217,31 @@ class _Layout:
                     else files
                 )
                 found.inspect(name, listing, files, split)
+                inside += [f"{name}/{file}" for file in tables_among(listing.others)]
                 label = self._label(normalised(name), known, folder / name) if files else None
                 if label is not None:
                     sample += files if len(sample) < flat_splits.MOST_COMPARED else []
                     yield Rows(files, [label] * len(files))
         build.facts["notes"] += found.notes()
         if split == "train":
-            build.facts["notes"] += flat_splits.rival_tables(
-                self.base, folder, sample, self.spec.task
-            )
+            tables = self._deeper_tables(inside, build)
+            rivals = flat_splits.rival_tables(self.base, folder, sample, tables, self.spec)
+            build.facts["notes"] += itertools.islice(rivals, MOST_TABLES_NAMED)
+
+    def _deeper_tables(self, inside: Sequence[str], build: Build) -> list[Location]:
+        """Those `inside` the training split's classes, and in folders that hold no split."""
+        tables = [self.folders["train"] / name for name in inside]
+        used = {place for folder in self.folders.values() for place in (folder, *folder.parents)}
+        for name in tree.subfolders(self.root) if self.root not in self.folders.values() else ():
+            place = self.root / name
+            if place not in used and place.is_readable():
+                with contextlib.suppress(OSError):  # the dataset does not need this folder
+                    others = tables_among(tree.walk(place, Build(build.home)).others)
+                    tables += [place / each for each in others if split_in(each) in ("train", None)]
+        tables.sort(key=lambda table: (table.name.lower().endswith(".txt"), table.key.count("/")))
+        for table in tables[:MOST_TABLES_TRIED]:
+            build.watch(table)
+        return tables[:MOST_TABLES_TRIED]
 
     def _scan_paths(self, split: str, known: dict[str, int] | None, build: Build) -> Iterator[Rows]:
         folder, keeps = self.folders[split], matcher(self.spec.include)
@@ -235,8 +264,11 @@ class _Layout:
         build.facts.update(
             classes=[titles[name] for name in labels], labels=labels, notes=found.notes()
         )
+        meant = same_leaves({*filter(None, named.values())}, labels) if is_leaf else {}
         own = {
-            file: self._label(name, labels, folder / file) for file, name in named.items() if name
+            file: self._label(meant.get(name, name), labels, folder / file)
+            for file, name in named.items()
+            if name
         }
         kept = [file for file in own if own[file] is not None]
         yield Rows(kept, [own[file] for file in kept])
