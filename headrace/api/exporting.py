@@ -6,7 +6,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from headrace.api.splits import as_trained, dataset_for
+from headrace.api.splits import as_trained, dataset_for, holdout_has_shifted
 from headrace.config.sections.data import SYNTHETIC_DATA
 from headrace.datasets.sources.files import FileList
 from headrace.datasets.sources.splits import visible
@@ -26,6 +26,11 @@ def verification_data(trained: Trained, stated: Mapping[str, Any], most: int) ->
             trained, as_trained(FileList([path]), trained), None, most, labelled=False
         )
     dataset = dataset_for(trained, stated)
+    if holdout_has_shifted(trained, dataset, stated):
+        log.warning(
+            f"{dataset.path} holds out other images than in the run. They verify the export as "
+            "well as any, but its scores may include images that the model trained on."
+        )
     names = [name for name in ("train", "validation") if name in dataset.splits] or ["train"]
     first, scored = (as_trained(dataset.split(name), trained) for name in (names[0], names[-1]))
     labelled = dataset.spec.data not in SYNTHETIC_DATA

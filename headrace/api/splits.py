@@ -15,7 +15,8 @@ from headrace.config.settings import FIELDS, names_in
 from headrace.datasets import factory
 from headrace.datasets.sources.base import Source, with_pixels
 from headrace.datasets.sources.files import FileList
-from headrace.datasets.sources.fingerprints import run_fingerprint, same_images
+from headrace.datasets.sources.fingerprints import differences, has_images
+from headrace.datasets.sources.splits import SPLIT_WORDS
 from headrace.datasets.sources.tables.reading import is_table
 from headrace.errors import DatasetError, SettingsError
 from headrace.evaluation.trained import Trained
@@ -43,12 +44,17 @@ READING = (
 
 def dataset_for(trained: Trained, stated: Mapping[str, Any]) -> factory.Dataset:
     """The run's own dataset, wherever it now lies; or another, with none of it held out."""
-    if not trained.dataset:
-        return _another_dataset(trained, stated) if "data_path" in stated else _stored(trained)
-    if "data_path" in stated:
-        return _moved(trained, stated) or _another_dataset(trained, stated)
-    dataset = _stored(trained)
-    if dataset.held_out and not has_training_set(trained, dataset):
+    if "data_path" not in stated:
+        return _stored(trained)
+    return (trained.dataset and _moved(trained, stated)) or _another_dataset(trained, stated)
+
+
+def split_for(
+    trained: Trained, dataset: factory.Dataset, name: str, stated: Mapping[str, Any]
+) -> Source:
+    """A split as the model takes it. Only a holdout depends on the training images."""
+    is_validation = SPLIT_WORDS.get(name.lower()) == "validation"
+    if is_validation and holdout_has_shifted(trained, dataset, stated):
         others = [name for name in SELECTING if name in stated]
         if others:
             raise DatasetError(
@@ -59,7 +65,23 @@ def dataset_for(trained: Trained, stated: Mapping[str, Any]) -> factory.Dataset:
             f"{dataset.path} has changed since the run, so its held-out images cannot "
             "be told from those it trained on. Restore it, or give other images as --data-path."
         )
-    return dataset
+    return as_trained(dataset.split(name), trained)
+
+
+def holdout_has_shifted(
+    trained: Trained, dataset: factory.Dataset, stated: Mapping[str, Any]
+) -> bool:
+    is_own = bool(trained.dataset) and "data_path" not in stated
+    return is_own and dataset.held_out and not is_split_as_in_run(trained, dataset)
+
+
+def is_split_as_in_run(trained: Trained, dataset: factory.Dataset) -> bool:
+    """Either side shows it. Labels may have been corrected since, or numbered by a teacher."""
+    for name, then in (("train", trained.dataset), ("validation", trained.validation_dataset)):
+        with contextlib.suppress(DatasetError):  # too small to split, and so another dataset
+            if then and has_images(then, dataset.split(name)):
+                return True
+    return False
 
 
 def default_split(trained: Trained, dataset: factory.Dataset, stated: Mapping[str, Any]) -> str:
@@ -95,7 +117,7 @@ def images_for(
         raise SettingsError(
             f"The dataset has the splits {', '.join(dataset.splits)}. Choose one with --split."
         )
-    return as_trained(dataset.split(split or dataset.splits[0]), trained)
+    return split_for(trained, dataset, split or dataset.splits[0], stated)
 
 
 def as_trained(source: Source, trained: Trained) -> Source:
@@ -106,12 +128,9 @@ def as_trained(source: Source, trained: Trained) -> Source:
 
 
 def is_training_set(trained: Trained, source: Source) -> bool:
-    if (trained.dataset or {}).get("number of images") != len(source):
-        return False
-    return same_images(trained.dataset, source.fingerprint()) or (
-        "probes" in (trained.dataset or {})
-        and same_images(trained.dataset, run_fingerprint(source))
-    )
+    """With the labels that it had then."""
+    then = trained.dataset or {}
+    return has_images(then, source) and "labels" not in differences(then, source.fingerprint())
 
 
 def _stored(trained: Trained) -> factory.Dataset:
@@ -124,11 +143,11 @@ def _stored(trained: Trained) -> factory.Dataset:
 
 
 def _moved(trained: Trained, stated: Mapping[str, Any]) -> factory.Dataset | None:
-    """The stated dataset under the run's settings, if that gives the run's training images."""
+    """The stated dataset under the run's settings, if that splits it as the run did."""
     changes = {"data": "auto", **_data_settings(stated)}
     with _quiet(), contextlib.suppress(DatasetError, SettingsError):
         dataset = factory.open_data(replace(trained.config, **changes))
-        if has_training_set(trained, dataset):
+        if is_split_as_in_run(trained, dataset):
             return dataset
     return None
 
@@ -152,12 +171,6 @@ def _another_dataset(trained: Trained, stated: Mapping[str, Any]) -> factory.Dat
             log.info(f"Reading {dataset.path} with the run's {listed}.")
             return dataset
     return factory.open_data(plain)
-
-
-def has_training_set(trained: Trained, dataset: factory.Dataset) -> bool:
-    with contextlib.suppress(DatasetError):  # too small to split, and so another dataset
-        return is_training_set(trained, dataset.split("train"))
-    return False
 
 
 def _data_settings(stated: Mapping[str, Any]) -> dict[str, Any]:

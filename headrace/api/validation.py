@@ -33,7 +33,7 @@ def validate(
         require_room(report)
     dataset = splits.dataset_for(trained, stated)
     split = split or splits.default_split(trained, dataset, stated)
-    source = splits.as_trained(dataset.split(split), trained)
+    source = splits.split_for(trained, dataset, split, stated)
     if are_synsets(source.classes) and not trained.config.run_dir and "exif_rotation" not in stated:
         source.exif_rotation = False  # as in every published ImageNet figure
     source = trained.task.align(source)
@@ -65,4 +65,4 @@ def _chose_epoch(trained: Trained, dataset: Dataset, split: str) -> bool:
         and not trained.is_latest
     )
     is_validation = split == "validation" or (split == "test" and dataset.test_is_validation)
-    return was_picked and is_validation and splits.has_training_set(trained, dataset)
+    return was_picked and is_validation and splits.is_split_as_in_run(trained, dataset)

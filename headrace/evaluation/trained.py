@@ -33,6 +33,8 @@ class Trained:
     """The update that the weights are from, where that is known."""
     is_latest: bool = False
     """Whether they are simply a run's newest weights, and so were not chosen by a score."""
+    validation_dataset: Mapping[str, Any] | None = None
+    """The fingerprint of the images that its run was scored on."""
 
     @property
     def preprocessing(self) -> PreprocessingSpec:
@@ -45,7 +47,9 @@ def load_trained(path: str | Path, module: nn.Module | None = None) -> Trained:
     model = checkpoint.restored_model(config.spec(ModelSpec), content, path, module)
     classifier = Classifier(model, config.spec(PreprocessingSpec)).eval()
     facts = content.get("dataset"), content.get("step"), "training" in content
-    return Trained(classifier, config, stored_task(content), *facts)
+    return Trained(
+        classifier, config, stored_task(content), *facts, content.get("validation_dataset")
+    )
 
 
 def load_pretrained(config: Config) -> Trained:

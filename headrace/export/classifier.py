@@ -33,6 +33,7 @@ def export_classifier(
         "preprocessing": {k: v for k, v in preprocessing.items() if k not in ("mean", "std")},
         "settings": trained.config.as_dict(),
         "dataset": trained.dataset,
+        "validation_dataset": trained.validation_dataset,
     }
     with scratch_folder() as folder:
         model = trained.task.in_label_units(trained.classifier).eval()
@@ -64,4 +65,5 @@ def load_classifier(path: str | Path, module: nn.Module | None = None) -> Traine
     config = from_stored(manifest["settings"])
     task = stored_task(manifest)
     optimized.register_forward_hook(lambda _, inputs, values: task.standardised(values))
-    return Trained(optimized, config, task, manifest.get("dataset"))
+    scored = manifest.get("validation_dataset")
+    return Trained(optimized, config, task, manifest.get("dataset"), validation_dataset=scored)

@@ -44,5 +44,10 @@ def differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     return changed
 
 
-def same_images(then: Mapping[str, Any] | None, now: Mapping[str, Any]) -> bool:
-    return bool(then) and not differences(then or {}, now)
+def has_images(then: Mapping[str, Any] | None, source: Source) -> bool:
+    """Whether `source` has the images of that fingerprint, however they are labelled now."""
+    if not then or then.get("number of images") != len(source):
+        return False
+    return "images" not in differences(then, source.fingerprint()) or (
+        "probes" in then and "images" not in differences(then, run_fingerprint(source))
+    )
