@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import os
@@ -18,9 +19,10 @@ from headrace.config.sections.pixels import PixelSpec
 from headrace.config.sections.preprocessing import PreprocessingSpec
 from headrace.config.settings import Config, names_in
 from headrace.config.values import parse_settings
-from headrace.datasets.sources.base import Source, Splits
+from headrace.datasets.sources.base import Source, Splits, with_pixels
 from headrace.datasets.sources.detection import FORMATS, detect, open_split
 from headrace.datasets.sources.duplicates import distinct_samples
+from headrace.datasets.sources.files import FileList
 from headrace.datasets.sources.filters import included, without_classes
 from headrace.datasets.sources.formats import cifar, synthetic
 from headrace.datasets.sources.formats.shapes import shapes_folder
@@ -59,6 +61,7 @@ class Dataset:
         self.spec, self.path = spec, without_secrets(spec.data_path or spec.data)
         self._given = spec
         self._stored: dict[str, Source] = {}
+        self._unfiltered: dict[str, Source] = {}
         self._parts: dict[str, Source] = {}
         if spec.data in SYNTHETIC_DATA:
             self._openers: Splits = {
@@ -97,6 +100,25 @@ class Dataset:
             self._parts.update(self._make(word))
         return self._parts[word]
 
+    def withheld(self) -> list[Source]:
+        """What the dataset keeps from training: the other splits, the images that it excludes or
+        drops, and files without a label that belong to a held-out split or group."""
+        train = self.split("train")
+        trained, held = set(map(train.name, range(len(train)))), []
+        for name in SPLITS[1:]:
+            with contextlib.suppress(DatasetError):  # a run does without a split that cannot open
+                held += [self.split(name)] if name in self.splits else []
+        groups = {
+            group for each in held if each.groups is not None for group in each.groups.tolist()
+        }
+        rest = [
+            each.subset([each.name(index) not in trained for index in range(len(each))])
+            for each in self._unfiltered.values()
+        ]
+        files = sorted({file for each in rest for file in each.relatives(groups)})
+        rest += [FileList(files)] if files else []
+        return [with_pixels(each, train.pixels) for each in rest if len(each)]
+
     def _whole(self, name: str) -> Source:
         """A split as it is stored, before any of it is held out."""
         source = self._open(name)
@@ -125,6 +147,8 @@ class Dataset:
     def _open(self, name: str) -> Source:
         if name not in self._stored:
             source = open_split(self._openers, name, self.path)
+            if name != UNLABELLED:
+                self._unfiltered[name] = source
             spec = self.spec = with_own_pixels(source, self._given)
             source.stated_pixels = spec.non_default_pixels
             if spec.include and source.format not in ("folder", "table"):  # those apply it first

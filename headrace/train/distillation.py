@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import logging
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,10 +15,13 @@ from headrace.config.sections.objective import ObjectiveSpec
 from headrace.config.sections.pixels import PixelSpec
 from headrace.config.sections.preprocessing import PreprocessingSpec, size_text
 from headrace.config.settings import names_in
-from headrace.datasets.sources.base import Source
+from headrace.datasets.decode.pillow import decode
+from headrace.datasets.sources.base import Source, with_pixels
+from headrace.datasets.sources.duplicates import resembles
 from headrace.datasets.sources.files import FileList
 from headrace.datasets.sources.fingerprints import differences
-from headrace.errors import DatasetError, SettingsError, some_of
+from headrace.datasets.transforms.pipeline import parse_step
+from headrace.errors import CorruptImage, DatasetError, SettingsError, some_of
 from headrace.export.classifier import load_classifier
 from headrace.export.optimized import OptimizedModel
 from headrace.models.classifier import Classifier
@@ -77,10 +80,13 @@ class Teacher(Supervision):
             )
         return task.with_baseline_of(task.align(training_set))
 
-    def extend(self, labelled: Source, known: Sequence[Source]) -> Source:
+    def extend(
+        self, labelled: Source, known: Sequence[Source], withheld: Callable[[], Sequence[Source]]
+    ) -> Source:
         if not self._spec.unlabeled_path:
             return labelled
-        unseen = _unseen(FileList([self._spec.unlabeled_path]), known)
+        extra = with_pixels(FileList([self._spec.unlabeled_path]), labelled.pixels)
+        unseen = _unseen(extra, known, withheld())
         self._extended = WithUnlabelled(labelled, unseen)
         return self._extended
 
@@ -151,14 +157,40 @@ class WithUnlabelled(Source):
         return [next(own if each else others) for each in is_first]
 
 
-def _unseen(extra: Source, known: Sequence[Source]) -> Source:
-    """Without the files of the dataset itself, so that no validation image is trained on."""
+class AsPacked(Source):
+    """Original images after the steps that a pack's have had, so that the two can be compared."""
+
+    def __init__(self, originals: Source, steps: Sequence[str]) -> None:
+        self._originals, self._steps = originals, list(filter(None, map(parse_step, steps)))
+        self.classes, self.labels = originals.classes, originals.labels
+
+    def read(self, indices: np.ndarray) -> list[Any]:
+        return list(map(self._packed, self._originals.read(indices)))
+
+    def _packed(self, stored: Any) -> Any:
+        try:
+            image = decode(stored, self._originals.pixels)
+        except CorruptImage as error:
+            return error
+        for step in self._steps:
+            image = step(image)
+        return np.asarray(image)
+
+
+def _unseen(extra: Source, known: Sequence[Source], withheld: Sequence[Source]) -> Source:
+    """Without the files of the dataset itself, and any that show one of the `withheld` images."""
     names = {
-        os.path.realpath(source.name(index)) for source in known for index in range(len(source))
+        os.path.realpath(source.name(index))
+        for source in (*known, *withheld)
+        for index in range(len(source))
     }
-    kept = [os.path.realpath(extra.name(index)) not in names for index in range(len(extra))]
+    new = extra.subset([os.path.realpath(extra.name(n)) not in names for n in range(len(extra))])
+    leaks = np.zeros(len(new), bool)
+    for steps in {source.applied_steps for source in withheld if len(new)}:
+        alike = [source for source in withheld if source.applied_steps == steps]
+        leaks |= resembles(AsPacked(new, steps) if steps else new, alike)
     log.info(
-        f"{sum(kept):,} unlabelled images join the training set, and {kept.count(False):,} are in "
-        "the dataset already."
+        f"{(~leaks).sum():,} unlabelled images join the training set. {len(extra) - len(new):,} "
+        f"are in the dataset already, and {leaks.sum():,} duplicate images that it holds out."
     )
-    return extra.subset(kept)
+    return new.subset(~leaks)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from headrace.config.sections.preprocessing import PreprocessingSpec
@@ -28,8 +28,10 @@ class Supervision:
     def task(self, training_set: Source) -> Task:
         return task_for(training_set)
 
-    def extend(self, labelled: Source, known: Sequence[Source]) -> Source:
-        """The images to train on. `known` are all the dataset's splits."""
+    def extend(
+        self, labelled: Source, known: Sequence[Source], withheld: Callable[[], Sequence[Source]]
+    ) -> Source:
+        """The images to train on. `known` are the run's splits, and none may be `withheld`."""
         return labelled
 
     def decoded_size(self, spec: PreprocessingSpec) -> tuple[int, int]:

@@ -6,7 +6,7 @@ import functools
 import hashlib
 import logging
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Dict
@@ -149,6 +149,10 @@ class Source:
         """These samples, in this order, with any repeats. A mask of booleans works too."""
         return Selection(self, _checked_indices(indices, len(self)))
 
+    def relatives(self, groups: Collection[int]) -> list[str]:
+        """Files that are not samples, though they belong to a scored split or to these groups."""
+        return []
+
     def boxes(self, index: int) -> np.ndarray:
         """(x1, y1, x2, y2) rows, as fractions of the width and height."""
         return NO_BOXES
@@ -251,6 +255,9 @@ class Selection(Source):
 
     def name(self, index: int) -> str:
         return self._whole.name(int(self._indices[index]))
+
+    def relatives(self, groups: Collection[int]) -> list[str]:
+        return self._whole.relatives(groups)
 
     def boxes(self, index: int) -> np.ndarray:
         return self._whole.boxes(int(self._indices[index]))

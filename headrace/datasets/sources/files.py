@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import logging
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +49,11 @@ class FileSource(Source):
 
     def key(self, index: int) -> str:
         return self._index.name(index).partition(ID_MARK)[0]
+
+    def relatives(self, groups: Collection[int]) -> list[str]:
+        """The index gives each one's group, or None for one in a scored split."""
+        found = self._index.facts.get("relatives", {}).items()
+        return [self._prefix + name for name, group in found if group is None or group in groups]
 
     def may_hold(self, extensions: Sequence[str]) -> bool:
         """Much quicker than asking for each name."""

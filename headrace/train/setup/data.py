@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,8 @@ class RunData:
     held_out: bool = False
     resolved: dict[str, Any] = field(default_factory=dict)
     """Settings that the data decided."""
+    withheld: Callable[[], list[Source]] = list
+    """The images that no other route may bring to training, whether or not the run scores them."""
 
     @property
     def splits(self) -> list[Source]:
@@ -59,6 +62,13 @@ def open_run_data(config: Config, overrides: Overrides, resuming: bool) -> RunDa
     if own_validation is not None:
         like = DataSpec(**task_for(data.train).data_settings())
         data.validation = with_pixels(as_source(own_validation, like), data.train.pixels)
+    if config.data_version == 1:
+        data.withheld = list
+    elif data.validation is not None and (
+        overrides.train_set is not None or own_validation is not None
+    ):
+        others, given = data.withheld, data.validation
+        data.withheld = lambda: [*others(), given]
     if not wants_scores:
         data.validation = None
     elif data.validation is None:
@@ -70,7 +80,7 @@ def open_run_data(config: Config, overrides: Overrides, resuming: bool) -> RunDa
 
 
 def _from_dataset(dataset: factory.Dataset, wants_scores: bool, wants_validation: bool) -> RunData:
-    data = RunData(dataset.split("train"), held_out=dataset.held_out)
+    data = RunData(dataset.split("train"), held_out=dataset.held_out, withheld=dataset.withheld)
     if wants_scores and wants_validation and "validation" in dataset.splits:
         data.validation = dataset.split("validation")
     if wants_scores and "test" in dataset.splits and not dataset.test_is_validation:

@@ -157,7 +157,7 @@ def set_up(
         request, overrides, device, checkpoint
     )
 
-    trained_on = supervision.extend(task.targets(data.train), data.splits)
+    trained_on = supervision.extend(task.targets(data.train), data.splits, data.withheld)
     schedules = _schedules(phases_of(config), trained_on, device.updates_per_call)
     provenance = {
         **resuming.fingerprints(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -27,3 +27,13 @@ def distinct_samples(
         kept[rows] = False
         kept[rows[np.lexsort((-areas[rows], scan.splits[rows]))[0]]] = True
     return {name: np.flatnonzero(kept[scan.rows_of(name)]) for name in splits}
+
+
+def resembles(images: Source, others: Sequence[Source]) -> np.ndarray:
+    """For each of `images`, whether it is a copy or an edit of an image of `others`."""
+    held = {f"held-out images ({n})": source for n, source in enumerate(others, 1)}
+    scan = scan_images({"unlabelled images": images, **held})
+    found = np.zeros(len(scan.splits), bool)
+    for rows in duplicate_sets(scan, scan.decoded):
+        found[rows] = scan.splits[rows].any()
+    return found[: len(images)]

@@ -15,7 +15,7 @@ from headrace.config.sections.data import DataSpec
 from headrace.datasets.parallel import progress
 from headrace.datasets.sources import tree
 from headrace.datasets.sources.base import Source, Splits
-from headrace.datasets.sources.files import UNREAD_NOTE, FileSource
+from headrace.datasets.sources.files import ID_MARK, UNREAD_NOTE, FileSource
 from headrace.datasets.sources.filters import is_among, matcher, nothing_included
 from headrace.datasets.sources.formats import flat_splits
 from headrace.datasets.sources.index import Build, Rows, cached_index
@@ -181,7 +181,12 @@ class _Layout:
                     split, known, build
                 )
             boxes, boxed = read_boxes(box_file, spec) if box_file else {}, 0
+            is_filtered = split != "train" and (spec.include or spec.exclude_classes)
+            unused = dict.fromkeys(tree.walk(folder, build).images if is_filtered else ())
+            build.facts["relatives"] = unused
             for rows in parts:
+                for name in rows.names if unused else ():
+                    unused.pop(name.partition(ID_MARK)[0], None)
                 rows.boxes = [_boxes_of(f"{folder.name}/{name}", boxes) for name in rows.names]
                 boxed += sum(map(bool, rows.boxes))
                 yield rows

@@ -22,7 +22,7 @@ from headrace.datasets.sources.splits import SPLITS, UNLABELLED, split_in
 from headrace.datasets.sources.tables.columns import stated_columns
 from headrace.datasets.sources.tables.joining import Joined, Tables, tables_among
 from headrace.datasets.sources.tables.labels import note_on_look_alikes
-from headrace.datasets.sources.tables.lookup import Lookup
+from headrace.datasets.sources.tables.lookup import Lookup, split_of
 from headrace.datasets.sources.tables.merging import LEFT_OUT, Annotations, merge
 from headrace.datasets.sources.tables.reading import NUMBER, is_table
 from headrace.errors import DatasetError, some_of
@@ -142,6 +142,7 @@ def _scan(root: Location, table: Location | None, spec: DataSpec, build: Build) 
         classes=list(classes.values()) or [""],
         reading=f"The {'labels' if labelled else 'images'} of {root} are those in {names}.",
         guesses=[] if spec.encoding else _guessed_encodings(labelled, classes.values()),
+        relatives=_relatives(tables, files, listing.images, spellings, parts),
     )
     numbers, start = {label: number for number, label in enumerate(classes)}, 0
     for split in (name for name in (*SPLITS, UNLABELLED) if parts[name]):
@@ -160,6 +161,28 @@ def _scan(root: Location, table: Location | None, spec: DataSpec, build: Build) 
         yield rows
         build.facts["splits"][split] = start, start + len(members)
         start += len(members)
+
+
+def _relatives(
+    tables: Sequence[Joined],
+    files: Sequence[str],
+    images: Sequence[str],
+    spellings: Mapping[str, int],
+    parts: Mapping[str, Sequence[int]],
+) -> dict[str, int | None]:
+    """See `FileSource.relatives`. `files` are those of `images` that `include` keeps."""
+    samples = {files[file] for split in SPLITS for file in parts[split]}
+    rest, scored = Lookup([n for n in images if n not in samples]), {*filter(parts.get, SPLITS[1:])}
+    found: dict[str, int | None] = {n: None for n in rest.files if split_of(n) in scored}
+    for each in tables if rest.files else ():
+        ids, groups = each.cells(each.columns.image), each.cells(each.columns.group)
+        for row, file in enumerate(each.files):
+            is_scored = (each.columns.splits[row] if each.columns.splits else each.split) in scored
+            group = spellings.get(groups[row]) if groups and not is_scored else None
+            if (is_scored or group) and (file is None or files[file] not in samples):
+                for other in rest.candidates(ids[row] if file is None else files[file]):
+                    found.setdefault(rest.files[other], group)
+    return found
 
 
 def _note_groups(

@@ -38,14 +38,14 @@ class Lookup:
         self._by_depth: dict[int, dict[str, int | list[int]]] = {}
 
     def names_image(self, cell: str) -> bool:
-        return bool(cell) and bool(self._candidates(cell))
+        return bool(cell) and bool(self.candidates(cell))
 
     def split(self, file: int) -> str | None:
         return self._splits[self.files[file].rpartition("/")[0]]
 
     def find(self, cell: str, home: str, split: str | None) -> int | None:
         """`home` is the table's folder, as a prefix, and `split` is the one that the row is in."""
-        found = self._candidates(cell) if cell else []
+        found = self.candidates(cell) if cell else []
         if split and split in self._split_names and "/" not in cell:
             # Row 7 of train.csv is not test/7.jpg, even if train/7.jpg is missing.
             found = [file for file in found if self.split(file) in (split, None)]
@@ -70,7 +70,7 @@ class Lookup:
             )
         return found[0]
 
-    def _candidates(self, cell: str) -> list[int]:
+    def candidates(self, cell: str) -> list[int]:
         key = _key(cell)
         if "/" in key or "\\" in key:
             parts = [part for part in re.split(r"[/\\]", key) if part not in ("", ".", "..")]
