@@ -33,6 +33,13 @@ def picture(seed, size=(61, 47), tint=None):
     return Image.fromarray(pixels.astype(np.uint8))
 
 
+def marked(number, size=(48, 40)):
+    """A picture whose blue is flat, at a level that gives its number, up to 62."""
+    pixels = np.array(picture(number, size))
+    pixels[..., 2] = 4 + 4 * number
+    return Image.fromarray(pixels)
+
+
 def encode(image, format="JPEG", **options):
     buffer = io.BytesIO()
     image.save(buffer, format, **options)

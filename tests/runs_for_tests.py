@@ -1,5 +1,6 @@
 """Flags for runs that take a moment, and readers for what they leave."""
 
+import contextlib
 import json
 import os
 import signal
@@ -142,6 +143,36 @@ class StopAt(headrace.Callback):
 
     def load_state_dict(self, saved):
         self.seen = saved["seen"]
+
+
+@contextlib.contextmanager
+def watching(training):
+    """Each image that reaches a small model, in training or out of it, as its mark and then the
+    outputs. The mark is the flat channel and its level, which no crop or flip changes."""
+    rows = []
+
+    def record(module, inputs, outputs):
+        if type(module).__name__ == "Net" and module.training == training:
+            channels = inputs[0].float().flatten(2)
+            flat = channels.std(2).argmin(1, keepdim=True)
+            marks = 100 * flat + channels.mean(2).gather(1, flat)
+            rows.extend(torch.cat([marks, outputs], dim=1).detach())
+
+    with torch.nn.modules.module.register_module_forward_hook(record):
+        yield rows
+
+
+def rows_for(model, images):
+    with watching(training=False) as rows:
+        model.predict(images)
+    return torch.stack(rows[: len(images)])
+
+
+def identify(rows, known):
+    """For each row, which of the `known` rows is of the same `marked` picture."""
+    gaps, numbers = (torch.stack(list(rows))[:, :1] - known[:, 0]).abs().min(1)
+    assert gaps.max() < 0.02, "the model saw pixels that predict gives for no original file"
+    return numbers.tolist()
 
 
 TRAIN = headrace.get_preprocessing_pipeline(True, 16)

@@ -30,7 +30,7 @@ def continued_settings(
         own += ["pretrained", "weights"]
     if config.data == "auto" and not config.data_path:
         own += ["data", "data_path"]
-    own += [name for name in ("teacher", "unlabeled_path") if not getattr(config, name)]
+    own += [name for name in ("teacher", "unlabeled_path", "encoding") if not getattr(config, name)]
     config = replace(config, **{name: getattr(first, name) for name in own})
     if timm_name(config.model) == timm_name(first.model):
         config = replace(config, model=first.model)

@@ -319,3 +319,131 @@ def test_a_flat_split_may_give_a_classs_number_and_its_folders_name():
     images("train/cat/1.jpg", "train/dog/2.jpg", "val/3.jpg", "val/4.jpg")
     write(Path("set/val.csv"), "image,label,animal\n3.jpg,1,dog\n4.jpg,0,cat\n")
     assert read("validation") == {"3": "dog", "4": "cat"}
+
+
+def labels_file(labels, encoding="utf-8", title="label"):
+    images(*(f"{n}.jpg" for n in range(len(labels))))
+    return write(Path("set/t.csv"), table([("id", title), *enumerate(labels)]).encode(encoding))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+def test_a_short_table_keeps_its_accents(encoding):
+    for labels in (["maçã", "€5"], ["niño", "m²"], ["Größe", "dog"]):
+        labels_file(labels, encoding)
+        assert list(read().values()) == labels
+
+
+def test_shift_jis_classes_are_not_merged():
+    labels = ["赤", "黒", "春", "秋", "女", "男"]
+    labels_file(labels, "cp932")
+    with pytest.raises(HeadraceError, match=r"t\.csv is not UTF-8.*--encoding cp932"):
+        read()
+    assert list(read(encoding="Shift-JIS").values()) == labels
+    with pytest.raises(HeadraceError, match="encoding 'hex' is unknown"):
+        read(encoding="hex")
+
+
+def test_a_bad_byte_in_utf_8_is_pointed_out(cli):
+    file = labels_file(["café", "thé", "x"])
+    file.write_bytes(file.read_bytes().replace(b"x", b"\xff"))
+    for _ in ("indexed", "cached"):
+        assert "labels such as 'cafÃ©'" in cli("check", "set").err
+    with pytest.raises(HeadraceError, match=r"t\.csv, line 4, has the byte 0xff"):
+        read(encoding="utf-8")
+
+
+NUMBERED = [["1", "2"], ["2"], ["1", "10"]]
+WORDS = [["a", "b"], ["b"], ["a"]]
+
+
+@pytest.mark.parametrize(
+    ("cells", "meant", "settings"),
+    [
+        (["[1 2]", "[2]", "[ 1 10]"], NUMBERED, {}),
+        (["[1 2]", "[2]", "[ 1\n 10]"], NUMBERED, {"label_separator": "space"}),
+        (["[1. 2.]", "[2.]", "[ 1. 10.]"], NUMBERED, {}),
+        (["array([1, 2])", "array([2], dtype=int32)", "tensor([ 1, 10])"], NUMBERED, {}),
+        (["(1, 2)", "(2,)", "{1, 10}"], NUMBERED, {}),
+        (["[np.int64(1), np.int64(2)]", "[np.int64(2)]", "[1, 10]"], NUMBERED, {}),
+        (["[a b]", "[b]", "[a]"], WORDS, {}),
+        (["[a;b]", "[b]", "[a]"], WORDS, {}),
+        (["['a b' 'c']", "['c']", "[]"], [["a b", "c"], ["c"], []], {}),
+        (["[1 0 1]", "[0 1 0]", "[0 0 0]"], [["0", "2"], ["1"], []], {}),
+        (["[1. 0.]", "[0. 1.]"], ["0", "1"], {}),
+        (["[pizza slice]", "[hot dog]"], ["pizza slice", "hot dog"], {}),
+        (["(a)", "(b)"], ["(a)", "(b)"], {}),
+    ],
+    ids=str,
+)
+def test_lists_as_numpy_torch_and_python_print_them(cells, meant, settings):
+    labels_file(cells)
+    assert list(read(**settings).values()) == meant
+
+
+def test_an_array_that_was_cut_short_is_refused():
+    labels_file([str(np.arange(2000)), "[1]"])
+    with pytest.raises(HeadraceError, match=r"cut short.*tolist"):
+        read()
+
+
+@pytest.mark.parametrize("format", ["table", "parquet"])
+@pytest.mark.parametrize(
+    "spellings", [("p{}", "P{}", "p-{:03d}", "\uff30 {}"), ("{}", "{}.0", "0{}", "#{}")], ids=str
+)
+def test_a_group_stays_whole_however_it_is_spelt(format, spellings):
+    rows = [(f"{n}.jpg", spellings[n % 4].format(n // 4), "ab"[n % 2]) for n in range(48)]
+    images(*(row[0] for row in rows))
+    path = write(Path("set/t.csv"), table([("image", "patient", "label"), *rows]))
+    if format == "parquet":
+        arrow, path = pytest.importorskip("pyarrow"), "t.parquet"
+        records = [
+            {"image": Path("set", f).read_bytes(), "patient": p, "label": c} for f, p, c in rows
+        ]
+        pytest.importorskip("pyarrow.parquet").write_table(arrow.Table.from_pylist(records), path)
+    held = open_dataset(path, "validation", group_column="patient", folds=3)
+    patients = [int(Path(held.id(n)).stem) // 4 for n in range(len(held))]
+    assert sorted(np.unique(patients, return_counts=True)[1]) == [4] * 4
+
+
+@pytest.mark.parametrize(
+    ("top", "home", "columns"),
+    [
+        ("", "classification/data/v1", ["label"]),
+        ("", "meta/data/v1", ["label"]),
+        ("", "classification/data/v1", ["finding", "site"]),
+        ("train/", "meta/v1", ["label"]),
+    ],
+    ids=str,
+)
+def test_a_table_deep_in_a_repository_is_named(top, home, columns):
+    images(*(f"{top}classification/data/v1/images/{n}.jpg" for n in range(6)))
+    images(*(f"{top}segmentation/data/s{n}.jpg" for n in range(2)))
+    rows = [(f"{n}.jpg", "ab"[n % 2], n // 2)[: 1 + len(columns)] for n in range(6)]
+    file = write(Path("set", home, "t.csv"), table([("image", *columns), *rows]))
+    assert any(f"--labels {file.resolve()}" in each for each in headrace.check("set")["warnings"])
+    assert read(labels=file, label_column=columns[0]) == {str(n): "ab"[n % 2] for n in range(6)}
+
+
+def test_tables_in_class_folders_that_agree_with_them_are_passed_over():
+    for name in ("ant", "bee"):
+        images(*(f"{name}/images/{name}{n}.jpg" for n in range(3)))
+        boxes = "".join(f"{name}{n}.jpg\t{n}\t{n % 2}\t9\t{n + 5}\n" for n in range(3))
+        write(Path("set", name, "boxes.txt"), boxes)
+        write(Path("set", name, "t.csv"), table([("id", "label"), (f"{name}0", name)]))
+    assert not open_dataset("set").notes
+
+
+@pytest.mark.parametrize("parents", [("fruit/", "veg/"), ("", ""), ("2024/fruit/", "2024/veg/")])
+def test_a_leaf_is_one_class_under_any_parents(parents):
+    images("train/fruit/apple/gala/1.jpg", "train/veg/kale/2.jpg")
+    images(f"test/{parents[0]}gala/3.jpg", f"test/{parents[1]}kale/4.jpg")
+    assert read("test", class_depth="leaf") == {"3": "gala", "4": "kale"}
+
+
+def test_leaves_of_one_name_are_told_apart_by_their_parents():
+    images("train/a/church/indoor/1.jpg", "train/a/library/indoor/2.jpg", "train/b/pond/3.jpg")
+    images("test/library/indoor/4.jpg", "test/pond/5.jpg")
+    assert read("test", class_depth="leaf") == {"4": "a/library/indoor", "5": "b/pond"}
+    images("test/mall/indoor/6.jpg")
+    with pytest.raises(HeadraceError, match="mall/indoor"):
+        read("test", class_depth="leaf")
