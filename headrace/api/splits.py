@@ -144,7 +144,7 @@ def _stored(trained: Trained) -> factory.Dataset:
 
 def _moved(trained: Trained, stated: Mapping[str, Any]) -> factory.Dataset | None:
     """The stated dataset under the run's settings, if that splits it as the run did."""
-    changes = {"data": "auto", **_data_settings(stated)}
+    changes = {"data": "auto", **trained.task.data_settings(), **_data_settings(stated)}
     with _quiet(), contextlib.suppress(DatasetError, SettingsError):
         dataset = factory.open_data(replace(trained.config, **changes))
         if is_split_as_in_run(trained, dataset):
