@@ -343,6 +343,11 @@ def test_shift_jis_classes_are_not_merged():
         read(encoding="hex")
 
 
+def test_a_stored_run_keeps_the_names_that_it_was_trained_on():
+    labels_file(["赤", "青"], "cp932")
+    assert list(read(data_version=1).values()) == ["\ufffdÔ", "\ufffdÂ"]
+
+
 def test_a_bad_byte_in_utf_8_is_pointed_out(cli):
     file = labels_file(["café", "thé", "x"])
     file.write_bytes(file.read_bytes().replace(b"x", b"\xff"))

@@ -140,7 +140,8 @@ def _text_of(file: Location, spec: DataSpec, whole: bool) -> tuple[str, str]:
     if not whole:  # only to see if it names images, so that a bad byte cannot hide a table
         data, encoding = data.decode(encoding, "ignore").encode(errors="ignore"), "utf-8"
     elif encoding == UNKNOWN_ENCODING and spec.data_version == 1:
-        encoding = "iso8859-1"  # such a run may have had the odd bytes in a column of remarks
+        # A stored run resumes only under the class names that it began with.
+        data, encoding = data.decode("cp1252", "replace").encode(), "utf-8"
     cure = ", or give its encoding, as in --encoding cp932"
     return decode_text(data, encoding, file, DatasetError, cure), encoding
 
