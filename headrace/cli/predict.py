@@ -13,14 +13,13 @@ from headrace.cli import flags
 from headrace.cli.console import print_table
 from headrace.cli.trained import add_model_and_images, trained_from
 from headrace.config.launch import detect_launch
-from headrace.errors import SettingsError, printable
+from headrace.errors import SettingsError
+from headrace.spreadsheets import as_text
 
 if TYPE_CHECKING:
     from headrace.tasks.base import Task
 
 log = logging.getLogger(__name__)
-
-FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")  # noqa: RUF001
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -71,21 +70,13 @@ def _print_table(task: Task, records: Iterable[dict[str, Any]], with_ids: bool) 
 def _print_csv(task: Task, records: Iterable[dict[str, Any]], with_ids: bool) -> None:
     keys, altered = ["id", "file"] if with_ids else ["file"], 0
     writer = csv.writer(sys.stdout)
-    writer.writerow(map(_as_text, [*keys, *task.headings(csv=True)]))
+    writer.writerow(map(as_text, [*keys, *task.headings(csv=True)]))
     for record in records:
         names = [record[key] for key in keys]
-        altered += with_ids and _as_text(record["id"]) != record["id"]
-        writer.writerows(map(_as_text, [*names, *row]) for row in task.cells(record, csv=True))
+        altered += with_ids and as_text(record["id"]) != record["id"]
+        writer.writerows(map(as_text, [*names, *row]) for row in task.cells(record, csv=True))
     if altered:
         log.warning(
             f"{altered:,} of the ids could act as a formula or a control code, and are written as "
             "text, which a join will not match. --json gives them as they are."
         )
-
-
-def _as_text(cell: str | float) -> str | float:
-    """A leading apostrophe keeps a spreadsheet from running the cell as a formula."""
-    if not isinstance(cell, str):
-        return cell
-    is_risky = cell.lstrip().startswith(FORMULA_STARTS) or cell.startswith(("\t", "\r", "\n"))
-    return ("'" if is_risky else "") + printable(cell, lines=True)
