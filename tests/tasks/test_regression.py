@@ -263,7 +263,7 @@ def test_the_report_has_the_plot_the_largest_errors_and_the_baseline(
     page, labels = (run.path / "report.html").read_text(), truth(measured, "val")
     worst = (((predicted - labels) / truth(measured, "train").std(0)) ** 2).sum(1).argmax()
     first = page.partition("Largest errors")[2].partition("</figure>")[0]
-    assert f">{files[worst].name}<" in first and f"price {labels[worst, 0]:,.0f}" in first
+    assert f">{files[worst]}<" in first and f"price {labels[worst, 0]:,.0f}" in first
     for words in (
         "Predicted against true price",
         "Predicted against true depth",

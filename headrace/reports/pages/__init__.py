@@ -11,12 +11,15 @@ from headrace.reports.pages.elements import (
     details,
     facts,
     join,
+    link,
     notice,
+    numbered,
     page,
     paragraph,
     preformatted,
     section,
     table,
+    verdict,
 )
 from headrace.reports.pages.pictures import gallery, picture, picture_sets
 
@@ -29,7 +32,9 @@ __all__ = [
     "facts",
     "gallery",
     "join",
+    "link",
     "notice",
+    "numbered",
     "page",
     "paragraph",
     "picture",
@@ -37,4 +42,5 @@ __all__ = [
     "preformatted",
     "section",
     "table",
+    "verdict",
 ]

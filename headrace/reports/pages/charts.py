@@ -17,6 +17,9 @@ from headrace.reports.pages.elements import element
 
 MOST_POINTS = 1000
 COLOURS = ("#1769aa", "#d9730d", "#2f8f5b")
+RULE = "#e3e8ee"
+THEME = {**dict(zip(COLOURS, ("blue", "orange", "green"))), RULE: "rule", "#000000": "text"}
+"""The page's variable for each colour that a figure is drawn in."""
 
 
 def chart(title: str, figure: Figure) -> Markup:
@@ -24,9 +27,14 @@ def chart(title: str, figure: Figure) -> Markup:
     text = io.StringIO()
     with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure.savefig(text, format="svg")
+        figure.savefig(text, format="svg", transparent=True)
     svg = re.sub(r'(?s)<metadata>.*?</metadata>| xmlns(:\w+)?="[^"]*"', "", text.getvalue())
+    svg = re.sub(r"<[^<>]* style=[^<>]*>", _themed, svg)
     return element("section", element("h3", title), Markup(svg[svg.index("<svg") :]))
+
+
+def _themed(tag: re.Match[str]) -> str:
+    return re.sub("|".join(THEME), lambda colour: f"var(--{THEME[colour[0]]})", tag[0])
 
 
 def line_chart(
@@ -40,7 +48,7 @@ def line_chart(
     if not lines:
         return Markup()
     figure = Figure((4.2, 2.7))
-    figure.subplots_adjust(0.17, 0.18, 0.96, 0.96)
+    figure.subplots_adjust(0.19, 0.18, 0.96, 0.96)
     axes = figure.add_subplot()
     for (name, points), colour in zip(lines.items(), COLOURS):
         groups = np.array_split(np.array(points), min(len(points), MOST_POINTS))
@@ -48,12 +56,12 @@ def line_chart(
         axes.plot(x, y, color=colour, label=name, marker="." if len(x) < 30 else "", clip_on=False)
     axes.set(xlabel=across, xlim=(0, None), ylim=(0, 1 if percent else None))
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-    if percent:
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    # matplotlib's own would put a factor such as 1e-5 above the axis, out of view.
+    axes.yaxis.set_major_formatter(PercentFormatter(1) if percent else "{x:g}")
     if len(lines) > 1:
         axes.legend(frameon=False)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(axis="y", color="#e3e8ee")
+    axes.grid(axis="y", color=RULE)
     return chart(title, figure)
 
 

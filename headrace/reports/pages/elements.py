@@ -8,6 +8,9 @@ from pathlib import Path
 
 from markupsafe import Markup, escape
 
+MOST_ROWS = 40
+PHONE_CHARACTERS = 38
+
 
 def page(title: str, subtitle: str, *parts: object) -> str:
     template = string.Template(Path(__file__).with_name("page.html").read_text("utf-8"))
@@ -18,13 +21,26 @@ def join(*parts: object) -> Markup:
     return Markup().join(map(escape, parts))
 
 
-def element(tag: str, *parts: object, css: str = "") -> Markup:
-    opening = f'{tag} class="{css}"' if css else tag
+def element(tag: str, *parts: object, css: str = "", **attributes: str) -> Markup:
+    given = {"class": css, **attributes}
+    opening = tag + "".join(f' {name}="{escape(text)}"' for name, text in given.items() if text)
     return join(Markup(f"<{opening}>"), *parts, Markup(f"</{tag}>"))
 
 
-def section(title: str, *parts: object) -> Markup:
-    return element("section", element("h2", title), *parts)
+def section(title: str, *parts: object, anchor: str = "") -> Markup:
+    return element("section", element("h2", title), *parts, id=anchor)
+
+
+def link(text: str, address: str) -> Markup:
+    return element("a", text, href=address)
+
+
+def numbered(items: Iterable[object]) -> Markup:
+    return element("ol", *(element("li", item) for item in items))
+
+
+def verdict(text: str, is_good: bool) -> Markup:
+    return element("p", text, css="verdict good" if is_good else "verdict")
 
 
 def paragraph(*parts: object) -> Markup:
@@ -45,6 +61,7 @@ def code(text: object) -> Markup:
 
 
 def preformatted(text: str) -> Markup:
+    """One click selects all of it."""
     return element("pre", text)
 
 
@@ -71,14 +88,29 @@ def bar(share: float) -> Markup:
 def table(
     headings: Sequence[object], rows: Iterable[Sequence[object]], right: Collection[int] = ()
 ) -> Markup:
-    """`right` lists the columns of numbers. A long or wide table scrolls in its own box."""
-
-    def row(tag: str, cells: Sequence[object]) -> Markup:
-        return element(
-            "tr", *(element(tag, c, css="n" if i in right else "") for i, c in enumerate(cells))
-        )
-
-    body = [row("td", cells) for cells in rows]
+    """`right` lists the columns of numbers. A long table scrolls in its own box."""
+    body = [[escape(cell) for cell in cells] for cells in rows]
     if not body:
         return paragraph("None.")
-    return element("div", element("table", row("th", headings), *body), css="scroll")
+    # In characters: a heading may wrap between its words, and a number may not wrap at all.
+    widths = [
+        max(1, *map(len, str(heading).split()), *(len(cell.striptags()) for cell in cells))
+        for heading, *cells in zip(headings, *body)
+    ]
+    needed = sum(2 + (width if i in right else 12) for i, width in enumerate(widths))
+    is_wide = needed > PHONE_CHARACTERS
+    styles = [
+        f"--width:{width if i in right else 12}ch" if is_wide else ""
+        for i, width in enumerate(widths)
+    ]
+
+    def row(tag: str, cells: Sequence[object]) -> Markup:
+        kinds = ("n" if i in right else "" for i in range(len(cells)))
+        return element(
+            "tr", *(element(tag, c, css=k, style=s) for c, k, s in zip(cells, kinds, styles))
+        )
+
+    parts = element("thead", row("th", headings)), element("tbody", *(row("td", c) for c in body))
+    whole, is_long = element("table", *parts, css="wide" if is_wide else ""), len(body) > MOST_ROWS
+    box = element("div", whole, css="scroll long" if is_long else "scroll")
+    return join(box, paragraph(f"Scroll the table for all {len(body):,} rows.") if is_long else "")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import io
-import os
 from collections.abc import Iterable
 
 from markupsafe import Markup
@@ -16,7 +15,7 @@ THUMBNAIL = 200
 
 
 def picture(image: Image.Image, *caption: object, file: str = "") -> Markup:
-    """Below the caption comes the last part of `file`. All of it shows under the pointer."""
+    """Below the caption comes `file`, which one click selects."""
     scale = min(1, THUMBNAIL / max(image.size))
     width, height = (max(1, round(side * scale)) for side in image.size)
     small = image.convert("RGB").resize((width, height), reducing_gap=2)
@@ -24,7 +23,7 @@ def picture(image: Image.Image, *caption: object, file: str = "") -> Markup:
     jpeg = io.BytesIO()
     small.save(jpeg, "JPEG", quality=85)
     source = f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}"
-    name = Markup('<small title="{}">{}</small>').format(file, os.path.basename(file))
+    name = element("small", file, css="path")
     return element(
         "figure",
         Markup('<img alt="" src="{}">').format(source),
