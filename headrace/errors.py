@@ -57,6 +57,11 @@ def some_of(names: Iterable[object], most: int = 5) -> str:
     return ", ".join(texts[:most]) + (f" and {rest:,} more" if rest > 0 else "")
 
 
+def counted(count: int, noun: str) -> str:
+    """For a noun whose plural takes an s."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def first_line(error: BaseException) -> str:
     """What another library's exception says, short enough to quote."""
     lines = str(getattr(error, "strerror", None) or error).strip().splitlines()

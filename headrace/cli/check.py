@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from headrace.cli import flags
 from headrace.cli.console import print_table
-from headrace.errors import SettingsError, printable, some_of
+from headrace.errors import SettingsError, counted, printable, some_of
 
 if TYPE_CHECKING:
     from headrace.datasets.tools.checking import Checked
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("path", metavar="PATH", help="the dataset's folder, archive, table or URL")
     add("--strict", action="store_true", help="also fail on audit findings, such as duplicates")
     add("--no-audit", action="store_true", help="only check that every image decodes")
-    report = "write an HTML report with pictures of the findings (default: audit.html)"
+    report = "write the findings as a page with pictures, and as a CSV (default: audit.html)"
     add("--report", nargs="?", const="audit.html", metavar="FILE", help=report)
     recipe = "recipe whose augmentation the report previews (default: finetune)"
     add("--config", metavar="RECIPE", help=recipe)
@@ -57,11 +57,11 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         _draw(found, arguments.samples, arguments.chart)
     if not arguments.json:
         count = len(found.problems)
-        print(f"{count:,} problem{'s' if count > 1 else ''}." if count else "Every image decodes.")
+        print(f"{counted(count, 'problem')}." if count else found.verdict())
     if arguments.report:
         log.info(f"The report is in {arguments.report}")
     elif any(finding.sets for finding in found.findings):
-        log.info("--report writes a page with the findings' pictures.")
+        log.info("--report writes a page with the findings' pictures, and a CSV of them all.")
     return result
 
 

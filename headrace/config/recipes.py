@@ -16,7 +16,7 @@ from headrace.config.checks import contradictions, settings_for_task
 from headrace.config.model_names import is_user_model, timm_name
 from headrace.config.recipe_file import RecipeFile, plain_name
 from headrace.config.sections.data import IMAGENET_DATA
-from headrace.config.settings import FORMAT_VERSION, RELEASED_VALUES, Config
+from headrace.config.settings import FIELDS, FORMAT_VERSION, RELEASED_VALUES, Config
 from headrace.config.values import parse_settings
 from headrace.errors import SettingsError, suggest
 from headrace.files import user_path
@@ -129,7 +129,8 @@ def _file_layers(
     recipe = file.recipe(name)
     base = _recipe_layers(recipe.about.get("base"), [*via, file.path.resolve()])
     # A run's config.yaml lists every setting that its release had, and means no others.
-    is_released_run = recipe.about.get("format_version") == "1" and "run_dir" in recipe.settings
+    is_whole = recipe.about.get("format_version") == "1" or 2 * len(recipe.settings) > len(FIELDS)
+    is_released_run = is_whole and "run_dir" in recipe.settings
     own = {**RELEASED_VALUES, **recipe.settings} if is_released_run else recipe.settings
     return [*base, ShippedLayer(own) if file.path.parent == SHIPPED else own]
 

@@ -88,7 +88,7 @@ def names_in(spec: Any) -> list[str]:
 
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}
 RELEASED_VALUES = {n: f.metadata["released"] for n, f in FIELDS.items() if "released" in f.metadata}
-"""What settings of format 1 meant by leaving these out."""
+"""What the stored settings of an earlier release meant by leaving these out."""
 
 PREPROCESSING_SETTINGS = ("image_size", "interpolation", "crop_ratio", "crop_mode", "mean", "std")
 

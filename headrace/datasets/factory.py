@@ -139,7 +139,7 @@ class Dataset:
     @functools.cached_property
     def _distinct(self) -> dict[str, np.ndarray]:
         sources = {name: self._open(name) for name in SPLITS if name in self._openers}
-        kept = distinct_samples(sources)
+        kept = distinct_samples(sources, self.spec.duplicate_match == "similar")
         dropped = (f"{len(sources[name]) - len(kept[name]):,} from {name}" for name in sources)
         log.info(f"Dropped as duplicates: {', '.join(dropped)}.")
         return kept

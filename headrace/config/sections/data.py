@@ -123,6 +123,12 @@ class DataSpec(PixelSpec, StorageSpec):
     drop_duplicates: bool = setting(
         False, "keep one image of each set of duplicates, dropping the training copy of a leak"
     )
+    duplicate_match: Optional[str] = setting(
+        None,
+        "what drop_duplicates drops: copies (as when unset), or similar images too",
+        choices=("copies", "similar"),
+        released="similar",
+    )
     iterations: int = setting(
         100, "length of generated, synthetic and real data, in host calls", least=1
     )

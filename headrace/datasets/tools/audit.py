@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import collections
+import glob
+import random
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from headrace.datasets.sources.duplicates.scan import Scan
-from headrace.datasets.sources.duplicates.sets import duplicate_sets
-from headrace.errors import some_of
+from headrace.datasets.sources.duplicates.sets import are_copies, linked_sets, similar_pairs
+from headrace.errors import counted, some_of
 
-EXAMPLES = 24
+EXAMPLES, MATCHES = 24, 3
 IMBALANCE = 10
 EXTREME_ASPECT = 5
 COMPANION_WORDS = (
@@ -28,38 +31,61 @@ FOLDER = re.compile(rf"(?i)(?:^|/)((?:{COMPANION_WORDS}|images?|imgs?))(?=/)")
 class Finding:
     kind: str
     count: int
-    message: str
+    fact: str
+    advice: str
     sets: Sequence[Sequence[int]] = ()
-    """Examples: rows of the scan that belong together, with the one at fault first."""
+    """All the rows of the scan that it is about. Each set has the one at fault first."""
+    cure: Mapping[str, Any] = field(default_factory=dict)
+    """The settings of a run that deal with it, unless the files have to change."""
     classes: Sequence[str] = ()
-    """The examples of a finding that is about classes."""
+    """Those of a finding that is about classes."""
+
+    @property
+    def message(self) -> str:
+        return f"{self.fact} {self.advice}"
+
+    def examples(self, scan: Scan, most: int) -> list[Sequence[int]]:
+        """Of `sets`, one of each label, then another of each, and so on."""
+        by_label = collections.defaultdict(list)
+        for number, rows in enumerate(self.sets):
+            by_label[scan.label_of(rows[0])].append(number)
+        draw = random.Random(0).sample
+        groups = draw(list(by_label.values()), min(most, len(by_label)))
+        groups = [draw(group, min(most, len(group))) for group in groups]
+        turns = [group[turn] for turn in range(most) for group in groups if turn < len(group)]
+        return [self.sets[number] for number in sorted(turns[:most])]
 
     def as_dict(self, scan: Scan) -> dict[str, Any]:
-        examples = [*self.classes, *(scan.name(rows[0]) for rows in self.sets)]
-        matches = [[scan.name(row) for row in rows[1:]] for rows in self.sets]
+        sets = self.examples(scan, EXAMPLES)
         return {
             "kind": self.kind,
             "count": self.count,
             "message": self.message,
-            "examples": examples,
-            "matches": matches,
+            "examples": [*self.classes[:EXAMPLES], *(scan.name(rows[0]) for rows in sets)],
+            "matches": [[scan.name(row) for row in rows[1 : 1 + MATCHES]] for rows in sets],
         }
 
 
-def audit(scan: Scan) -> list[Finding]:
+def audit(scan: Scan, workers: int | None) -> list[Finding]:
     companions = _companions(scan)
     is_photo = scan.decoded.copy()
     is_photo[list(companions)] = False
-    sets = [rows.tolist() for rows in duplicate_sets(scan, is_photo & ~scan.blank)]
+    pairs = similar_pairs(scan, is_photo & ~scan.blank)
+    same = are_copies(scan, pairs, workers)
+    sets = [rows.tolist() for rows in linked_sets(pairs[same])]
+    blank = np.flatnonzero(scan.blank & is_photo)
     found = [
         _leaks(scan, sets),
+        _similar(scan, sets, pairs[~same].tolist()),
         _duplicates(scan, sets),
         _conflicts(scan, sets),
         _about_companions(scan, companions),
-        _of_images(
+        Finding(
             "blank",
-            np.flatnonzero(scan.blank & is_photo),
-            "of one flat colour. Remove such images, or check pixel_range and background",
+            len(blank),
+            f"{_are(len(blank))} of one flat colour.",
+            "Remove such images, or check pixel_range and background.",
+            blank[:, None].tolist(),
         ),
         _imbalance(scan),
         _aspects(scan, is_photo),
@@ -68,7 +94,14 @@ def audit(scan: Scan) -> list[Finding]:
 
 
 def _are(count: int, noun: str = "image") -> str:
-    return f"1 {noun} is" if count == 1 else f"{count:,} {noun}s are"
+    return f"{counted(count, noun)} {'is' if count == 1 else 'are'}"
+
+
+def _held_out(scan: Scan, pairs: list[list[int]]) -> str:
+    """How many of each split come first in a pair, as the start of a sentence."""
+    counts = collections.Counter(scan.split_of(row) for row, _ in sorted(pairs))
+    shares = (f"{n:,} of {len(scan.sources[split]):,} {split}" for split, n in counts.items())
+    return f"{' and '.join(shares)} images {'is' if len(pairs) == 1 else 'are'}"
 
 
 def _leaks(scan: Scan, sets: list[list[int]]) -> Finding:
@@ -79,12 +112,35 @@ def _leaks(scan: Scan, sets: list[list[int]]) -> Finding:
             if scan.split_of(row) != "train":
                 pairs.append([row, trained.get(scan.digests[row], next(iter(trained.values())))])
                 same_bytes += scan.digests[row] in trained
-    splits = " and ".join(dict.fromkeys(scan.split_of(row) for row, _ in sorted(pairs)))
-    message = (
-        f"{_are(len(pairs), f'{splits} image')} also in the training split, {same_bytes:,} with "
-        "the same bytes, so scores will be too high. drop_duplicates drops the training copies."
+    fact = (
+        f"{_held_out(scan, pairs)} also in the training split, {same_bytes:,} with the same bytes, "
+        "so scores will be too high."
     )
-    return Finding("leak", len(pairs), message, pairs[:EXAMPLES])
+    advice = "drop_duplicates drops the training copies."
+    return Finding("leak", len(pairs), fact, advice, pairs, {"drop_duplicates": True})
+
+
+def _similar(scan: Scan, sets: list[list[int]], similar: list[list[int]]) -> Finding:
+    """Held-out images that are no leak, though they or their copies look like a training image."""
+    leader = {row: rows[0] for rows in sets for row in rows}
+    copies = {rows[0]: rows for rows in sets}
+    links = {(leader.get(a, a), leader.get(b, b)) for a, b in similar}
+    # The training split is scanned first, so a set with a training image begins with one.
+    alike = {
+        max(link): min(link)
+        for link in sorted(links)
+        if scan.split_of(min(link)) == "train" != scan.split_of(max(link))
+    }
+    pairs = sorted([row, other] for own, other in alike.items() for row in copies.get(own, [own]))
+    fact = (
+        f"{_held_out(scan, pairs)} very like a training image without being a copy of it, so "
+        "scores may be too high."
+    )
+    advice = (
+        "If they show the same patient, object or scene, move all of its images into one split, or "
+        "give a holdout a group_column. drop_duplicates keeps them."
+    )
+    return Finding("similar", len(pairs), fact, advice, pairs)
 
 
 def _duplicates(scan: Scan, sets: list[list[int]]) -> Finding:
@@ -95,18 +151,18 @@ def _duplicates(scan: Scan, sets: list[list[int]]) -> Finding:
     ]
     repeated = [rows[::-1] for rows in within if len(rows) > 1]
     count = sum(len(rows) - 1 for rows in repeated)
-    message = f"{_are(count)} a near copy of another in its split. drop_duplicates keeps just one."
-    return Finding("duplicate", count, message, [rows[:4] for rows in repeated[:EXAMPLES]])
+    fact = f"{_are(count)} a copy of another in the same split."
+    advice = "drop_duplicates keeps just one."
+    return Finding("duplicate", count, fact, advice, repeated, {"drop_duplicates": True})
 
 
 def _conflicts(scan: Scan, sets: list[list[int]]) -> Finding:
-    by_label = [({scan.label_of(row): row for row in rows}, len(rows)) for rows in sets]
-    torn = [(list(rows.values())[:4], size) for rows, size in by_label if len(rows) > 1]
-    count = sum(size for _, size in torn)
-    message = (
-        f"{count:,} images are copies of one another under different labels. Correct those labels."
-    )
-    return Finding("conflict", count, message, [rows for rows, _ in torn[:EXAMPLES]])
+    by_label = [({scan.label_of(row): row for row in rows}, rows) for rows in sets]
+    torn = [list(dict.fromkeys([*one.values(), *rows])) for one, rows in by_label if len(one) > 1]
+    count = sum(map(len, torn))
+    fact = f"{count:,} images are copies of one another under different labels."
+    advice = "Correct those labels: drop_duplicates cannot tell which is right."
+    return Finding("conflict", count, fact, advice, torn)
 
 
 def _companions(scan: Scan) -> dict[int, int]:
@@ -143,16 +199,18 @@ def _about_companions(scan: Scan, companions: dict[int, int]) -> Finding | None:
     mask, photo = (scan.name(row) for row in next(iter(companions.items())))
     folder, _, name = photo.rpartition("/")
     stem, _, extension = name.rpartition(".")
-    glob = f"*.{extension}"
+    pattern = f"*.{extension}"
     if folder != mask.rpartition("/")[0]:
-        glob = f"{folder.rpartition('/')[2]}/*"
+        pattern = f"{glob.escape(folder.rpartition('/')[2])}/*"
     elif mask.endswith(f".{extension}"):
-        glob = f"*{'[0-9]' if stem[-1:].isdecimal() else stem[-1:]}.{extension}"
-    message = (
+        pattern = f"*{'[0-9]' if stem[-1:].isdecimal() else glob.escape(stem[-1:])}.{extension}"
+    fact = (
         f"{_are(len(companions), 'file')} like a mask of the photo with the same name, and would "
-        f"be trained on as a photo. Keep only the photos with include, as in --include '{glob}'."
+        "be trained on as a photo."
     )
-    return Finding("companion", len(companions), message, list(companions.items())[:EXAMPLES])
+    advice = f"Keep only the photos with include, as in --include {shlex.quote(pattern)}."
+    pairs = list(companions.items())
+    return Finding("companion", len(pairs), fact, advice, pairs, {"include": (pattern,)})
 
 
 def _imbalance(scan: Scan) -> Finding | None:
@@ -165,23 +223,21 @@ def _imbalance(scan: Scan) -> Finding | None:
     ]
     names = [source.classes[label] for label in rare]
     listed = some_of(f"{source.classes[label]} ({counts[label]:,})" for label in rare)
-    message = (
+    fact = (
         f"{source.classes[counts.argmax()]} has {counts.max():,} images, at least {IMBALANCE} "
-        f"times as many as {listed}. Judge by each class's scores, and try class_balance."
+        f"times as many as {listed}."
     )
-    return Finding("imbalance", len(names), message, classes=names[:EXAMPLES])
+    advice = "Judge by each class's scores, and try class_balance."
+    return Finding("imbalance", len(names), fact, advice, (), {"class_balance": "loss"}, names)
 
 
 def _aspects(scan: Scan, eligible: np.ndarray) -> Finding:
     ratios = scan.sizes.max(axis=1) / np.maximum(scan.sizes.min(axis=1), 1) * eligible
     rows = np.argsort(-ratios, kind="stable")[: (ratios >= EXTREME_ASPECT).sum()]
-    return _of_images(
-        "aspect",
-        rows,
-        f"at least {EXTREME_ASPECT} times as long as wide, so a crop would miss most. "
-        "Set resize_mode to squash or pad, or a rectangular image_size",
+    fact = (
+        f"{_are(len(rows))} at least {EXTREME_ASPECT} times as long as wide, so a crop would miss "
+        "most."
     )
-
-
-def _of_images(kind: str, rows: np.ndarray, what: str) -> Finding:
-    return Finding(kind, len(rows), f"{_are(len(rows))} {what}.", rows[:EXAMPLES, None].tolist())
+    advice = "Set resize_mode to squash or pad, or a rectangular image_size."
+    cure = {"resize_mode": "pad"}
+    return Finding("aspect", len(rows), fact, advice, rows[:, None].tolist(), cure)

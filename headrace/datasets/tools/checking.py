@@ -12,7 +12,7 @@ from headrace.datasets.factory import Dataset, require_trainable
 from headrace.datasets.sources.base import Source
 from headrace.datasets.sources.duplicates.scan import Scan, scan_images
 from headrace.datasets.tools.audit import Finding, audit
-from headrace.errors import DatasetError, MissingExtra
+from headrace.errors import DatasetError, MissingExtra, counted
 
 STATISTICS: dict[str, Any] = {"min": np.min, "median": np.median, "max": np.max}
 
@@ -25,12 +25,26 @@ class Checked:
     scan: Scan | None = None
     problems: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    audited: bool = False
 
     @property
     def notes(self) -> list[str]:
         return list(
             dict.fromkeys(note for source in self.sources.values() for note in source.notes)
         )
+
+    def verdict(self) -> str:
+        findings = counted(len(self.findings), "finding")
+        if self.problems:
+            more = f", and {findings} to look at" if self.findings else ""
+            return f"Not ready for training: {counted(len(self.problems), 'problem')} to fix{more}."
+        if any(finding.kind == "leak" for finding in self.findings):
+            return f"Scores on this dataset will be too high: {findings} to look at."
+        if self.findings:
+            return f"Every image decodes, but there may be trouble: {findings} to look at."
+        if self.audited:
+            return "Every image decodes, and the audit found no leaks, duplicates or other faults."
+        return "Every image decodes. The audit was skipped, so leaks were not looked for."
 
     def label_counts(self) -> dict[str, list[int]]:
         return {split: source.label_counts().tolist() for split, source in self.sources.items()}
@@ -99,5 +113,5 @@ def check_dataset(spec: DataSpec, workers: int | None, with_audit: bool) -> Chec
         f"{scan.name(row)} is corrupt: {cause}. Remove or replace it." for row, cause in corrupt
     ]
     if with_audit and scan.decoded.any():
-        checked.findings = audit(scan)
+        checked.findings, checked.audited = audit(scan, workers), True
     return checked

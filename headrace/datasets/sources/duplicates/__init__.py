@@ -8,22 +8,24 @@ import numpy as np
 
 from headrace.datasets.sources.base import Source
 from headrace.datasets.sources.duplicates.scan import scan_images
-from headrace.datasets.sources.duplicates.sets import duplicate_sets
+from headrace.datasets.sources.duplicates.sets import are_copies, linked_sets, similar_pairs
 
 KEPT_FIRST = ("test", "validation", "train")
 
 
 def distinct_samples(
-    splits: Mapping[str, Source], workers: int | None = None
+    splits: Mapping[str, Source], with_similar: bool, workers: int | None = None
 ) -> dict[str, np.ndarray]:
     """The indices to keep of each split, so that one image is left of each set of duplicates.
 
     That is the test split's copy, or else validation's; of several, the largest, then the first.
+    `with_similar` takes images that only look alike for duplicates too.
     """
     scan = scan_images({name: splits[name] for name in KEPT_FIRST if name in splits}, workers)
     areas = scan.sizes.prod(axis=1, dtype=np.int64)
     kept = np.ones(len(areas), bool)
-    for rows in duplicate_sets(scan, scan.decoded):
+    pairs = similar_pairs(scan, scan.decoded)
+    for rows in linked_sets(pairs if with_similar else pairs[are_copies(scan, pairs, workers)]):
         kept[rows] = False
         kept[rows[np.lexsort((-areas[rows], scan.splits[rows]))[0]]] = True
     return {name: np.flatnonzero(kept[scan.rows_of(name)]) for name in splits}

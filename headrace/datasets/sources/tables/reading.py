@@ -41,9 +41,13 @@ LABEL_WORDS = frozenset(
 TRUTHS = {"1": True, "1.0": True, "1,0": True, "true": True, "yes": True}
 TRUTHS.update(dict.fromkeys(("0", "0.0", "0,0", "false", "no", ""), False))
 NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
+FINDINGS_SUFFIX = ".findings.csv"
+"""The audit's list names images and labels, and may well be written inside the dataset."""
 
 
 def is_table(name: str) -> bool:
+    if name.endswith(FINDINGS_SUFFIX):
+        return False
     return name.lower().endswith((".csv", ".tsv", ".txt", ".tab", ".lst", ".jsonl", ".ndjson"))
 
 
