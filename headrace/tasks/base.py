@@ -84,6 +84,10 @@ class Task(ABC):
     output_name: ClassVar[str] = "logits"
     """In an export."""
     errors_title: ClassVar[str] = "Worst mistakes"
+    errors_order: ClassVar[str] = "by loss, which is highest where the label was thought unlikely"
+    """How `errors` ranks the images. `error_text` gives one image's value."""
+    doubts_order: ClassVar[str] = "the log of the probe's odds for its own answer against the label"
+    """What the `doubt` of `doubts` is."""
 
     @classmethod
     def of(cls, training_set: Source) -> Task:
@@ -135,7 +139,7 @@ class Task(ABC):
     @abstractmethod
     def doubts(self, labels: np.ndarray, held_out: Tensor) -> Iterator[tuple[int, dict[str, Any]]]:
         """The rows whose labels the probe's out-of-fold outputs speak against, the worst first,
-        each with its `label` and `prediction` in words."""
+        each with its `label` and `prediction` in words, and the `doubt` that ranks it."""
 
     # Predictions
 
@@ -245,6 +249,9 @@ class Task(ABC):
     @abstractmethod
     def caption(self, scores: Scores, row: int) -> tuple[str, str]:
         """An image's label, and what the model made of it."""
+
+    def error_text(self, scores: Scores, row: int) -> str:
+        return f"loss {scores.columns['loss'][row]:.2f}"
 
 
 @dataclass(frozen=True)

@@ -112,6 +112,7 @@ class Classification(ClassTask):
                     "label": self.classes[labels[row]],
                     "prediction": self.classes[rivals[row]],
                     "probability": round(float(probabilities[row].exp()), 4),
+                    "doubt": round(float(leads[row]), 4),
                 },
             )
 
@@ -162,9 +163,11 @@ class Classification(ClassTask):
     def sections(self, scores: Scores) -> list[Section]:
         wrong = ~scores.columns["top1"]
         pairs = zip(scores.labels[wrong].tolist(), scores.columns["output"][wrong].tolist())
-        common = collections.Counter(pairs).most_common(CONFUSED_PAIRS)
+        counts = collections.Counter(pairs)
+        common = counts.most_common(CONFUSED_PAIRS)
         rows = [(self.names[own], self.names[said], f"{n:,}") for (own, said), n in common]
-        confused = Table("Most confused pairs", ("Labelled", "Predicted", "Images"), rows, 2)
+        note = f"The {len(rows)} commonest of {len(counts):,}." if len(rows) < len(counts) else ""
+        confused = Table("Most confused pairs", ("Labelled", "Predicted", "Images"), rows, 2, note)
         return [confused, *super().sections(scores)]
 
     def errors(self, scores: Scores) -> np.ndarray:

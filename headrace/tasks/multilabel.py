@@ -76,6 +76,7 @@ class Multilabel(ClassTask):
                     "label": _listed(self.classes, labels[row]),
                     "prediction": ("not " if labels[row, rival] else "") + self.classes[rival],
                     "probability": round(float(leads[row].sigmoid()), 4),
+                    "doubt": round(float(leads[row]), 4),
                 },
             )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import string
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from headrace.datasets.sources.base import Source
+from headrace.errors import counted
 from headrace.tasks import metrics
 from headrace.tasks.base import Choice, Scatter, Scores, Section, Summary, Table, Task
 from headrace.tasks.classification import Classification, CrossEntropy
@@ -18,7 +20,7 @@ from headrace.tasks.logistic_regression import Fit
 from headrace.tasks.regression import against_median
 from headrace.tasks.ridge_regression import fit_ridge
 
-MOST_TABULATED = 12
+MOST_TABULATED, LONGEST_HEADING = 12, 8
 
 
 class OrderedCrossEntropy(CrossEntropy):
@@ -39,6 +41,7 @@ class Ordinal(Classification):
     median: int
 
     criterion, errors_title = OrderedCrossEntropy, "Largest errors"
+    errors_order = "by how many grades off they are, and then by the model's confidence"
 
     @classmethod
     def of(cls, training_set: Source) -> Task:
@@ -90,14 +93,22 @@ class Ordinal(Classification):
         if count > MOST_TABULATED:
             return [Scatter(f"{title}, numbered from 0", scores.labels, said, self.median)]
         cells = np.bincount(scores.labels * count + said, minlength=count**2).reshape(count, count)
-        rows = [[name, *(f"{n:,}" for n in row)] for name, row in zip(self.names, cells)]
+        names = headings = self.names
+        if max(map(len, names)) > LONGEST_HEADING:
+            headings = [f"({letter})" for letter in string.ascii_lowercase[:count]]
+            names = list(map("{} {}".format, headings, names))
+        rows = [[name, *(f"{n:,}" for n in row)] for name, row in zip(names, cells)]
         note = "A row for each true grade, and a column for each predicted one."
-        return [Table(title, ["True", *self.names], rows, note=note)]
+        return [Table(title, ["True", *headings], rows, note=note)]
 
     def errors(self, scores: Scores) -> np.ndarray:
         """By the distance in grades, and then by the model's confidence."""
         distance = np.abs(scores.columns["output"] - scores.labels)
         return np.where(distance > 0, distance + scores.columns["confidence"], 0)
+
+    def error_text(self, scores: Scores, row: int) -> str:
+        distance = abs(int(scores.columns["output"][row] - scores.labels[row]))
+        return f"{counted(distance, 'grade')} off"
 
 
 def _kappa(summary: Summary) -> str:

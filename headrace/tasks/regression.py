@@ -74,6 +74,8 @@ class Regression(Task):
 
     metric, title, has_shares = "mae", "MAE", False
     output_name, errors_title = "predictions", "Largest errors"
+    errors_order = "by how far off they are (for several targets, the RMS in standard deviations)"
+    doubts_order = "the probe's error on the image, in multiples of its RMSE"
 
     @classmethod
     def of(cls, training_set: Source) -> Task:
@@ -140,7 +142,8 @@ class Regression(Task):
         errors = np.abs(said - labels)
         sizes = (errors / np.sqrt(np.mean(errors**2, axis=0)).clip(1e-300)).max(axis=1)
         for row in np.argsort(-sizes, kind="stable")[: (sizes > DOUBTFUL).sum()].tolist():
-            yield row, {"label": self._text(labels[row]), "prediction": self._text(said[row])}
+            words = {"label": self._text(labels[row]), "prediction": self._text(said[row])}
+            yield row, {**words, "doubt": round(float(sizes[row]), 4)}
 
     def predictions(self, outputs: Tensor) -> Tensor:
         values = outputs.double()
@@ -216,9 +219,9 @@ class Regression(Task):
             ]
             for row in sorted(summary["per_target"], key=lambda row: row["r2"] or 0)
         ]
-        return Table(
-            "Each target, worst first", ["Target", "MAE", "RMSE", "R²", "Baseline MAE"], rows
-        )
+        headings = "Target", "MAE", "RMSE", "R²", "Baseline MAE"
+        note = f"The report plots the first {MOST_PLOTS} targets." if len(rows) > MOST_PLOTS else ""
+        return Table("Each target, worst first", headings, rows, note=note)
 
     def curves(self, summary: Summary) -> dict[str, str]:
         return {"MAE": "mae", "RMSE": "rmse", "baseline MAE": "baseline_mae"}
@@ -236,9 +239,13 @@ class Regression(Task):
         return np.where(loss > np.median(loss), loss, 0)
 
     def caption(self, scores: Scores, row: int) -> tuple[str, str]:
-        return self._text(
-            scores.labels[row]
-        ), f"predicted {self._text(scores.columns['values'][row])}"
+        said = self._text(scores.columns["values"][row])
+        return self._text(scores.labels[row]), f"predicted {said}"
+
+    def error_text(self, scores: Scores, row: int) -> str:
+        if len(self.classes) > 1:
+            return f"off by {math.sqrt(scores.columns['loss'][row]):.2f} standard deviations"
+        return f"off by {self._text(np.abs(scores.columns['values'][row] - scores.labels[row]))}"
 
     def _text(self, values: np.ndarray) -> str:
         texts = list(map(_rounded, values.tolist(), self.std))

@@ -63,6 +63,7 @@ def summarise(
             data.train,
             state.suspects,
             {**others, setup.supervision.role: trained} if others else {},
+            state.stated,
         )
         try:
             with setup.holding(weights):

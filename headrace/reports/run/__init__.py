@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import os
 
-from headrace.config.recipes import to_yaml
 from headrace.reports import pages
-from headrace.reports.run import curves, examples, scores, side_by_side
+from headrace.reports.run import curves, examples, scores, settings, side_by_side
 from headrace.reports.run.results import Results
 from headrace.urls import without_secrets
 
@@ -26,7 +25,7 @@ def render(results: Results) -> str:
         examples.heat_maps(results),
         examples.suspects(results),
         curves.training(results.trained.task, results.metrics),
-        pages.details("Settings", pages.preformatted(to_yaml(config.as_dict()))),
+        settings.chosen_first(config.as_dict(), results.stated),
     )
 
 

@@ -19,33 +19,44 @@ MISTAKES, SUSPECTS, HEAT_MAPS = 18, 30, 6
 def mistakes(results: Results) -> str:
     if not results.splits:
         return ""
-    split = results.splits[0]
+    split, task = results.splits[0], results.trained.task
     pictures = []
-    for row in _worst(split, MISTAKES):
-        index, caption = int(split.scores.columns["index"][row]), _caption(split, row)
+    for rank, row in enumerate(_worst(split, MISTAKES), 1):
+        index = int(split.scores.columns["index"][row])
+        caption = f"#{rank} ", *_caption(split, row), f"; {task.error_text(split.scores, row)}"
         with contextlib.suppress(CorruptImage):  # it has changed since it was scored
             image = image_at(split.source, index)
             pictures.append(pages.picture(image, *caption, file=split.source.name(index)))
-    return pages.section(results.trained.task.errors_title, pages.gallery(pictures))
+    how = (
+        f"The worst {len(pictures)} of the {len(split.scores.labels):,} {split.name} images, "
+        f"{task.errors_order}. The label is in bold."
+    )
+    return pages.section(
+        task.errors_title, pages.paragraph(how) if pictures else "", pages.gallery(pictures)
+    )
 
 
 def suspects(results: Results) -> str:
-    source, pictures = results.training_set, []
+    source, pictures, listed = results.training_set, [], len(results.suspects)
     for rank, each in enumerate(results.suspects[:SUSPECTS], 1):
         assert source is not None
         doubt = f", looks like {each['prediction']}"
         doubt += f" ({each['probability']:.0%})" if "probability" in each else ""
+        doubt += f"; doubt {each['doubt']:.2f}" if "doubt" in each else ""
         with contextlib.suppress(CorruptImage):
             image, file = image_at(source, each["index"]), source.name(each["index"])
             pictures.append(
-                pages.picture(image, f"{rank}. ", pages.bold(each["label"]), doubt, file=file)
+                pages.picture(image, f"#{rank} ", pages.bold(each["label"]), doubt, file=file)
             )
     if not pictures:
         return ""
     how = (
-        "Each training image was judged by a linear probe that had not seen its label. These "
-        "disagree the most. Some are mislabelled, and others only hard. summary.json lists more."
+        "Each training image was judged by a linear probe that had not seen its label, which is in "
+        f"bold. These disagree the most, by doubt: {results.trained.task.doubts_order}. Some are "
+        "mislabelled, and others only hard."
     )
+    if listed > SUSPECTS:
+        how += f" summary.json lists {listed - SUSPECTS:,} more."
     return pages.section("Suspect labels", pages.paragraph(how), pages.gallery(pictures))
 
 
@@ -68,7 +79,10 @@ def heat_maps(results: Results) -> str:
             pictures.append(pages.picture(image, *caption, file=split.source.name(index)))
     if not pictures:
         return ""
-    how = "Which parts of each image drove the prediction: the brighter, the more."
+    how = (
+        "Which parts of each image drove the prediction: the brighter, the more. First come some "
+        "of the best answers, and then the worst."
+    )
     return pages.section("Heat maps", pages.paragraph(how), pages.gallery(pictures))
 
 

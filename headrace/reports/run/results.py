@@ -38,6 +38,8 @@ class Results:
     """Those of its images whose labels look wrong, as summary.json lists them."""
     models: Mapping[str, Trained] = field(default_factory=dict)
     """By title, models to score and time side by side. `trained` may be among them."""
+    stated: Sequence[str] = ()
+    """The settings that the user gave, as opposed to a recipe or a default."""
 
     @functools.cached_property
     def splits(self) -> list[Split]:

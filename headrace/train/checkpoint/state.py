@@ -34,6 +34,8 @@ class TrainState:
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
     overrides: list[str] = field(default_factory=list)
     """The arguments of `fit` that the run began with."""
+    stated: list[str] = field(default_factory=list)
+    """The settings that the user began it with."""
     cautions: list[str] = field(default_factory=list)
     """Why its validation scores may be too high."""
     suspects: list[dict[str, Any]] = field(default_factory=list)

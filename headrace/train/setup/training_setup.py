@@ -149,7 +149,8 @@ def set_up(
     request: Request, overrides: Overrides, device: Device, checkpoint: Mapping[str, Any] | None
 ) -> TrainingSetup:
     """`checkpoint` is the one to resume, if there is one."""
-    state = TrainState(overrides=overrides.given())
+    stated = [] if checkpoint else sorted(request.stated)
+    state = TrainState(overrides=overrides.given(), stated=stated)
     if checkpoint:
         state.load_state_dict(checkpoint)
         resuming.require_same_overrides(overrides.given(), state.overrides)
