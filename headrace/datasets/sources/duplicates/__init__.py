@@ -36,6 +36,6 @@ def resembles(images: Source, others: Sequence[Source]) -> np.ndarray:
     held = {f"held-out images ({n})": source for n, source in enumerate(others, 1)}
     scan = scan_images({"unlabelled images": images, **held})
     found = np.zeros(len(scan.splits), bool)
-    for rows in duplicate_sets(scan, scan.decoded):
+    for rows in linked_sets(similar_pairs(scan, scan.decoded)):
         found[rows] = scan.splits[rows].any()
     return found[: len(images)]
