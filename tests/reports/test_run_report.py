@@ -41,7 +41,7 @@ def fit_noise(count, label, **settings):
     ],
 )
 def test_mistakes_and_suspects_show_their_paths_and_what_ranks_them(task, label, key):
-    run = fit_noise(24, label, task=task)
+    run = fit_noise(24, label, **({"task": task} if task in ("ordinal", "regression") else {}))
     worst = captions("Worst mistakes") or captions("Largest errors")
     for texts, pattern in ((worst, key), (captions("Suspect labels"), r"doubt ([\d.]+)")):
         keys = [float(re.search(pattern, text)[1]) for text in texts]
