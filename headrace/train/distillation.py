@@ -3,25 +3,18 @@
 from __future__ import annotations
 
 import hashlib
-import logging
-import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from headrace.config.sections.objective import ObjectiveSpec
 from headrace.config.sections.pixels import PixelSpec
 from headrace.config.sections.preprocessing import PreprocessingSpec, size_text
 from headrace.config.settings import names_in
-from headrace.datasets.decode.pillow import decode
-from headrace.datasets.sources.base import Source, with_pixels
-from headrace.datasets.sources.duplicates import resembles
-from headrace.datasets.sources.files import FileList
+from headrace.datasets.sources.base import Source
 from headrace.datasets.sources.fingerprints import differences
-from headrace.datasets.transforms.pipeline import parse_step
-from headrace.errors import CorruptImage, DatasetError, SettingsError, some_of
+from headrace.datasets.unlabelled import with_unlabelled
+from headrace.errors import DatasetError, SettingsError, some_of
 from headrace.export.classifier import load_classifier
 from headrace.export.optimized import OptimizedModel
 from headrace.models.classifier import Classifier
@@ -29,8 +22,6 @@ from headrace.objectives.base import Objective
 from headrace.objectives.distillation import Distillation
 from headrace.tasks.base import Loss, Task
 from headrace.train.supervision import Supervision
-
-log = logging.getLogger(__name__)
 
 MOST_DISTORTION = 1.35
 """Between the two models' aspect ratios. Rounding their sides to whole strides stays within it."""
@@ -85,9 +76,7 @@ class Teacher(Supervision):
     ) -> Source:
         if not self._spec.unlabeled_path:
             return labelled
-        extra = with_pixels(FileList([self._spec.unlabeled_path]), labelled.pixels)
-        unseen = _unseen(extra, known, withheld())
-        self._extended = WithUnlabelled(labelled, unseen)
+        self._extended = with_unlabelled(labelled, self._spec.unlabeled_path, known, withheld())
         return self._extended
 
     def decoded_size(self, spec: PreprocessingSpec) -> tuple[int, int]:
@@ -128,69 +117,3 @@ class Teacher(Supervision):
                 "original."
             )
         return {"teacher": now}
-
-
-class WithUnlabelled(Source):
-    """A training set and further images, which are marked by one more class or column."""
-
-    def __init__(self, labelled: Source, unlabelled: Source) -> None:
-        self._parts = labelled, unlabelled
-        self.format, self.path = labelled.format, labelled.path
-        self.classes = [*labelled.classes, "unlabelled"]
-        self.pixels, self.thread_safe = labelled.pixels, labelled.thread_safe
-        count, mark = len(unlabelled), len(labelled.classes)
-        if labelled.labels.ndim == 2:
-            self.labels = np.pad(labelled.labels, ((0, count), (0, 1)))
-            self.labels[len(labelled) :, mark] = 1
-        else:
-            self.labels = np.pad(labelled.labels, (0, count), constant_values=mark)
-
-    def name(self, index: int) -> str:
-        first, second = self._parts
-        return first.name(index) if index < len(first) else second.name(index - len(first))
-
-    def read(self, indices: np.ndarray) -> list[Any]:
-        first, second = self._parts
-        is_first = indices < len(first)
-        own = iter(first.read(indices[is_first]) if is_first.any() else ())
-        others = iter(() if is_first.all() else second.read(indices[~is_first] - len(first)))
-        return [next(own if each else others) for each in is_first]
-
-
-class AsPacked(Source):
-    """Original images after the steps that a pack's have had, so that the two can be compared."""
-
-    def __init__(self, originals: Source, steps: Sequence[str]) -> None:
-        self._originals, self._steps = originals, list(filter(None, map(parse_step, steps)))
-        self.classes, self.labels = originals.classes, originals.labels
-
-    def read(self, indices: np.ndarray) -> list[Any]:
-        return list(map(self._packed, self._originals.read(indices)))
-
-    def _packed(self, stored: Any) -> Any:
-        try:
-            image = decode(stored, self._originals.pixels)
-        except CorruptImage as error:
-            return error
-        for step in self._steps:
-            image = step(image)
-        return np.asarray(image)
-
-
-def _unseen(extra: Source, known: Sequence[Source], withheld: Sequence[Source]) -> Source:
-    """Without the files of the dataset itself, and any that show one of the `withheld` images."""
-    names = {
-        os.path.realpath(source.name(index))
-        for source in (*known, *withheld)
-        for index in range(len(source))
-    }
-    new = extra.subset([os.path.realpath(extra.name(n)) not in names for n in range(len(extra))])
-    leaks = np.zeros(len(new), bool)
-    for steps in {source.applied_steps for source in withheld if len(new)}:
-        alike = [source for source in withheld if source.applied_steps == steps]
-        leaks |= resembles(AsPacked(new, steps) if steps else new, alike)
-    log.info(
-        f"{(~leaks).sum():,} unlabelled images join the training set. {len(extra) - len(new):,} "
-        f"are in the dataset already, and {leaks.sum():,} duplicate images that it holds out."
-    )
-    return new.subset(~leaks)
