@@ -21,7 +21,7 @@ from headrace.datasets.sources.base import Source
 from headrace.datasets.sources.map_style import MapSource
 from headrace.datasets.transforms.pipeline import Pipeline
 from headrace.datasets.transforms.presets import make_pipeline
-from headrace.errors import CorruptImage, DatasetError, SettingsError
+from headrace.errors import CorruptImage, DatasetError, SettingsError, counted
 from headrace.evaluation import inference
 from headrace.evaluation.heat_maps import HeatMap, explain
 from headrace.evaluation.trained import Trained
@@ -111,7 +111,8 @@ class Model:
         return validate(trained, stated, None if split == "validation" else split, report).summary
 
     def __repr__(self) -> str:
-        return f"Model({self.trained.config.model}, {self.task}, {len(self.classes):,} outputs)"
+        outputs = counted(len(self.classes), "output")
+        return f"Model({self.trained.config.model}, {self.task}, {outputs})"
 
     @property
     def _pixels(self) -> PixelSpec:

@@ -68,9 +68,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 def _print_contents(found: Checked) -> None:
     first, counts = next(iter(found.sources.values())), found.label_counts().values()
     targets = found.target_statistics().values()
-    task = {"class": "", "flags": ", multi-label"}.get(first.label_kind, f", {first.task}")
     size = some_of(first.classes) if targets else f"{len(first.classes):,} classes"
-    print(printable(f"{first.path}: {first.format}{task}, {size}"), end="\n\n")
+    print(printable(f"{first.path}: {first.format}, {first.task}, {size}"), end="\n\n")
     rows = [[name, *(f"{n:,}" for n in row)] for name, *row in zip(first.classes, *counts)]
     if targets:
         rows = [
@@ -98,7 +97,5 @@ def _draw(found: Checked, samples: Path | None, chart: Path | None) -> None:
     first = next(iter(found.sources.values()))
     if samples:
         plots.save_samples(first, samples)
-    if chart and first.label_kind == "numbers":
-        plots.save_histograms(found.sources, chart)
-    elif chart:
-        plots.save_class_counts(first.classes, found.label_counts(), chart)
+    if chart:
+        plots.save_label_chart(found.sources, chart)

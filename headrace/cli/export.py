@@ -41,8 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("candidates", "RUNTIME", names, nargs="+")
     sizes = "batch sizes to time; the first decides the fastest runtime"
     add("batch-sizes", "N", sizes, nargs="+", type=flags.positive)
-    add("metric-drop", "FRACTION", "top-1 or mAP that int8 or float16 may lose", type=float)
-    add("tolerance", "FLOAT", "rtol and atol for comparing float32 logits", type=float)
+    add("metric-drop", "FRACTION", "top-1, mAP or R² that int8 or float16 may lose", type=float)
+    add("tolerance", "FLOAT", "rtol and atol for comparing float32 outputs", type=float)
     add("samples", "N", "maximum number of images to verify on", type=flags.positive)
     add("time-limit", "SECONDS", "time limit for each runtime", type=float)
     add("measure-time", "SECONDS", "maximum time to measure one batch size", type=float)
@@ -78,20 +78,21 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _print_report(report: Mapping[str, Any], target: Path) -> None:
-    from headrace.export.verification.judge import TITLES
+    from headrace.export.verification.judge import METRICS
 
     labelled = report["original_top1"] is not None
+    title, form = METRICS[report["metric"]]
     header = (
         "Candidate",
         "Result",
         "MB",
-        TITLES[report["metric"]] if labelled else "Agreement",
+        title if labelled else "Agreement",
     )
     table: list[tuple[str, ...]] = [(*header, *TIMING_HEADER)]
     for row in report["candidates"]:
         score = row["top1" if labelled else "agreement"]
         size = "" if row["bytes"] is None else f"{row['bytes'] / 1e6:.1f}"
-        start = row["name"], row["status"], size, "" if score is None else f"{score:.1%}"
+        start = row["name"], row["status"], size, "" if score is None else format(score, form)
         for line, cells in enumerate([*map(_timing_cells, row["timings"])] or [("",) * 5]):
             table.append((*(("",) * 4 if line else start), *cells))
     print_table(table, right=range(2, 9))
@@ -99,7 +100,9 @@ def _print_report(report: Mapping[str, Any], target: Path) -> None:
     for row in report["candidates"]:
         if row["reason"]:
             print(f"{row['name']}: {row['reason']}.")
-    original = f", on which the original scores {report['original_top1']:.1%}" if labelled else ""
+    original = (
+        f", on which the original scores {report['original_top1']:{form}}" if labelled else ""
+    )
     print(f"Verified on {report['verification_samples']:,} images{original}.")
     print(f"Chose {report['chosen']}. The export is in {target}")
 

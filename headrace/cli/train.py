@@ -11,6 +11,7 @@ from headrace.api.request import request_for
 from headrace.cli import flags
 from headrace.cli.tuning import tune_allocator
 from headrace.config.launch import detect_launch
+from headrace.errors import counted
 
 if TYPE_CHECKING:
     from headrace.tasks.base import Task
@@ -69,7 +70,7 @@ def _show(task: Task, summary: Mapping[str, Any]) -> None:
         return task.describe(score) + (f", 95% CI {interval}" if interval else "")
 
     last, best, test = summary["validation"], summary["best"], summary["test"]
-    done = f"{summary['steps']:,} updates" if summary["steps"] else "the linear probe"
+    done = counted(summary["steps"], "update") if summary["steps"] else "the linear probe"
     print(f"Finished {done}" + (f": validation {in_full(last)}." if last else "."))
     if best and best["step"] != summary["steps"]:
         origin = f"step {best['step']:,}" if best["step"] else "the linear probe"

@@ -26,14 +26,14 @@ class Supervised(Objective):
     def outputs(self, images: Any) -> torch.Tensor:
         if not isinstance(images, torch.Tensor):
             raise SettingsError(
-                "The pipeline gives several views of each image, and classification takes one. "
+                "The pipeline gives several views of each image, and this loss takes one. "
                 "Give an objective that takes them."
             )
         outputs, shape = run_model(self.model, images), (len(images), self.width)
         if not isinstance(outputs, torch.Tensor) or outputs.shape != shape:
             found = tuple(outputs.shape) if isinstance(outputs, torch.Tensor) else type(outputs)
             raise SettingsError(
-                f"The model gives {found}, where {len(images)} images of {self.width} classes "
-                f"need logits of shape {shape}. Make it honour num_classes."
+                f"The model gives {found}, where {len(images)} images need outputs of shape "
+                f"{shape}, with one for each class or target. Make it honour num_classes."
             )
         return outputs.float()

@@ -77,7 +77,7 @@ class Ordinal(Classification):
         return {**own, **super().details(summary)}
 
     def baselines(self, summary: Summary) -> dict[str, str]:
-        own = {"MAE by always answering the median": f"{summary['baseline_mae']:.2f}"}
+        own = {"MAE in grades by always answering the median": f"{summary['baseline_mae']:.2f}"}
         return {**own, **super().baselines(summary)}
 
     def warnings(self, summary: Summary) -> Iterator[str]:

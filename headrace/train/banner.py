@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 
 from headrace.datasets.decode import native
+from headrace.errors import counted
 from headrace.evaluation.inference import validation_stream
 from headrace.train.setup.training_setup import TrainingSetup
 from headrace.urls import without_secrets
@@ -20,7 +21,7 @@ def show_banner(setup: TrainingSetup, resumed_step: int | None) -> None:
     stream = setup.stream(first, first.first_epoch + first.epochs)
     plan = (stream if first.steps else validation_stream(setup.trained, data.train)).plan
     lengths = [
-        f"{each.steps:,} updates of {each.phase.config.global_batch_size:,} images"
+        f"{counted(each.steps, 'update')} of {each.phase.config.global_batch_size:,} images"
         for each in setup.schedules
         if each.steps
     ]

@@ -30,7 +30,7 @@ class ModelSettings:
         None, "load weights from a file, a checkpoint or a run folder", free=True
     )
     linear_probe: bool = setting(
-        False, "first fit the head by logistic regression on the frozen backbone's features"
+        False, "first fit the head alone, as a linear model of the frozen backbone's features"
     )
     freeze: Union[str, int] = setting(
         "none", "freeze the whole backbone, or its first N blocks", parse=_parse_freeze

@@ -113,7 +113,9 @@ class Source:
 
     def __repr__(self) -> str:
         labels = f"in {len(self.classes):,} classes"
-        labels = f"with {some_of(self.classes)}" if self.label_kind == "numbers" else labels
+        labels = (
+            f"with values of {some_of(self.classes)}" if self.label_kind == "numbers" else labels
+        )
         return f"{len(self):,} images {labels} ({self.format}, {self.path})"
 
     def name(self, index: int) -> str:

@@ -39,7 +39,16 @@ def save_samples(source: Source, path: Path) -> None:
             axes.axis("off")
 
 
-def save_class_counts(classes: Sequence[str], counts: Mapping[str, list[int]], path: Path) -> None:
+def save_label_chart(sources: Mapping[str, Source], path: Path) -> None:
+    first = next(iter(sources.values()))
+    if first.label_kind == "numbers":
+        _save_histograms(sources, path)
+    else:
+        counts = {split: source.label_counts().tolist() for split, source in sources.items()}
+        _save_class_counts(first.classes, counts, path)
+
+
+def _save_class_counts(classes: Sequence[str], counts: Mapping[str, list[int]], path: Path) -> None:
     """Named bars for a few classes; for many, a curve from the largest to the smallest."""
     named = len(classes) <= MOST_NAMED_CLASSES
     with _figure(path, 8, max(3, 0.35 * len(classes) + 1) if named else 4) as figure:
@@ -61,7 +70,7 @@ def save_class_counts(classes: Sequence[str], counts: Mapping[str, list[int]], p
         axes.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
 
 
-def save_histograms(sources: Mapping[str, Source], path: Path) -> None:
+def _save_histograms(sources: Mapping[str, Source], path: Path) -> None:
     """One for each regression target."""
     names = next(iter(sources.values())).classes[:MOST_NAMED_CLASSES]
     with _figure(path, 8, 1 + 2 * len(names)) as figure:

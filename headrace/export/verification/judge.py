@@ -15,8 +15,12 @@ from headrace.tasks.classification import Classification
 Answers = List[List[np.ndarray]]
 """For each batch, an array for each output."""
 
-TITLES = {"top1": "top-1 accuracy", "mean_average_precision": "mAP", "r2": "R²"}
-"""Of each task's `export_metric`."""
+METRICS = {
+    "top1": ("top-1 accuracy", ".1%"),
+    "mean_average_precision": ("mAP", ".1%"),
+    "r2": ("R²", ".3f"),
+}
+"""The title and the format of each task's `export_metric`."""
 ROUNDING = 1e-9
 """So that the loss of one image in a hundred is within a drop of 0.01."""
 PROBE_SLACK = 3
@@ -115,7 +119,7 @@ class Judge:
         if index == self._scores and top1 is not None and self.top1 is not None:
             return (
                 self.top1 - top1,
-                f"{TITLES[self._task.export_metric if self._task else 'top1']} falls",
+                f"{METRICS[self._task.export_metric if self._task else 'top1'][0]} falls",
             )
         if index == self._scores and agreement is not None:
             return 1 - agreement, "top-1 agreement falls"
