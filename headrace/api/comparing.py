@@ -30,8 +30,8 @@ def compare(paths: Sequence[str]) -> tuple[dict[str, Any], list[Task]]:
         run["settings"] = {name: own[name] for name in differing}
     scored = [(run, dataset) for run, dataset in zip(runs, datasets) if run["validation"]]
     warnings = [
-        f"{run['run']} was scored on other images than {scored[0][0]['run']}, so their scores do "
-        "not compare."
+        f"{run['run']} was scored on other images or labels than {scored[0][0]['run']}, so their "
+        "scores do not compare."
         for run, dataset in scored[1:]
         if differences(scored[0][1], dataset)
         or not same_samples(scored[0][0]["validation"], run["validation"])

@@ -54,7 +54,7 @@ def _print(task: Task, summary: Mapping[str, Any]) -> None:
     loss = "not finite" if summary["loss"] is None else f"{summary['loss']:.4f}"
     print(f"{task.describe(summary)}, loss {loss}")
     others = "".join(f", {name} {value}" for name, value in task.details(summary).items())
-    print(f"95% confidence interval {task.interval(summary)}{others}\n")
+    print(f"{task.title} 95% CI {task.interval(summary)}{others}\n")
     _, headings, rows, *_ = task.breakdown(summary)
     print_table([headings, *rows[:MOST_CLASSES]], right=range(1, len(headings)))
     if len(rows) > MOST_CLASSES:

@@ -36,6 +36,7 @@ from headrace.datasets.sources.pixel_range import (
 from headrace.datasets.sources.splits import SPLIT_WORDS, SPLITS, UNLABELLED
 from headrace.datasets.sources.tasks import (
     for_task,
+    note_on_grades,
     note_on_measurements,
     require_suitable_settings,
 )
@@ -211,7 +212,7 @@ def require_trainable(source: Source, resuming: bool = False) -> None:
     counts, note = source.label_counts(), "" if resuming else note_on_measurements(source)
     if note and 2 * (counts == 1).sum() > np.count_nonzero(counts):
         raise DatasetError(note)
-    if note:
+    if note := note or note_on_grades(source):
         source.notes += (note,)
         log.warning(note)
     present, is_constant = np.flatnonzero(counts), (source.labels == source.labels[:1]).all(axis=0)

@@ -192,9 +192,13 @@ class Task(ABC):
     def agreement(self, outputs: np.ndarray, original: np.ndarray) -> float:
         """Of an export with its model. It is 1 at best."""
 
+    def key_for(self, best_metric: str) -> str:
+        """The default, top1, stands for the main metric."""
+        return self.metric if best_metric == "top1" else best_metric
+
     def merit(self, summary: Summary, best_metric: str) -> tuple[float, float]:
         """Greater is better, and the loss breaks ties."""
-        keys = self.metric if best_metric == "top1" else best_metric, "loss"
+        keys = self.key_for(best_metric), "loss"
         signs = (-1 if key in ("loss", "mae", "rmse") else 1 for key in keys)
         first, second = (
             -math.inf if summary.get(key) is None else sign * summary[key]

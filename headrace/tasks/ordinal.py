@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from headrace.datasets.sources.base import Source
-from headrace.errors import counted
+from headrace.errors import DatasetError, counted, some_of
 from headrace.tasks import metrics
 from headrace.tasks.base import Choice, Scatter, Scores, Section, Summary, Table, Task
 from headrace.tasks.classification import Classification, CrossEntropy
@@ -47,6 +47,15 @@ class Ordinal(Classification):
     def of(cls, training_set: Source) -> Task:
         grades = np.sort(training_set.labels)
         return cls(list(training_set.classes), int(grades[(len(grades) - 1) // 2]))
+
+    def align(self, source: Source) -> Source:
+        ranks = [self.classes.index(name) for name in source.classes if name in self.classes]
+        if source.task == self.name and ranks != sorted(ranks):
+            raise DatasetError(
+                f"The grades of {source.path} are in another order than the model's, which is "
+                f"{some_of(self.classes, 12)}. Give that as class_order."
+            )
+        return super().align(source)
 
     def automatic_settings(self, source: Source) -> Iterator[Choice]:
         yield Choice("best_metric", "quadratic_kappa", "top-1 ignores how far off a grade is")

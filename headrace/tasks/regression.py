@@ -38,6 +38,8 @@ log = logging.getLogger(__name__)
 DOUBTFUL = 3
 """Times the root mean square of the probe's errors."""
 MOST_PLOTS = 12
+FINEST = 1e-4
+"""In standard deviations. Where float32 cannot tell values so close apart, outputs are float64."""
 
 
 class SquaredError(Loss):
@@ -56,11 +58,13 @@ class InLabelUnits(nn.Module):
     def __init__(self, model: nn.Module, mean: list[float], std: list[float]) -> None:
         super().__init__()
         self.model, self.training = model, model.training
-        self.register_buffer("mean", torch.tensor(mean))
-        self.register_buffer("std", torch.tensor(std))
+        is_coarse = (np.spacing(np.abs(mean).astype(np.float32)) > FINEST * np.array(std)).any()
+        dtype = torch.float64 if is_coarse else torch.float32
+        self.register_buffer("mean", torch.tensor(mean, dtype=dtype))
+        self.register_buffer("std", torch.tensor(std, dtype=dtype))
 
     def forward(self, images: Tensor) -> Tensor:
-        outputs = run_model(self.model, images).float()
+        outputs = run_model(self.model, images).to(self.mean.dtype)
         return outputs * self.std.to(outputs.device) + self.mean.to(outputs.device)
 
 

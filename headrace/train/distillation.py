@@ -61,13 +61,15 @@ class Teacher(Supervision):
 
     def task(self, training_set: Source) -> Task:
         task = self._teacher.task
-        missing = [name for name in training_set.classes if name not in task.classes]
-        if missing or task.name != training_set.task:
-            problem = f"does not know {some_of(missing)}"
-            if task.name != training_set.task:
-                problem = f"is for the task {task.name}, and not {training_set.task}"
+        if task.name != training_set.task:
             raise DatasetError(
-                f"The teacher {problem}. Give one that was trained on {training_set.path}'s labels."
+                f"The teacher is for the task {task.name}, and not {training_set.task}. Give "
+                f"--task {task.name}, or another teacher."
+            )
+        if missing := [name for name in training_set.classes if name not in task.classes]:
+            raise DatasetError(
+                f"The teacher does not know {some_of(missing)}. Give one that was trained on "
+                f"{training_set.path}'s labels."
             )
         return task.with_baseline_of(task.align(training_set))
 

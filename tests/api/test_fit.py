@@ -241,3 +241,19 @@ def test_fit_in_a_jupyter_kernel_ends_with_the_commands_bits(cli):
     cli("train", *tiny(flowers, "command"))
     assert_same_run("run", "command")
     assert any("widget" in kind for output in cell.outputs for kind in output.get("data", ()))
+
+
+def test_a_sources_own_task_attribute_and_a_callbacks_own_finish_flag(photos):
+    class Species(headrace.Source):
+        def __init__(self, inner):
+            self.classes, self.labels, self.read = inner.classes, inner.labels, inner.read
+            self.task = "species"
+
+    class Finish(headrace.Callback):
+        def on_step(self, state, metrics):
+            state.finish_requested = state.finish_requested or state.step == 2
+
+    source = Species(headrace.open_dataset(photos))
+    run = headrace.fit(train_set=source, validation_set=source, callbacks=[Finish()], **quick(None))
+    assert (run.summary["steps"], source.task) == (2, "species")
+    assert headrace.load_model(run.path).task == "classification"

@@ -79,3 +79,22 @@ def test_named_grades_keep_their_order_on_another_dataset(photos):
     assert model.evaluate("other")["mae"] == pytest.approx(
         sk.mean_absolute_error(labels, model.predict(files).argmax(1))
     )
+
+
+def test_a_student_cannot_have_another_order_than_its_teacher(photos):
+    settings = quick(photos, task="ordinal", epochs=1)
+    teacher = headrace.fit(**{**settings, "run_dir": "teacher"}, class_order=["cat", "ant", "bee"])
+    with pytest.raises(headrace.HeadraceError, match=r"another order .* cat, ant, bee"):
+        headrace.fit(**settings, class_order=["ant", "cat", "bee"], teacher=teacher.path)
+
+
+def test_measurements_and_a_skipped_grade_are_pointed_out(cli, measured):
+    shutil.copytree(measured.parent, "set")
+    rows = measured.read_text().splitlines()
+    Path("set/gap.csv").write_text("\n".join(row for row in rows if row.split(",")[3] != "2"))
+    for table, column, words in (
+        ("labels", "price", "--task regression"),
+        ("gap", "grade", "no grade between 1 and 3"),
+    ):
+        flags = f"set/{table}.csv --task ordinal --no-audit --label-column {column}"
+        assert words in cli("check", *flags.split()).err

@@ -247,6 +247,23 @@ def test_an_export_gives_the_labels_units_and_can_teach(cli, run, measured, file
     assert student.summary["best"]["r2"] > 0.8
 
 
+@pytest.mark.slow
+def test_labels_too_fine_for_float32_keep_their_digits(cli, measured, files):
+    pytest.importorskip("onnxruntime")
+    pairs = zip(column(measured, "image", "train"), column(measured, "price", "train"))
+    train = [(image, 1.7e9 + price / 1e4) for image, price in pairs]
+    run = headrace.fit(train_set=train, **regression(None, label_column=(), epochs=4))
+    flags = "--candidates onnxruntime --measure-time 0.05 --batch-sizes 1 --data-path loose"
+    shutil.copytree(measured.parent, "loose", ignore=shutil.ignore_patterns("*.csv"))
+    cli("export", "--checkpoint", run.path, "--output", "out", *flags.split())
+    expected = headrace.load_model(run.path).predict(files)
+    assert np.ptp(expected) > 10
+    for model in map(headrace.load_model, (run.path, "out")):
+        images = torch.stack([model.pipeline(Image.open(file)) for file in files])
+        for found in (model.predict(files), model.module(images).detach()):
+            np.testing.assert_allclose(found, expected, atol=0.01, rtol=0)
+
+
 def test_an_exports_tolerance_is_in_standard_deviations():
     from headrace.export.verification.judge import Judge
 

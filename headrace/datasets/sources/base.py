@@ -82,7 +82,9 @@ class Source:
 
     @property
     def label_kind(self) -> str:
-        return TASKS[self.task].labels
+        """A subclass may have a `task` of its own, which means something else."""
+        is_ours = self.task in tuple(TASKS)
+        return TASKS[self.task if is_ours else BY_SHAPE[np.ndim(self.labels) == 2]].labels
 
     @property
     def multi_label(self) -> bool:
@@ -246,7 +248,8 @@ class Selection(Source):
             blocks = whole.block_starts.searchsorted(indices, "right")
             self.block_starts = np.flatnonzero(np.diff(blocks, prepend=0))
         self.labels = np.asarray(whole.labels)[indices]
-        self.stated_task = whole.stated_task if whole.task in BY_SHAPE else whole.task
+        is_stated = whole.stated_task in BY_SHAPE or whole.label_kind in ("numbers", "grade")
+        self.stated_task = whole.task if is_stated else None
         self.groups = None if whole.groups is None else np.asarray(whole.groups)[indices]
 
     def id(self, index: int) -> str:

@@ -12,7 +12,6 @@ import numpy as np
 from PIL import Image
 
 from headrace.config.sections.data import DataSpec
-from headrace.config.tasks import TASKS
 from headrace.datasets.decode.pillow import APPLIED, to_stored
 from headrace.datasets.parallel import progress
 from headrace.datasets.sources.base import Source, with_labels
@@ -44,10 +43,6 @@ def _checked(source: Source, numeric_task: str | None) -> Source:
             raise SettingsError(f"{source.path} has no {needed}. A Source must set them.")
     if source.format != Source.format:
         return source
-    if source.task not in TASKS:
-        raise SettingsError(
-            f"The task of {source.path} is one of {', '.join(TASKS)}, not {source.task!r}."
-        )
     is_stated = source.label_kind == "numbers"
     if is_stated or (numeric_task and _names_targets(source.classes, source.labels)):
         view = with_labels(source, _as_targets(source.labels, source.path))

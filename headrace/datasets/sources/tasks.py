@@ -121,3 +121,20 @@ def note_on_measurements(source: Source) -> str:
         f"{len(names):,} classes{alone}. To predict the number, give --task regression; to keep "
         "them as classes, --task classification."
     )
+
+
+def note_on_grades(source: Source) -> str:
+    """Grades count by rank, which misleads where they are measurements or skip a number."""
+    names, singles = source.classes, (source.label_counts() == 1).sum()
+    if source.label_kind != "grade" or not all(map(readings, names)):
+        return ""
+    if len(names) >= FEW_CLASSES and 2 * singles > len(names):
+        return (
+            f"Most of the {len(names):,} grades of {source.path} have one image. To predict the "
+            "number, give --task regression."
+        )
+    steps = np.diff([min(readings(name).values(), key=abs) for name in names])
+    if len(steps) and steps.max() > 1.5 * steps.min() > 0:
+        low, high = names[steps.argmax() :][:2]
+        return f"{source.path} has no grade between {low} and {high}, so they count as neighbours."
+    return ""

@@ -35,13 +35,21 @@ class State:
         """That of the latest update, from 1."""
         return self._saved.epoch
 
+    @property
+    def finish_requested(self) -> bool:
+        return self._saved.finished
+
+    @finish_requested.setter
+    def finish_requested(self, value: bool) -> None:
+        self._saved.finished = value
+
     def stop(self) -> None:
         """Save after this update, and return from `fit`. `resume=True` carries on."""
         self.stop_requested = True
 
     def finish(self) -> None:
         """End the run after this update as if it were the last, with its summary and report."""
-        self._saved.finished = True
+        self.finish_requested = True
 
 
 class Callback:

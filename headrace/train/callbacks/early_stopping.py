@@ -19,8 +19,6 @@ class EarlyStopping(Callback):
     def on_epoch(self, state: State, metrics: Mapping[str, Any]) -> None:
         waited = state.epoch - self._best.epoch
         if "validation" in metrics and waited >= self._patience and state.step < state.steps:
-            log.info(
-                f"Stopping early: {self._best.metric} has not improved since epoch "
-                f"{self._best.epoch}."
-            )
+            metric = self._best.task.key_for(self._best.metric)
+            log.info(f"Stopping early: {metric} has not improved since epoch {self._best.epoch}.")
             state.finish()
