@@ -54,6 +54,7 @@ def fit(
 
     An interrupt saves the run and then raises KeyboardInterrupt. `resume=True` carries it on.
     """
+    model = getattr(model, "standardised_model", model)  # training does without the labels' units
     module = model if isinstance(model, nn.Module) else getattr(objective, "model", None)
     callbacks = [callbacks] if isinstance(callbacks, Callback) else list(callbacks)
     overrides = Overrides(module, train_set, validation_set, loss, objective, pipeline, callbacks)

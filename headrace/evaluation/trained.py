@@ -45,6 +45,7 @@ def load_trained(path: str | Path, module: nn.Module | None = None) -> Trained:
     content = checkpoint.read_checkpoint(path)
     config = from_stored(content["settings"])
     model = checkpoint.restored_model(config.spec(ModelSpec), content, path, module)
+    weights.remember_input(model, vars(config))
     classifier = Classifier(model, config.spec(PreprocessingSpec)).eval()
     facts = content.get("dataset"), content.get("step"), "training" in content
     return Trained(

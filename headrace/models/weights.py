@@ -57,9 +57,24 @@ def open_weights(path: str | None) -> WeightsFile | None:
     return WeightsFile(path) if path else None
 
 
-def inherited_pixels(weights: WeightsFile | None, stated: Collection[str]) -> dict[str, Any]:
+def remember_input(model: nn.Module, settings: Mapping[str, Any]) -> None:
+    """Plain values on the module itself, so that they go with it if it is given to `fit`."""
+    names = (*DECODING_SETTINGS, *PREPROCESSING_SETTINGS, "resize_mode", "data")
+    vars(model)["headrace_input"] = {name: settings[name] for name in names}
+
+
+def earlier_run(weights: WeightsFile | None, module: nn.Module | None) -> dict[str, Any] | None:
+    """The settings of the run that made these weights, or the caller's module or a part of it."""
+    if module is None:
+        return weights.settings if weights else None
+    return next(filter(None, (vars(part).get("headrace_input") for part in module.modules())), None)
+
+
+def inherited_pixels(
+    weights: WeightsFile | None, stated: Collection[str], module: nn.Module | None = None
+) -> dict[str, Any]:
     """The pixel settings of the run that made the weights, but for those that are `stated`."""
-    if not (weights and (settings := weights.settings)):
+    if not (settings := earlier_run(weights, module)):
         return {}
     own = PixelSpec(**{name: settings[name] for name in DECODING_SETTINGS}).non_default_pixels
     if settings["data"] in IMAGENET_DATA:  # its orientations are wrong, and other photos' are not
@@ -67,7 +82,7 @@ def inherited_pixels(weights: WeightsFile | None, stated: Collection[str]) -> di
     found = {name: value for name, value in own.items() if name not in stated}
     if found:
         log.info(
-            f"Using {pixels_text(found)}, as the run of {weights.path} did. For images of another "
+            f"Using {pixels_text(found)}, as the weights' own run did. For images of another "
             "kind, set your own, such as --bands none or --pixel-range auto."
         )
     return found
@@ -80,7 +95,7 @@ def with_weights_preprocessing(
 
     `module` is the caller's own, which holds them.
     """
-    known = weights.settings if weights else None
+    known = earlier_run(weights, module)
     names = (*PREPROCESSING_SETTINGS, "resize_mode")
     unset = [name for name in names if getattr(config, name) in (None, "auto")]
     if known is None and {*unset} & {*PREPROCESSING_SETTINGS}:

@@ -57,14 +57,14 @@ class InLabelUnits(nn.Module):
 
     def __init__(self, model: nn.Module, mean: list[float], std: list[float]) -> None:
         super().__init__()
-        self.model, self.training = model, model.training
+        self.standardised_model, self.training = model, model.training
         is_coarse = (np.spacing(np.abs(mean).astype(np.float32)) > FINEST * np.array(std)).any()
         dtype = torch.float64 if is_coarse else torch.float32
         self.register_buffer("mean", torch.tensor(mean, dtype=dtype))
         self.register_buffer("std", torch.tensor(std, dtype=dtype))
 
     def forward(self, images: Tensor) -> Tensor:
-        outputs = run_model(self.model, images).to(self.mean.dtype)
+        outputs = run_model(self.standardised_model, images).to(self.mean.dtype)
         return outputs * self.std.to(outputs.device) + self.mean.to(outputs.device)
 
 

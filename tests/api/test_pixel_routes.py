@@ -193,3 +193,12 @@ def test_an_exports_pipeline_has_the_pixel_settings_of_a_pack(cli):
     found = model.module(model.pipeline(Image.open(file))[None]).softmax(1)
     np.testing.assert_allclose(found, wanted, atol=1e-4)
     np.testing.assert_allclose(model.predict(file), wanted, atol=1e-4)
+
+
+def test_a_runs_module_brings_its_input_to_the_next_run():
+    settings, file, pixels = dataset("bands")
+    first = headrace.fit(**quick("set", "first", **settings, **PLAIN, mean=[0] * 3, std=[1] * 3))
+    wrapped = torch.nn.Sequential(headrace.load_model(first.path).module)
+    run = headrace.fit(model=wrapped, data_path="set", epochs=1, micro_batch_size=8, device="cpu")
+    seen = headrace.load_model(run.path).pipeline(Image.open(file))
+    np.testing.assert_allclose(255 * seen.permute(1, 2, 0), pixels, atol=1e-3)

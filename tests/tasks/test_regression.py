@@ -207,6 +207,14 @@ def test_a_head_is_kept_only_for_the_labels_that_it_was_scaled_for(run, measured
     )
 
 
+def test_a_loaded_module_can_be_trained_further(run, measured):
+    module = headrace.load_model(run.path).module
+    again = headrace.fit(
+        **regression(measured, model=module, lr=0, epochs=1, frozen_batchnorm=True)
+    )
+    assert again.summary["best"]["mae"] == pytest.approx(run.summary["best"]["mae"], rel=1e-4)
+
+
 def test_a_callers_own_pairs_and_loss(measured, files):
     train, held = (
         list(zip(column(measured, "image", split), column(measured, "price", split)))

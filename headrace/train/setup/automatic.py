@@ -20,7 +20,7 @@ from headrace.extras import install_command
 from headrace.models.factory import patch_size, patch_size_of
 from headrace.models.features import logit_layers
 from headrace.models.layers import parameter_depths
-from headrace.models.weights import WeightsFile, inherited_pixels, stored_architecture
+from headrace.models.weights import WeightsFile, earlier_run, inherited_pixels, stored_architecture
 from headrace.tasks.base import Choice, Task
 from headrace.train.setup.request import Overrides
 from headrace.train.supervision import Supervision
@@ -39,15 +39,14 @@ def starting_settings(
     spec: ModelSpec, stated: Collection[str], overrides: Overrides, weights: WeightsFile | None
 ) -> dict[str, Any]:
     """What the starting weights decide before any image is read."""
-    if overrides.model is None:
-        return inherited_pixels(weights, stated)
-    if not spec.pretrained:
-        return {}
+    found = inherited_pixels(weights, stated, overrides.model)
+    if overrides.model is None or not spec.pretrained:
+        return found
     variances = [b for name, b in overrides.model.named_buffers() if name.endswith("running_var")]
     if variances and all((each == 1).all() for each in variances):  # it has never seen an image
-        return {name: False for name in ("pretrained", "frozen_batchnorm") if name not in stated}
+        return {**found, **dict.fromkeys({"pretrained", "frozen_batchnorm"} - {*stated}, False)}
     log.info("The recipe takes the module to be pretrained. If it is not, give pretrained=False.")
-    return {}
+    return found
 
 
 def choose_settings(
@@ -70,7 +69,7 @@ def choose_settings(
     module = overrides.model
     patch = patch_size(spec, len(task.classes), stored) if module is None else patch_size_of(module)
     choices = [*_for_model(spec, patch, overrides), *task.automatic_settings(source)]
-    has_view = (weights and weights.settings) or overrides.pipeline is not None
+    has_view = earlier_run(weights, module) or overrides.pipeline is not None
     if not has_view and {"resize_mode", "image_size"} & {*config.auto_settings}:
         view, multiple = config.spec(PreprocessingSpec), patch or CNN_STRIDE
         role, other = next(iter(supervision.models.items()), ("", None))

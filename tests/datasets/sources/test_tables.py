@@ -353,6 +353,7 @@ def test_a_bad_byte_in_utf_8_is_pointed_out(cli):
     file.write_bytes(file.read_bytes().replace(b"x", b"\xff"))
     for _ in ("indexed", "cached"):
         assert "labels such as 'cafÃ©'" in cli("check", "set").err
+    assert "cafÃ©" in headrace.check("set")["warnings"][0]
     with pytest.raises(HeadraceError, match=r"t\.csv, line 4, has the byte 0xff"):
         read(encoding="utf-8")
 
@@ -452,3 +453,12 @@ def test_leaves_of_one_name_are_told_apart_by_their_parents():
     images("test/mall/indoor/6.jpg")
     with pytest.raises(HeadraceError, match="mall/indoor"):
         read("test", class_depth="leaf")
+
+
+def test_a_training_log_is_no_table_of_labels():
+    images(*(f"{'cat' if n < 8 else 'dog'}/{n}.jpg" for n in range(16)))
+    write(
+        Path("set/logs/a/history.csv"),
+        table([("epoch", "loss"), *((n, 1 / (n + 1)) for n in range(10))]),
+    )
+    assert not any("history.csv" in each for each in headrace.check("set", audit=False)["warnings"])

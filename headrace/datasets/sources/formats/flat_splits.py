@@ -24,6 +24,8 @@ from headrace.storage import Location
 
 SOLUTION_FILE = "loc_val_solution.csv"
 MOST_COMPARED = 50_000
+LOG_COLUMNS = {"epoch", "step", "iteration"}
+"""A training log counts in these, and its numbers only look like images' names."""
 LARGEST_COMPARED_BYTES = 20_000_000
 
 
@@ -127,6 +129,8 @@ def _is_rival(reader: Tables, table: Location, files: Sequence[str]) -> bool:
     joined, folders = [], [file.partition("/")[0] for file in files]
     try:
         joined = list(reader.join([table]))
+        if any(LOG_COLUMNS & {*map(str.lower, each.columns.table.names or ())} for each in joined):
+            return False
         labelled = reader.with_labels(joined)
         found = merge(labelled, labelled, files)
     except DatasetError:  # it names the images, and with --labels the user hears what is amiss

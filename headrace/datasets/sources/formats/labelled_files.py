@@ -99,9 +99,10 @@ def _has_splits(root: Location) -> bool:
 
 def _part(whole: Source, facts: dict[str, Any], split: str) -> Source:
     part = whole.subset(range(*facts["splits"][split]))
+    part.notes = (*facts["guesses"], *part.notes)
     if split == next(iter(facts["splits"])):
         log.info(facts["reading"])
-        for note in (*facts["guesses"], *part.notes):
+        for note in part.notes:
             log.warning(note)
     return part
 
