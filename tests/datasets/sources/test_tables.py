@@ -353,7 +353,6 @@ def test_a_bad_byte_in_utf_8_is_pointed_out(cli):
     file.write_bytes(file.read_bytes().replace(b"x", b"\xff"))
     for _ in ("indexed", "cached"):
         assert "labels such as 'cafÃ©'" in cli("check", "set").err
-    assert "cafÃ©" in headrace.check("set")["warnings"][0]
     with pytest.raises(HeadraceError, match=r"t\.csv, line 4, has the byte 0xff"):
         read(encoding="utf-8")
 

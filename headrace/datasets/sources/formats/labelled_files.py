@@ -99,10 +99,9 @@ def _has_splits(root: Location) -> bool:
 
 def _part(whole: Source, facts: dict[str, Any], split: str) -> Source:
     part = whole.subset(range(*facts["splits"][split]))
-    part.notes = (*facts["guesses"], *part.notes)
     if split == next(iter(facts["splits"])):
         log.info(facts["reading"])
-        for note in part.notes:
+        for note in (*facts["guesses"], *part.notes):
             log.warning(note)
     return part
 
