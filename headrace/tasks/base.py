@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+import typing
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -16,7 +17,7 @@ from headrace.datasets.sources.base import Source
 from headrace.tasks.logistic_regression import Fit
 from headrace.tasks.metrics import finite
 
-Summary = Mapping[str, Any]
+Summary = typing.Mapping[str, Any]
 """What `Scores.summary` gave. Release 0.1 stored only the counts, top-1, top-5 and the loss."""
 Columns = Dict[str, np.ndarray]
 """Arrays with a row for each image."""
