@@ -79,9 +79,14 @@ def is_split_as_in_run(trained: Trained, dataset: factory.Dataset) -> bool:
     """Either side shows it. Labels may have been corrected since, or numbered by a teacher."""
     for name, then in (("train", trained.dataset), ("validation", trained.validation_dataset)):
         with contextlib.suppress(DatasetError):  # too small to split, and so another dataset
-            if then and has_images(then, dataset.split(name)):
+            if then and any(has_images(then, dataset.split(name, c)) for c in _versions(dataset)):
                 return True
     return False
+
+
+def _versions(dataset: factory.Dataset) -> list[bool]:
+    """Corrections that leave images out may have come after the run."""
+    return [True, False] if dataset.corrections else [True]
 
 
 def default_split(trained: Trained, dataset: factory.Dataset, stated: Mapping[str, Any]) -> str:

@@ -7,6 +7,7 @@ import functools
 import logging
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,7 @@ from headrace.config.sections.preprocessing import PreprocessingSpec
 from headrace.config.settings import Config, names_in
 from headrace.config.values import parse_settings
 from headrace.datasets.sources.base import Source, Splits, with_pixels
+from headrace.datasets.sources.corrections import Corrections, Part
 from headrace.datasets.sources.detection import FORMATS, detect, open_split
 from headrace.datasets.sources.duplicates import distinct_samples
 from headrace.datasets.sources.files import FileList
@@ -64,6 +66,7 @@ class Dataset:
         self._stored: dict[str, Source] = {}
         self._unfiltered: dict[str, Source] = {}
         self._parts: dict[str, Source] = {}
+        self.corrections = Corrections(spec) if spec.corrections else None
         if spec.data in SYNTHETIC_DATA:
             self._openers: Splits = {
                 name: functools.partial(_synthetic, spec, name, *synthetic_shape)
@@ -93,13 +96,13 @@ class Dataset:
         """Images that came with no labels, such as a competition's test set."""
         return self._open(UNLABELLED) if UNLABELLED in self._openers else None
 
-    def split(self, name: str) -> Source:
+    def split(self, name: str, corrected: bool = True) -> Source:
         word = SPLIT_WORDS.get(name.lower())
         if word is None:
             raise DatasetError(f"split must be 'train', 'validation' or 'test', not '{name}'.")
         if word not in self._parts:
             self._parts.update(self._make(word))
-        return self._parts[word]
+        return self._corrected[word] if corrected and self.corrections else self._parts[word]
 
     def withheld(self) -> list[Source]:
         """What the dataset keeps from training: the other splits, the images that it excludes or
@@ -120,6 +123,18 @@ class Dataset:
         rest += [FileList(files)] if files else []
         return [with_pixels(each, train.pixels) for each in rest if len(each)]
 
+    @functools.cached_property
+    def _corrected(self) -> dict[str, Source]:
+        """A row may name an image of any split, and must not move one between them."""
+        assert self.corrections
+        taken_from = "train" if self.held_out else "test" if self.test_is_validation else None
+        parts = {}
+        for name in self.splits:
+            origin = taken_from if name == "validation" and taken_from else name
+            with contextlib.suppress(DatasetError):  # `split` raises it, for whoever asks
+                parts[name] = Part(self.split(name, corrected=False), origin)
+        return self.corrections.apply(parts, self._unfiltered)
+
     def _whole(self, name: str) -> Source:
         """A split as it is stored, before any of it is held out."""
         source = self._open(name)
@@ -129,7 +144,7 @@ class Dataset:
         if self.held_out and name != "test":
             return dict(zip(("train", "validation"), split_off(self._whole("train"), self.spec)))
         if self.test_is_validation and name == "validation":
-            test = self.split("test")
+            test = self.split("test", corrected=False)
             log.warning(
                 f"{test.path} has no validation split, so its test split stands in. A holdout "
                 "would keep the test split for the end."
@@ -159,7 +174,10 @@ class Dataset:
                 require_suitable_settings(source, spec)
                 if spec.exclude_classes:
                     source = without_classes(source, spec.exclude_classes, name == "train")
-                source = for_task(source, spec)
+                # class_order may name a grade that only the corrections have.
+                coming = self.corrections.possible_classes() if self.corrections else ()
+                excused = (*spec.exclude_classes, *coming)
+                source = for_task(source, replace(spec, exclude_classes=excused))
             source.shuffle_window = spec.shuffle_window or source.shuffle_window
             source.pixels = self._pixels(name, source)
             self._stored[name] = source

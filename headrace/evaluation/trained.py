@@ -13,6 +13,7 @@ from headrace.config.recipes import from_stored
 from headrace.config.sections.model import ModelSpec
 from headrace.config.sections.preprocessing import PreprocessingSpec
 from headrace.config.settings import Config
+from headrace.datasets.sources.corrections import RUN_COPY
 from headrace.errors import SettingsError
 from headrace.models import checkpoint, weights
 from headrace.models.classifier import Classifier
@@ -42,8 +43,9 @@ class Trained:
 
 
 def load_trained(path: str | Path, module: nn.Module | None = None) -> Trained:
-    content = checkpoint.read_checkpoint(path)
-    config = from_stored(content["settings"])
+    file = checkpoint.locate(path)
+    content = checkpoint.read_checkpoint(file)
+    config = stored_config(content, file)
     model = checkpoint.restored_model(config.spec(ModelSpec), content, path, module)
     weights.remember_input(model, vars(config))
     classifier = Classifier(model, config.spec(PreprocessingSpec)).eval()
@@ -51,6 +53,13 @@ def load_trained(path: str | Path, module: nn.Module | None = None) -> Trained:
     return Trained(
         classifier, config, stored_task(content), *facts, content.get("validation_dataset")
     )
+
+
+def stored_config(content: Mapping[str, Any], file: Path) -> Config:
+    """The run's copy of its corrections stands in for the table, which may have been edited."""
+    config, copy = from_stored(content["settings"]), file.absolute().parent.parent / RUN_COPY
+    is_kept = config.corrections and file.parent.name == "checkpoints" and copy.is_file()
+    return replace(config, corrections=str(copy)) if is_kept else config
 
 
 def load_pretrained(config: Config) -> Trained:

@@ -11,6 +11,7 @@ from headrace.backends import open_device
 from headrace.config.recipes import to_yaml
 from headrace.config.sections.execution import ExecutionSpec
 from headrace.config.sections.run import RunSpec
+from headrace.datasets.sources.corrections import RUN_COPY
 from headrace.errors import HeadraceError
 from headrace.evaluation.inference import EvaluationStopped, outputs_of
 from headrace.tasks.base import Task
@@ -94,6 +95,8 @@ def _callbacks(setup: TrainingSetup, record: Record) -> list[Callback]:
         is_unlogged = record.saved_step is None or state.line
         logged_step = state.step - 1 if is_unlogged else state.step
         record.folder.begin(to_yaml(settings), logged_step)
+        if setup.data.corrections:
+            record.folder.write(RUN_COPY, setup.data.corrections.as_csv())
         callbacks += [Progress(setup.task), Loggers(settings, state.run_id, logged_step)]
     if setup.config.early_stopping:
         callbacks.append(EarlyStopping(record.best, setup.config.early_stopping))

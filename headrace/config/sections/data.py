@@ -81,6 +81,11 @@ class DataSpec(PixelSpec, StorageSpec):
         (), "for ordinal, the classes from lowest to highest; numbers need none", parse=_parse_names
     )
     labels: Optional[str] = setting(None, "a table or list of labels; unset, found in the dataset")
+    corrections: Optional[str] = setting(
+        None,
+        "a table of image,label that overrides the dataset's labels; an empty one drops the image",
+        free=True,
+    )
     encoding: Optional[str] = setting(
         None,
         "the tables' text encoding, such as cp932; unset, UTF-8, UTF-16 or Windows-1252",

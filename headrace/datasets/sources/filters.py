@@ -51,13 +51,18 @@ def without_classes(source: Source, names: Sequence[str], must_exist: bool) -> S
         if name not in source.classes and sum(known) < len(name.split(",")):
             hint = suggest(name, source.classes) or f" It has {some_of(source.classes)}."
             raise DatasetError(f"exclude_classes names '{name}', which {source.path} lacks.{hint}")
-    kept = np.array([not is_among(name, names) for name in source.classes])
-    view = source.subset(range(len(source)) if source.multi_label else kept[source.labels])
-    view.classes = [name for name, stays in zip(source.classes, kept) if stays]
-    renumbered = (np.cumsum(kept) - 1).astype(np.int32)
-    view.labels = view.labels[:, kept] if source.multi_label else renumbered[view.labels]
+    view = with_only_classes(source, [not is_among(name, names) for name in source.classes])
     if not len(view) or not view.classes:
         raise DatasetError(
             f"exclude_classes leaves nothing of a split of {source.path}. Name fewer."
         )
+    return view
+
+
+def with_only_classes(source: Source, stays: Sequence[bool]) -> Source:
+    kept = np.array(stays)
+    view = source.subset(range(len(source)) if source.multi_label else kept[source.labels])
+    view.classes = [name for name, is_kept in zip(source.classes, kept) if is_kept]
+    renumbered = (np.cumsum(kept) - 1).astype(np.int32)
+    view.labels = view.labels[:, kept] if source.multi_label else renumbered[view.labels]
     return view

@@ -30,7 +30,8 @@ def continued_settings(
         own += ["pretrained", "weights"]
     if config.data == "auto" and not config.data_path:
         own += ["data", "data_path"]
-    own += [name for name in ("teacher", "unlabeled_path", "encoding") if not getattr(config, name)]
+    movable = "teacher", "unlabeled_path", "encoding", "corrections"
+    own += [name for name in movable if not getattr(config, name)]
     config = replace(config, **{name: getattr(first, name) for name in own})
     if timm_name(config.model) == timm_name(first.model):
         config = replace(config, model=first.model)
@@ -88,7 +89,7 @@ def _require_same(name: str, then: Any, now: Any, path: str) -> None:
         counts = f" ({then[what]:,} then, {now[what]:,} now)" if counted else ""
         raise SettingsError(
             f"Cannot resume on {path}: the {name} differs from the run's in its {what}"
-            f"{counts}. Give the original as --data-path, or start a new run."
+            f"{counts}. Give the original as --data-path (or --corrections), or start a new run."
         )
 
 

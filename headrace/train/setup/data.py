@@ -13,9 +13,11 @@ from headrace.config.sections.pixels import PixelSpec
 from headrace.config.settings import Config, names_in
 from headrace.datasets import factory
 from headrace.datasets.sources.base import Source, with_pixels
+from headrace.datasets.sources.corrections import Corrections, Part
 from headrace.datasets.sources.holdout import split_off
 from headrace.datasets.sources.map_style import as_source
 from headrace.datasets.sources.pixel_range import resolve_pixels, with_own_pixels
+from headrace.datasets.sources.splits import SPLITS
 from headrace.errors import DatasetError, SettingsError
 from headrace.tasks import task_for
 from headrace.tasks.base import Task
@@ -34,6 +36,7 @@ class RunData:
     """Settings that the data decided."""
     withheld: Callable[[], list[Source]] = list
     """The images that no other route may bring to training, whether or not the run scores them."""
+    corrections: Corrections | None = None
 
     @property
     def splits(self) -> list[Source]:
@@ -88,7 +91,7 @@ def _from_dataset(dataset: factory.Dataset, wants_scores: bool, wants_validation
             data.test = dataset.split("test")
         except DatasetError as error:
             log.warning(f"The test split will not be scored. {error}")
-    data.resolved = dataset.resolved()
+    data.resolved, data.corrections = dataset.resolved(), dataset.corrections
     return data
 
 
@@ -103,6 +106,11 @@ def _from_caller(source: Source, spec: DataSpec, validation_set: object) -> RunD
     data.resolved = {name: getattr(pixels, name) for name in names_in(PixelSpec)}
     if data.held_out:
         data.train, data.validation = split_off(source, spec)
+    if spec.corrections:
+        data.corrections = Corrections(spec)
+        parts = {name: Part(each, "train") for name, each in zip(SPLITS, data.splits)}
+        found = data.corrections.apply(parts, {"train": source})
+        data.train, data.validation = found["train"], found.get("validation")
     return data
 
 

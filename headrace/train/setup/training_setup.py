@@ -260,9 +260,9 @@ def resolve(
 def _absolute_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
     """So that the run's checkpoints and config.yaml work from any folder."""
     local = [n for n in PATH_SETTINGS if settings[n] and ":" not in settings[n].split("/")[0]]
-    labels, model = settings["labels"], settings["model"]
-    if labels and os.path.exists(labels):  # or else it is inside the dataset
-        local.append("labels")
+    # A table that is not here is inside the dataset.
+    local += [n for n in ("labels", "corrections") if settings[n] and os.path.exists(settings[n])]
+    model = settings["model"]
     if model_file(model) or (is_transformers_model(model) and os.path.isdir(model)):
         local.append("model")
     return {name: os.path.abspath(settings[name]) for name in local}

@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 SETTINGS = (
     *("task", "include", "encoding", "data_version", "label_separator"),
-    *("image_column", "label_column", "split_column", "group_column"),
+    *("image_column", "label_column", "split_column", "group_column", "corrections"),
 )
 
 
@@ -111,7 +111,9 @@ def _scan(root: Location, table: Location | None, spec: DataSpec, build: Build) 
     files = list(filter(matcher(spec.include), listing.images))
     if listing.images and not files:
         raise nothing_included(root, spec.include)
-    nearby, lookup = [root / name for name in tables_among(listing.others)], Lookup(files)
+    corrections = os.path.basename(spec.corrections or "")
+    others = [name for name in listing.others if os.path.basename(name) != corrections]
+    nearby, lookup = [root / name for name in tables_among(others)], Lookup(files)
     for place in filter(None, [table, *nearby]):
         build.watch(place)
     reader = Tables(root, lookup, spec, nearby)

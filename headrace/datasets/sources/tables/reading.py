@@ -19,6 +19,7 @@ from headrace.config.sections.data import DataSpec
 from headrace.datasets.decode.pillow import EXTENSIONS
 from headrace.errors import DatasetError, first_line, some_of, suggest
 from headrace.files import UNKNOWN_ENCODING, decode_text, encoding_of, read_bytes
+from headrace.spreadsheets import from_text
 from headrace.storage import Location
 
 SAMPLE_BYTES = 1 << 16
@@ -120,6 +121,8 @@ def read_table(
     except csv.Error as error:
         raise DatasetError(f"{file} is not a table ({error}). Save it as CSV.") from None
     rows = list(numbered.values())
+    if spec.data_version > 1 and "'" in text:
+        rows = [list(map(from_text, row)) for row in rows]
     width = _usual_width(rows[:SAMPLE_ROWS])
     header, start = _header(rows[:SAMPLE_ROWS], width, names_image, {*map(word, stated)})
     rows, lines, width = rows[start:], list(numbered)[start:], len(header) if header else width
@@ -171,7 +174,7 @@ def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
 def _fit(sample: str, separator: str, names_image: Callable[[str], bool]) -> tuple[float, ...]:
     """Greater is better: the rows that name an image, then those of one width, then any split."""
     rows = [row for _, row in itertools.islice(_rows(sample, separator), SAMPLE_ROWS)]
-    naming = [row for row in rows if any(names_image(cell.strip()) for cell in row[:8])]
+    naming = [row for row in rows if any(names_image(from_text(c.strip())) for c in row[:8])]
     width = _usual_width(naming or rows)
     even = sum(len(row) == width for row in naming or rows) / max(len(naming or rows), 1)
     is_split = width > 1 and even > 0.5
