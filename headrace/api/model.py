@@ -23,6 +23,7 @@ from headrace.datasets.transforms.pipeline import Pipeline
 from headrace.datasets.transforms.presets import make_pipeline
 from headrace.errors import CorruptImage, DatasetError, SettingsError, counted
 from headrace.evaluation import inference
+from headrace.evaluation.features import features_of
 from headrace.evaluation.heat_maps import HeatMap, explain
 from headrace.evaluation.trained import Trained
 from headrace.models.classifier import Classifier
@@ -86,7 +87,7 @@ class Model:
         if source is None:
             return self.embed(Image.new("RGB", (1, 1)))[:0]
         with inference.device_for(self.trained, alone=True, python=True) as device:
-            return inference.features_of(device, self._strict, source)[1]
+            return features_of(device, self._strict, source).values
 
     def heat_map(self, image: Any, label: str | None = None) -> HeatMap:
         """Which parts of one image drove the prediction of `label`, or else of the likeliest."""

@@ -16,6 +16,7 @@ from headrace.datasets.parallel import progress
 from headrace.datasets.sources.base import Source
 from headrace.errors import CorruptImage, SettingsError
 from headrace.evaluation import inference
+from headrace.evaluation.features import features_of
 from headrace.evaluation.heat_maps import explain
 from headrace.evaluation.trained import Trained
 
@@ -52,7 +53,7 @@ def embed(trained: Trained, source: Source, output: str | os.PathLike[str]) -> d
         raise SettingsError(f"Embeddings are written for NumPy. End {output} with .npz or .npy.")
     require_room(output)
     with inference.device_for(trained, alone=False, python=True) as device:
-        valid, features = inference.features_of(device, trained, source)
+        valid, features = features_of(device, trained, source)
     features[~valid] = np.nan  # and not dropped, so that the rows stay those of the images
     files = _names(source, np.ones_like(valid))
     if device.cluster.rank == 0:

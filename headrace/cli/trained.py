@@ -25,6 +25,7 @@ RUNNING_FLAGS = (
     "crop_mode",
     "interpolation",
     "max_damaged",
+    "feature_cache",
     "engine",
     "rank_timeout",
 )

@@ -18,10 +18,7 @@ from headrace.config.sections.execution import ExecutionSpec
 from headrace.datasets.factory import make_stream
 from headrace.datasets.loading.stream import Stream
 from headrace.datasets.sources.base import Source, nothing_readable
-from headrace.errors import HeadraceError
 from headrace.evaluation.trained import Trained
-from headrace.models.classifier import Classifier
-from headrace.models.features import Embedder
 from headrace.tasks.base import Columns, Scores
 
 
@@ -39,10 +36,14 @@ def evaluate(
     """`source` is aligned with the task."""
 
     def score(outputs: torch.Tensor, indices: np.ndarray) -> Columns:
-        labels = torch.from_numpy(source.labels[indices])
-        return {**trained.task.score(outputs, labels), "index": indices}
+        return trained.task.score(outputs, torch.from_numpy(source.labels[indices]))
 
-    valid, columns = infer(device, trained, source, score, should_stop)
+    return scores_of(trained, source, *infer(device, trained, source, score, should_stop))
+
+
+def scores_of(trained: Trained, source: Source, valid: np.ndarray, columns: Columns) -> Scores:
+    """From what `Task.score` gave for every image."""
+    columns = {**columns, "index": np.arange(len(source))}
     if not valid.any():
         raise nothing_readable(source)
     kept = slice(None) if valid.all() else valid  # a slice copies nothing
@@ -51,24 +52,13 @@ def evaluate(
     return Scores(trained.task, columns, source.labels[kept], skipped, trained.config.threshold)
 
 
-def features_of(device: Device, trained: Trained, source: Source) -> tuple[np.ndarray, np.ndarray]:
-    """Which images were readable, and their (images, features) embeddings."""
-    if not isinstance(trained.classifier, Classifier):
-        raise HeadraceError(
-            "Embeddings need a model's layers, and an export gives only its answers. Give the "
-            "checkpoint that it came from."
-        )
-    embedder = replace(trained, classifier=Embedder(trained.classifier))
-    valid, found = infer(device, embedder, source, lambda each, _: {"features": each.numpy()})
-    return valid, found["features"]
-
-
 def infer(
     device: Device,
     trained: Trained,
     source: Source,
     reduce: Callable[[torch.Tensor, np.ndarray], Columns],
     should_stop: Callable[[], bool] | None = None,
+    on_batch: Callable[[Outputs], None] | None = None,
 ) -> tuple[np.ndarray, Columns]:
     """Which images were readable, and what `reduce` makes of each batch's outputs and indices.
 
@@ -77,6 +67,8 @@ def infer(
     own, cluster = [], device.cluster
     with contextlib.closing(outputs_of(device, trained, source)) as batches:
         for batch in _until_stopped(batches, cluster, should_stop) if should_stop else batches:
+            if on_batch:
+                on_batch(batch)
             columns = reduce(batch.values, batch.position + np.arange(len(batch.values)))
             own.append((batch.position, {**columns, "valid": batch.valid.numpy().copy()}))
     gathered = sorted((part for share in cluster.gather(own) for part in share), key=lambda p: p[0])

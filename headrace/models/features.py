@@ -13,9 +13,10 @@ from headrace.models.factory import head_of
 class Embedder(nn.Module):
     """Images to (images, features). A device's `classify` runs it in place of its classifier."""
 
-    def __init__(self, classifier: Classifier) -> None:
+    def __init__(self, classifier: Classifier, bfloat16: bool = False) -> None:
+        """`bfloat16` is for a CPU. Other devices choose their own precision."""
         super().__init__()
-        self.classifier = classifier
+        self.classifier, self._bfloat16 = classifier, bfloat16
         logit_layers(classifier.model)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
@@ -26,7 +27,8 @@ class Embedder(nn.Module):
             for layer in layers
         ]
         try:
-            self.classifier(images)
+            with torch.autocast("cpu", torch.bfloat16, enabled=self._bfloat16):
+                self.classifier(images)
         finally:
             for hook in hooks:
                 hook.remove()
@@ -43,6 +45,15 @@ def logit_layers(model: nn.Module) -> list[nn.Linear | nn.Conv2d]:
             "cannot be found. End it with nn.Linear, or give it a get_classifier() method."
         )
     return [layers[-1] for layers in heads]
+
+
+def head_weights(model: nn.Module) -> tuple[torch.Tensor, torch.Tensor]:
+    """On the host, the weight and the bias that take an embedding to its logits."""
+    layers = logit_layers(model)
+    weights = [layer.weight.detach().cpu() for layer in layers]
+    weight = torch.cat([each.reshape(*each.shape[:2], -1).sum(dim=2) for each in weights], dim=1)
+    biases = (layer.bias.detach().cpu() for layer in layers if layer.bias is not None)
+    return weight / len(layers), sum(biases, torch.zeros(len(weight))) / len(layers)
 
 
 def _pooled(layer: nn.Module, features: torch.Tensor) -> torch.Tensor:

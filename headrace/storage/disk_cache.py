@@ -1,4 +1,4 @@
-"""Remote bytes on the local disk, shared by the processes of a machine.
+"""Remote bytes and features on the local disk, shared by the processes of a machine.
 
 A shuffled epoch reads everything once, so evicting a dataset's own entries would gain nothing.
 What fits is kept, and only other datasets are evicted, the least recently opened first.
@@ -33,9 +33,9 @@ LARGEST_RESERVATION = 32 << 20
 
 
 class DiskCache:
-    def __init__(self, dataset: str, limit: int | None) -> None:
+    def __init__(self, dataset: str, limit: int | None, evicts: bool = True) -> None:
         self._root, self._limit = cache_folder() / "remote", limit
-        self._dataset = dataset
+        self._dataset, self._evicts = dataset, evicts
         self._home = self._root / f"{derive(ascii(dataset), LAYOUT):016x}"
         self._prefix = os.fsencode(self._home) + b"/"
         self._reserved, self._process, self._is_full = 0, os.getpid(), False
@@ -48,7 +48,7 @@ class DiskCache:
             os.utime(self._home)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return DiskCache, (self._dataset, self._limit)
+        return DiskCache, (self._dataset, self._limit, self._evicts)
 
     def has(self, name: str) -> bool:
         return os.access(self._prefix + name.encode(), os.F_OK)
@@ -146,7 +146,7 @@ class DiskCache:
             if self._lease is None:
                 self._take_lease(used, is_short=sum(used.values()) + wanted > limit)
             for home in sorted({*used} - {self._home}, key=lambda each: each.stat().st_mtime):
-                if sum(used.values()) + wanted > limit:
+                if self._evicts and sum(used.values()) + wanted > limit:
                     shutil.rmtree(home, ignore_errors=True)
                     del used[home]
             granted = max(min(wanted, limit - sum(used.values())), 0)

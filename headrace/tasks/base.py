@@ -148,6 +148,10 @@ class Task(ABC):
     def predictions(self, outputs: Tensor) -> Tensor:
         """What `model.predict` gives."""
 
+    def margins(self, outputs: Tensor) -> Tensor:
+        """For each image, how far its outputs are from giving another answer."""
+        return outputs.new_full(outputs.shape[:1], math.inf)
+
     def in_label_units(self, model: nn.Module) -> nn.Module:
         """The model as a user is handed it, in Python or as an export."""
         return model

@@ -119,6 +119,10 @@ class Classification(ClassTask):
     def predictions(self, outputs: Tensor) -> Tensor:
         return outputs.softmax(dim=1)
 
+    def margins(self, outputs: Tensor) -> Tensor:
+        two = outputs.topk(2).values
+        return two[:, 0] - two[:, 1]
+
     def explained(self, outputs: Tensor, index: int) -> Tensor:
         return outputs[index] - torch.cat([outputs[:index], outputs[index + 1 :]]).logsumexp(0)
 

@@ -10,11 +10,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from headrace.backends.cpu import CpuDevice
-from headrace.config.sections.execution import ExecutionSpec
 from headrace.datasets.order import keys_for
 from headrace.errors import DatasetError
-from headrace.evaluation.inference import features_of
 from headrace.models.features import logit_layers
 from headrace.tasks.logistic_regression import Fit, assign_folds
 from headrace.train.setup.training_setup import TrainingSetup
@@ -26,11 +23,9 @@ MOST_SUSPECTS = 100
 
 def fit_linear_probe(setup: TrainingSetup) -> None:
     """Fit the head, unless it is trained and about to be trained on. This is step 0."""
-    config, source, task, device = setup.config, setup.data.train, setup.task, setup.device
-    began, cluster = time.perf_counter(), device.cluster
-    if not device.capabilities.python:
-        device = CpuDevice(config.spec(ExecutionSpec), cluster)
-    valid, found = features_of(device, setup.trained, source)
+    config, source, task = setup.config, setup.data.train, setup.task
+    began, cluster = time.perf_counter(), setup.device.cluster
+    valid, found = setup.frozen.features(source)
     if not valid.any() or 1 - valid.mean() > config.max_damaged:
         raise DatasetError(
             f"{(~valid).sum():,} of {len(valid):,} training images could not be read. "

@@ -32,6 +32,14 @@ class ModelSettings:
     linear_probe: bool = setting(
         False, "first fit the head alone, as a linear model of the frozen backbone's features"
     )
+    probe_amp: bool = setting(
+        True,
+        "compute the probe's features in bfloat16 on a CPU that has it, if they stay accurate",
+        released=False,
+    )
+    feature_cache: bool = setting(
+        True, "keep each image's features on disk, for probes, embed and suggest", free=True
+    )
     freeze: Union[str, int] = setting(
         "none", "freeze the whole backbone, or its first N blocks", parse=_parse_freeze
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from headrace.backends.cpu import CpuDevice
 from headrace.backends.device import Device
 from headrace.config.checks import check_new_run, settings_for_task
 from headrace.config.model_names import is_transformers_model, model_file
@@ -28,6 +30,7 @@ from headrace.datasets.sources.base import Source
 from headrace.datasets.transforms.plan import Plan
 from headrace.datasets.transforms.presets import make_plan
 from headrace.errors import SettingsError
+from headrace.evaluation.frozen import FrozenModel
 from headrace.evaluation.inference import evaluate
 from headrace.evaluation.trained import Trained, starting_model
 from headrace.models.architecture import describe_architecture
@@ -113,11 +116,22 @@ class TrainingSetup:
         classifier = Classifier(self.model, self.config.spec(PreprocessingSpec))
         return Trained(classifier, self.config, self.task)
 
+    @functools.cached_property
+    def frozen(self) -> FrozenModel:
+        """The model before any update, on a device that can run Python."""
+        device = self.device
+        if not device.capabilities.python:
+            device = CpuDevice(self.config.spec(ExecutionSpec), device.cluster)
+        return FrozenModel(device, self.trained, self.data.train)
+
     def score(
         self, source: Source, weights: Mapping[str, Tensor] | None, should_stop: Callable[[], bool]
     ) -> Scores:
         """Of these weights, or else of the model's own."""
+        is_probe = self.config.linear_probe and not self.state.step
         with self.holding(weights):
+            if is_probe and self.device.capabilities.python:
+                return self.frozen.evaluate(source, should_stop)
             return evaluate(self.device, self.trained, source, should_stop)
 
     @contextlib.contextmanager
