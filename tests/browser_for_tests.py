@@ -1,5 +1,6 @@
 """Opens a page in a real browser, offline, and finds what a reader would see wrong with it."""
 
+import contextlib
 import shutil
 from pathlib import Path
 
@@ -13,7 +14,6 @@ FAULTS = """() => {
   const root = document.documentElement, found = [];
   if (root.scrollWidth > root.clientWidth) found.push(`overflows to ${root.scrollWidth}px`);
   if ([...document.images].some(image => !image.naturalWidth)) found.push("has a broken image");
-  if (document.scripts.length) found.push("has a script");
   for (const cell of document.querySelectorAll("td, th")) {
     const edge = Math.min(cell.closest(".scroll").getBoundingClientRect().right, root.clientWidth);
     if (cell.getBoundingClientRect().right > edge + 1 || cell.scrollWidth > cell.clientWidth + 1)
@@ -49,12 +49,9 @@ COLOUR_FAULTS = """dark => {
 }"""
 
 
-def check_page(path, screenshots=None):
-    """Fail on sideways overflow, a cut-off column, a broken image or link, a script, any request,
-    or poor contrast in either theme. Returns the page's text.
-
-    With a folder for `screenshots`, it saves one there for each device and theme.
-    """
+@contextlib.contextmanager
+def open_page(path, **options):
+    """The page, and a list for its faults. Any request or script error is one, and any fails."""
     api = pytest.importorskip("playwright.sync_api", reason="needs `pip install playwright`")
     chromium = shutil.which("chromium") or pytest.skip("needs `apt-get install chromium`")
     address, faults = Path(path).resolve().as_uri(), []
@@ -68,21 +65,34 @@ def check_page(path, screenshots=None):
 
     with api.sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=ARGUMENTS)
-        page = browser.new_context(offline=True).new_page()
+        page = browser.new_context(offline=True, **options).new_page()
         page.route("**/*", allow_only_the_page)
+        page.on("pageerror", lambda error: faults.append(f"throws {error}"))
         page.goto(address)
-        page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
-        for device, width in WIDTHS.items():
-            page.set_viewport_size({"width": width, "height": 800})
-            faults += [f"on a {device}, {fault}" for fault in page.evaluate(FAULTS)]
-        for theme in ("dark", "light"):
-            page.emulate_media(color_scheme=theme)
-            found = page.evaluate(COLOUR_FAULTS, theme == "dark")
-            faults += [f"in the {theme} theme, {fault}" for fault in found]
-            for device, width in WIDTHS.items() if screenshots else ():
-                page.set_viewport_size({"width": width, "height": 800})
-                page.screenshot(path=Path(screenshots, f"{device} {theme}.png"), full_page=True)
-        text = page.inner_text("body")
+        yield page, faults
         browser.close()
     assert not faults, f"{path}: {'; '.join(faults)}"
-    return text
+
+
+def visible_faults(page, screenshots=None):
+    """Sideways overflow, a cut-off column, a broken image or link, or poor contrast in either
+    theme. With a folder for `screenshots`, it saves one there for each device and theme."""
+    page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
+    for device, width in WIDTHS.items():
+        page.set_viewport_size({"width": width, "height": 800})
+        yield from (f"on a {device}, {fault}" for fault in page.evaluate(FAULTS))
+    for theme in ("dark", "light"):
+        page.emulate_media(color_scheme=theme)
+        found = page.evaluate(COLOUR_FAULTS, theme == "dark")
+        yield from (f"in the {theme} theme, {fault}" for fault in found)
+        for device, width in WIDTHS.items() if screenshots else ():
+            page.set_viewport_size({"width": width, "height": 800})
+            page.screenshot(path=Path(screenshots, f"{device} {theme}.png"), full_page=True)
+
+
+def check_page(path, screenshots=None):
+    """Fail on any fault, and on a script. Returns the page's text."""
+    with open_page(path) as (page, faults):
+        faults += ["has a script"] * page.evaluate("document.scripts.length")
+        faults += visible_faults(page, screenshots)
+        return page.inner_text("body")

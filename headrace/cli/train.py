@@ -64,6 +64,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any] | None:
 
 def _show(task: Task, summary: Mapping[str, Any]) -> None:
     from headrace.reports.run.scores import CHOSE_EPOCH
+    from headrace.reports.run.suspects import PAGE, verdict
 
     def in_full(score: Mapping[str, Any]) -> str:
         interval = task.interval(score)
@@ -79,3 +80,5 @@ def _show(task: Task, summary: Mapping[str, Any]) -> None:
         print(CHOSE_EPOCH)
     if test:
         print(f"On the test split, scored once, it has {in_full(test)}.")
+    if summary.get("suspects"):
+        print(f"{verdict(summary['suspects'])} Open {PAGE} to check them.")

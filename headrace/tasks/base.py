@@ -87,7 +87,7 @@ class Task(ABC):
     errors_title: ClassVar[str] = "Worst mistakes"
     errors_order: ClassVar[str] = "by loss, which is highest where the label was thought unlikely"
     """How `errors` ranks the images. `error_text` gives one image's value."""
-    doubts_order: ClassVar[str] = "the log of the probe's odds for its own answer against the label"
+    doubts_order: ClassVar[str] = "the log of the probe's odds against the label"
     """What the `doubt` of `doubts` is."""
 
     @classmethod
@@ -140,13 +140,18 @@ class Task(ABC):
     @abstractmethod
     def doubts(self, labels: np.ndarray, held_out: Tensor) -> Iterator[tuple[int, dict[str, Any]]]:
         """The rows whose labels the probe's out-of-fold outputs speak against, the worst first,
-        each with its `label` and `prediction` in words, and the `doubt` that ranks it."""
+        each with its `label` and `prediction` in words, the `doubt` that ranks it, and whether it
+        is `likely` enough to be wrong to be worth a look, as only some first ones are."""
 
     # Predictions
 
     @abstractmethod
     def predictions(self, outputs: Tensor) -> Tensor:
         """What `model.predict` gives."""
+
+    @abstractmethod
+    def likeliest(self, outputs: Tensor) -> np.ndarray:
+        """The model's answers, in the form of a source's `labels`."""
 
     def margins(self, outputs: Tensor) -> Tensor:
         """For each image, how far its outputs are from giving another answer."""

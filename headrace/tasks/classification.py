@@ -16,6 +16,7 @@ from headrace.errors import DatasetError
 from headrace.tasks import metrics
 from headrace.tasks.base import Choice, Columns, Loss, Scores, Section, Summary, Table
 from headrace.tasks.classes import ClassTask
+from headrace.tasks.label_noise import count_wrong_labels
 from headrace.tasks.logistic_regression import Fit, fit_logistic
 
 UNEVEN = 1.5
@@ -102,19 +103,29 @@ class Classification(ClassTask):
         return torch.tensor(weights, dtype=torch.float32)
 
     def doubts(self, labels: np.ndarray, held_out: Tensor) -> Iterator[tuple[int, dict[str, Any]]]:
-        own = torch.from_numpy(labels.astype(np.int64))[:, None]
-        best, rivals = held_out.scatter(1, own, -torch.inf).max(dim=1)
-        leads, probabilities = best - held_out.gather(1, own)[:, 0], best - held_out.logsumexp(1)
-        for row in leads.argsort(descending=True, stable=True)[: (leads > 0).sum()].tolist():
+        """A wrong label may have several rivals, so it is ranked by its own probability."""
+        own, whole = (
+            held_out[np.arange(len(labels)), labels.astype(np.int64)],
+            held_out.logsumexp(1),
+        )
+        best, rivals = held_out.max(dim=1)
+        odds = torch.expm1((whole - own).double().clamp_max(700)).log()
+        ranked = odds.argsort(descending=True, stable=True)
+        likely = count_wrong_labels(held_out, labels)
+        for rank, row in enumerate(ranked[(best > own)[ranked]].tolist()):
             yield (
                 row,
                 {
                     "label": self.classes[labels[row]],
                     "prediction": self.classes[rivals[row]],
-                    "probability": round(float(probabilities[row].exp()), 4),
-                    "doubt": round(float(leads[row]), 4),
+                    "probability": round(float((best[row] - whole[row]).exp()), 4),
+                    "doubt": round(float(odds[row]), 4),
+                    "likely": rank < likely,
                 },
             )
+
+    def likeliest(self, outputs: Tensor) -> np.ndarray:
+        return outputs.argmax(dim=1).numpy()
 
     def predictions(self, outputs: Tensor) -> Tensor:
         return outputs.softmax(dim=1)

@@ -21,7 +21,7 @@ MOST_SEARCHED, MOST_SEARCHED_CLASSES = 5000, 200
 ROUGH, FINE = 0.2, 0.01
 """The relative tolerances of a fold's fit and of the final one, times the images per class."""
 LONGEST_STEP, STEP_ROWS = 6.0, 128
-"""The most that a step may move a logit of so many images. A fit that overshoots is slow to undo."""
+"""The most that a step may move a logit of so many images. Overshooting is slow to undo."""
 CHUNK_LOGITS = 1 << 21
 AXES, AXES_ROWS = 128, 1024
 """The preconditioner evens out this many principal axes, which it finds from so many images."""
@@ -49,7 +49,8 @@ def fit_logistic(
         whole = _Problem(inputs, targets, weights, classes, in_fold, *_principal_axes(inputs), bar)
         strength, held_out, start = _search(whole)
         bar.set_postfix_str("on all the images")
-        head = whole.solve(torch.cat(in_fold), strength, start, FINE)
+        is_quick = len(inputs) * classes < CHUNK_LOGITS
+        head = whole.solve(torch.cat(in_fold), strength, start, 1e-5 if is_quick else FINE)
     loss, _ = whole.loss(head, torch.cat(in_fold), wants_gradient=False)
     weight = head[:, :-1] / scale
     return Fit(weight, head[:, -1] - weight @ centre, strength, held_out, loss)

@@ -18,6 +18,8 @@ from headrace.tasks.classes import ClassTask
 from headrace.tasks.logistic_regression import Fit, fit_logistic
 
 THRESHOLDS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
+SURE = 0.9
+"""A probability that makes a label which denies it likely to be wrong."""
 
 
 class BinaryCrossEntropy(Loss):
@@ -77,8 +79,12 @@ class Multilabel(ClassTask):
                     "prediction": ("not " if labels[row, rival] else "") + self.classes[rival],
                     "probability": round(float(leads[row].sigmoid()), 4),
                     "doubt": round(float(leads[row]), 4),
+                    "likely": bool(leads[row].sigmoid() > SURE),
                 },
             )
+
+    def likeliest(self, outputs: Tensor) -> np.ndarray:
+        return (outputs > 0).numpy()
 
     def predictions(self, outputs: Tensor) -> Tensor:
         return outputs.sigmoid()

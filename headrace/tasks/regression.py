@@ -147,7 +147,12 @@ class Regression(Task):
         sizes = (errors / np.sqrt(np.mean(errors**2, axis=0)).clip(1e-300)).max(axis=1)
         for row in np.argsort(-sizes, kind="stable")[: (sizes > DOUBTFUL).sum()].tolist():
             words = {"label": self._text(labels[row]), "prediction": self._text(said[row])}
-            yield row, {**words, "doubt": round(float(sizes[row]), 4)}
+            yield row, {**words, "doubt": round(float(sizes[row]), 4), "likely": True}
+
+    def likeliest(self, outputs: Tensor) -> np.ndarray:
+        """To a hundredth or so of each target's spread."""
+        columns = zip(self.predictions(outputs).numpy().T, 2 - np.floor(np.log10(self.std)))
+        return np.stack([values.round(int(places)) for values, places in columns], axis=1)
 
     def predictions(self, outputs: Tensor) -> Tensor:
         values = outputs.double()

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-import itertools
 import logging
 import time
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
 from headrace.datasets.order import keys_for
+from headrace.datasets.sources.base import Source
+from headrace.datasets.sources.corrections import label_cells
 from headrace.errors import DatasetError
 from headrace.models.features import logit_layers
+from headrace.tasks.base import Task
 from headrace.tasks.logistic_regression import Fit, assign_folds
 from headrace.train.setup.training_setup import TrainingSetup
 
 log = logging.getLogger(__name__)
 
-MOST_SUSPECTS = 100
+MOST_SUSPECTS, MOST_LIKELY_SUSPECTS = 100, 500
 
 
 def fit_linear_probe(setup: TrainingSetup) -> None:
@@ -41,10 +45,6 @@ def fit_linear_probe(setup: TrainingSetup) -> None:
     assert fit
     if not (setup.has_trained_head and setup.schedules[-1].end):
         _set_head(logit_layers(setup.model), fit, len(task.classes))
-    setup.state.suspects = [
-        {"index": int(kept[row]), "id": source.id(int(kept[row])), **doubt}
-        for row, doubt in itertools.islice(task.doubts(labels, fit.held_out), MOST_SUSPECTS)
-    ]
     log.info(
         f"Fitted a linear probe: {features.shape[1]:,} features, L2 strength {fit.strength:.2g}."
     )
@@ -56,6 +56,36 @@ def fit_linear_probe(setup: TrainingSetup) -> None:
         "images_per_second": round(len(source) / (time.perf_counter() - began), 2),
         "data_wait": 0.0,
     }
+    judged = {"train": (source, kept, fit.held_out)}
+    if (validation := setup.data.validation) is not None:
+        valid, found = setup.frozen.features(validation)
+        outputs = torch.from_numpy(found[valid]) @ fit.weight.T + fit.bias
+        judged["validation"] = validation, np.flatnonzero(valid), outputs
+    setup.state.suspects = list(_suspects(task, judged))
+
+
+def _suspects(
+    task: Task, judged: Mapping[str, tuple[Source, np.ndarray, torch.Tensor]]
+) -> Iterator[dict[str, Any]]:
+    """For each split, `judged` has the readable images' indices, and outputs from a fit that had
+    not seen their labels."""
+    splits = np.repeat(list(judged), [len(kept) for _, kept, _ in judged.values()])
+    indices = np.concatenate([kept for _, kept, _ in judged.values()])
+    labels = np.concatenate([source.labels[kept] for source, kept, _ in judged.values()])
+    outputs = torch.cat([each for _, _, each in judged.values()])
+    for rank, (row, doubt) in enumerate(task.doubts(labels, outputs)):
+        if rank >= (MOST_LIKELY_SUSPECTS if doubt["likely"] else MOST_SUSPECTS):
+            return
+        split, index = str(splits[row]), int(indices[row])
+        source = judged[split][0]
+        proposal = label_cells(source, task.likeliest(outputs[row][None])[0])
+        yield {
+            "split": split,
+            "index": index,
+            "id": source.id(index),
+            **doubt,
+            "proposal": proposal,
+        }
 
 
 @torch.no_grad()

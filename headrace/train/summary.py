@@ -1,4 +1,4 @@
-"""The end of a run: the scores of the weights that `predict` will use, and its two files."""
+"""The end of a run: the scores of the weights that `predict` will use, and its files."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from headrace.errors import first_line
-from headrace.reports.run import Results, render
+from headrace.reports.run import Results, render, suspects
 from headrace.tasks.base import Scores, warnings_about
 from headrace.train.checkpoint.record import Record
 from headrace.train.setup.training_setup import TrainingSetup
@@ -66,6 +66,8 @@ def summarise(
             state.stated,
         )
         try:
+            if state.suspects:
+                record.folder.write(suspects.PAGE, suspects.review_page(results, data.corrections))
             with setup.holding(weights):
                 trained.classifier.eval()
                 record.folder.write("report.html", render(results))

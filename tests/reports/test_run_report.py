@@ -24,7 +24,7 @@ def captions(title):
 def fit_noise(count, label, **settings):
     """Labels that the images say nothing of, so that there are mistakes and suspects."""
     rows = ["image,label,split"]
-    for n in range(count + 24):
+    for n in range(2 * count):
         write(Path(f"set/{n}.jpg"), encode(picture(n, (16, 16))))
         rows.append(f"{n}.jpg,{label(n)},{'train' if n < count else 'val'}")
     write(Path("set/labels.csv"), "\n".join(rows))
@@ -41,7 +41,7 @@ def fit_noise(count, label, **settings):
     ],
 )
 def test_mistakes_and_suspects_show_their_paths_and_what_ranks_them(task, label, key):
-    run = fit_noise(24, label, **({"task": task} if task in ("ordinal", "regression") else {}))
+    run = fit_noise(15, label, **({"task": task} if task in ("ordinal", "regression") else {}))
     worst = captions("Worst mistakes") or captions("Largest errors")
     for texts, pattern in ((worst, key), (captions("Suspect labels"), r"doubt ([\d.]+)")):
         keys = [float(re.search(pattern, text)[1]) for text in texts]

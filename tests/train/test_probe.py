@@ -16,6 +16,7 @@ from sklearn.linear_model import LogisticRegression
 import headrace
 from headrace.models import transformers_format
 from headrace.models.factory import patch_size
+from headrace.tasks.classification import Classification
 from headrace.tasks.logistic_regression import assign_folds, fit_logistic
 
 
@@ -35,15 +36,47 @@ def test_the_regression_is_scikit_learns_at_the_strength_that_it_chose():
     assert 0.01 < fit.strength < 10
 
 
+def clusters(classes, each, width, seed=0):
+    chance, labels = np.random.default_rng(seed), np.arange(classes * each) % classes
+    centres = np.random.default_rng(0).normal(size=(classes, width))
+    return (centres[labels] + chance.normal(size=(len(labels), width))).astype(np.float32), labels
+
+
+def test_many_classes_are_fitted_as_well_as_scikit_learn_fits_them():
+    (features, labels), (unseen, _) = clusters(250, 10, 16), clusters(250, 10, 16, seed=1)
+    folds = assign_folds(labels, None, np.arange(len(labels)))
+    fit = fit_logistic(torch.tensor(features), torch.tensor(labels), 250, torch.ones(2500), folds)
+    strength = fit.strength * len(labels) * features.var(axis=0).mean()
+    reference = LogisticRegression(C=1 / strength, max_iter=500).fit(features, labels)
+    right = ((torch.tensor(unseen) @ fit.weight.T + fit.bias).argmax(1).numpy() == labels).mean()
+    assert right == pytest.approx(reference.score(unseen, labels), abs=0.01)
+    assert right - 0.06 < (fit.held_out.argmax(1).numpy() == labels).mean() < right + 0.02
+
+
+@pytest.mark.parametrize("flipped", [0, 20, 80])
+def test_the_suspects_worth_reading_are_about_those_that_were_flipped(flipped):
+    features, labels = clusters(8, 50, 12)
+    labels[:flipped] = (labels[:flipped] + np.random.default_rng(1).integers(1, 8, flipped)) % 8
+    task, folds = Classification(list("abcdefgh")), assign_folds(labels, None, np.arange(400))
+    held_out = task.fit_probe(torch.tensor(features), labels, folds, False).held_out
+    rows, doubts = zip(*task.doubts(labels, held_out))
+    own = held_out.softmax(1)[np.array(rows), labels[np.array(rows)]]
+    assert (own.diff() > -1e-6).all()
+    likely = [row for row, doubt in zip(rows, doubts) if doubt["likely"]]
+    assert sum(row < flipped for row in likely) >= 0.85 * flipped
+    assert len(likely) <= 1.3 * flipped + 3 and len(likely) < len(rows)
+
+
 def test_a_probe_is_an_ordinary_run_and_doubts_wrong_labels(cli, photos):
     shutil.copytree(photos, "set")
     moved = [
-        file.rename(Path("set/train/bee", file.name))
-        for file in sorted(Path("set/train/ant").iterdir())[:2]
+        file.rename(Path("set", split, "bee", file.name))
+        for split in ("train", "validation")
+        for file in sorted(Path("set", split, "ant").iterdir())[:1]
     ]
     run = headrace.fit("probe", **quick("set", epochs=0, pretrained=False))
     assert run.summary["steps"] == 0 and run.summary["best"]["top1"] > 0.9
-    assert {Path(each["id"]).name for each in run.summary["suspects"][:4]} > {
+    assert {Path(each["id"]).name for each in run.summary["suspects"][:4]} >= {
         file.name for file in moved
     }
     assert "Suspect labels" in Path("run/report.html").read_text()

@@ -41,6 +41,35 @@ class Part(NamedTuple):
     origin: str
 
 
+class Row(NamedTuple):
+    """As the review page writes it."""
+
+    image: str
+    cells: Sequence[str]
+    """One for each of `label_columns`."""
+    split: str = ""
+
+
+def label_columns(source: Source) -> list[str]:
+    return source.classes if source.label_kind == "numbers" and source.classes[1:] else ["label"]
+
+
+def label_cells(source: Source, label: Any) -> list[str]:
+    """Those that would give an image this label, which is like a row of `source.labels`."""
+    if source.label_kind == "numbers":
+        return _cells(source, tuple(label))
+    numbers = np.flatnonzero(label) if source.multi_label else [label]
+    return _cells(source, frozenset(source.classes[number] for number in numbers))
+
+
+def _cells(source: Source, value: Any) -> list[str]:
+    if value is None:
+        return [""] * len(label_columns(source))
+    if source.label_kind == "numbers":
+        return [f"{number:.15g}" for number in value]
+    return ["|".join(sorted(value)) or "[]"]
+
+
 class Corrections:
     def __init__(self, spec: DataSpec) -> None:
         assert spec.corrections
@@ -63,6 +92,11 @@ class Corrections:
         if not images or len(table.columns) < 2:
             raise self._no_header()
         self._images = table.columns[images[0]]
+        self._splits = [*(table.columns[n] for n in table.titled(("split",))), [""] * len(table)][0]
+        self.rows: dict[Sample, Row] = {}
+        """Once it has been `read`."""
+        self.origins: dict[str, str] = {}
+        """For each part, the `split` of its samples."""
 
     def as_csv(self) -> str:
         text, table = io.StringIO(), self._table
@@ -74,23 +108,31 @@ class Corrections:
         columns = self._table.titled(LABEL_WORDS) if self._table.names else [1]
         return sorted({cell for n in columns for cell in self._table.columns[n]} - {""})
 
-    def apply(self, parts: Mapping[str, Part], stored: Mapping[str, Source]) -> dict[str, Source]:
-        """The parts under their new labels. `stored` also has the images that other settings
-        leave out."""
-        first = next(iter(parts.values())).source
-        known = list(dict.fromkeys(name for part in parts.values() for name in part.source.classes))
+    def read(self, parts: Mapping[str, Part], stored: Mapping[str, Source]) -> dict[Sample, Any]:
+        """Each row's numbers, its set of classes, or None. `stored` also has the images that other
+        settings leave out."""
+        first, known = next(iter(parts.values())).source, _known_classes(parts)
         values = (
             self._targets(first) if first.label_kind == "numbers" else self._classes(first, known)
         )
         labels: dict[Sample, Any] = {}
         lines: dict[Sample, int] = {}
-        for sample, value, line in zip(self._samples(parts, stored), values, self._table.lines):
+        columns = self._samples(parts, stored), values, self._images, self._splits
+        for sample, value, image, split, line in zip(*columns, self._table.lines):
             if labels.setdefault(sample, value) != value:
                 raise DatasetError(
                     f"{self._table.file}, rows {lines[sample]} and {line}, give {sample.name} "
                     "different labels. Remove one of them."
                 )
             lines[sample] = line
+            self.rows[sample] = Row(image, _cells(first, value), split)
+        self.origins = {name: part.origin for name, part in parts.items()}
+        return labels
+
+    def apply(self, parts: Mapping[str, Part], stored: Mapping[str, Source]) -> dict[str, Source]:
+        """The parts under their new labels."""
+        first, known = next(iter(parts.values())).source, _known_classes(parts)
+        labels = self.read(parts, stored)
         rows = {
             name: {
                 index: sample
@@ -123,7 +165,6 @@ class Corrections:
     def _samples(self, parts: Mapping[str, Part], stored: Mapping[str, Source]) -> Iterator[Sample]:
         """One for each row. A `split` column chooses between images of one name."""
         table, named = self._table, samples_named(map(printable, self._images), stored)
-        splits = [table.columns[n] for n in table.titled(("split",))] or [[""] * len(table)]
         if missing := [n for n, cell in enumerate(self._images) if not named[printable(cell)]]:
             source = next(iter(stored.values()))
             rows = some_of((f"'{self._images[n]}' (row {table.lines[n]})" for n in missing), 3)
@@ -131,7 +172,7 @@ class Corrections:
                 f"{table.file} names images that {source.path} lacks: {rows}. Name each as the "
                 f"dataset does, such as '{source.id(0)}', or remove its row."
             )
-        for cell, split, line in zip(self._images, splits[0], table.lines):
+        for cell, split, line in zip(self._images, self._splits, table.lines):
             found, part = named[printable(cell)], parts.get(split_in(split) or "")
             found = [sample for sample in found if part and sample.split == part.origin] or found
             if len(found) > 1:
@@ -212,6 +253,10 @@ class Corrections:
             view.stated_task = None  # its grades are to be put in order again
             view = for_task(view, replace(self._spec, task=source.task))
         return view.subset(kept)
+
+
+def _known_classes(parts: Mapping[str, Part]) -> list[str]:
+    return list(dict.fromkeys(name for part in parts.values() for name in part.source.classes))
 
 
 def _plain(name: str) -> object:

@@ -27,7 +27,7 @@ def samples_named(cells: Iterable[str], splits: Mapping[str, Source]) -> dict[st
     extension; or the path that the sample had before the dataset was moved.
     """
     wanted = collections.defaultdict(list)
-    fits: dict[str, dict[Sample, tuple[int, bool]]] = {cell: {} for cell in cells}
+    fits: dict[str, dict[Sample, tuple[int, bool, bool]]] = {cell: {} for cell in cells}
     for cell in fits:
         wanted[_parts(cell)[-1]].append((cell, _parts(cell)))
     for split, source in splits.items():
@@ -40,7 +40,7 @@ def samples_named(cells: Iterable[str], splits: Mapping[str, Source]) -> dict[st
                     is_whole = spelling == name or len(own) > 1  # and not a bare id
                     was_moved = is_whole and inside and parts[-len(inside) :] == inside
                     if own[-len(parts) :] == parts or was_moved:
-                        fit = _common_ending(own, parts), spelling.endswith(cell)
+                        fit = _common_ending(own, parts), spelling.endswith(cell), inside == parts
                         known = fits[cell].get(Sample(split, name), fit)
                         fits[cell][Sample(split, name)] = max(fit, known)
     best = {cell: max(found.values(), default=None) for cell, found in fits.items()}

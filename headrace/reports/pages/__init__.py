@@ -1,4 +1,4 @@
-"""Self-contained HTML pages: they need no other file, and run no script.
+"""Self-contained HTML pages: they need no other file, and these elements run no script.
 
 Every function escapes the strings that it is given. Only `Markup`, which they return, is HTML.
 """

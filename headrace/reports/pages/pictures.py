@@ -14,19 +14,22 @@ from headrace.reports.pages.elements import element, join, paragraph
 THUMBNAIL = 200
 
 
-def picture(image: Image.Image, *caption: object, file: str = "") -> Markup:
-    """Below the caption comes `file`, which one click selects."""
-    scale = min(1, THUMBNAIL / max(image.size))
+def data_url(image: Image.Image, longest: int = THUMBNAIL) -> str:
+    scale = min(1, longest / max(image.size))
     width, height = (max(1, round(side * scale)) for side in image.size)
     small = image.convert("RGB").resize((width, height), reducing_gap=2)
     small.info.clear()
     jpeg = io.BytesIO()
     small.save(jpeg, "JPEG", quality=85)
-    source = f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}"
+    return f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}"
+
+
+def picture(image: Image.Image, *caption: object, file: str = "") -> Markup:
+    """Below the caption comes `file`, which one click selects."""
     name = element("small", file, css="path")
     return element(
         "figure",
-        Markup('<img alt="" src="{}">').format(source),
+        Markup('<img alt="" src="{}">').format(data_url(image)),
         element("figcaption", *caption, name if file else ""),
     )
 

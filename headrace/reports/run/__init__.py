@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from headrace.reports import pages
-from headrace.reports.run import curves, examples, scores, settings, side_by_side
+from headrace.reports.run import curves, examples, scores, settings, side_by_side, suspects
 from headrace.reports.run.results import Results
 from headrace.urls import without_secrets
 
@@ -23,7 +23,7 @@ def render(results: Results) -> str:
         scores.breakdowns(results),
         examples.mistakes(results),
         examples.heat_maps(results),
-        examples.suspects(results),
+        suspects.section(results),
         curves.training(results.trained.task, results.metrics),
         settings.chosen_first(config.as_dict(), results.stated),
     )

@@ -1,4 +1,4 @@
-"""Pictures: the worst mistakes, and the labels that look wrong."""
+"""Pictures: the worst mistakes, and heat maps."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from headrace.models.classifier import Classifier
 from headrace.reports import pages
 from headrace.reports.run.results import Results, Split
 
-MISTAKES, SUSPECTS, HEAT_MAPS = 18, 30, 6
+MISTAKES, HEAT_MAPS = 18, 6
 
 
 def mistakes(results: Results) -> str:
@@ -34,30 +34,6 @@ def mistakes(results: Results) -> str:
     return pages.section(
         task.errors_title, pages.paragraph(how) if pictures else "", pages.gallery(pictures)
     )
-
-
-def suspects(results: Results) -> str:
-    source, pictures, listed = results.training_set, [], len(results.suspects)
-    for rank, each in enumerate(results.suspects[:SUSPECTS], 1):
-        assert source is not None
-        doubt = f", looks like {each['prediction']}"
-        doubt += f" ({each['probability']:.0%})" if "probability" in each else ""
-        doubt += f"; doubt {each['doubt']:.2f}" if "doubt" in each else ""
-        with contextlib.suppress(CorruptImage):
-            image, file = image_at(source, each["index"]), source.name(each["index"])
-            pictures.append(
-                pages.picture(image, f"#{rank} ", pages.bold(each["label"]), doubt, file=file)
-            )
-    if not pictures:
-        return ""
-    how = (
-        "Each training image was judged by a linear probe that had not seen its label, which is in "
-        f"bold. These disagree the most, by doubt: {results.trained.task.doubts_order}. Some are "
-        "mislabelled, and others only hard."
-    )
-    if listed > SUSPECTS:
-        how += f" summary.json lists {listed - SUSPECTS:,} more."
-    return pages.section("Suspect labels", pages.paragraph(how), pages.gallery(pictures))
 
 
 def heat_maps(results: Results) -> str:

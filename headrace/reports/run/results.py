@@ -35,7 +35,7 @@ class Results:
     """Other reasons why the scores on `validation` may be too high."""
     training_set: Source | None = None
     suspects: Sequence[Mapping[str, Any]] = ()
-    """Those of its images whose labels look wrong, as summary.json lists them."""
+    """Training and validation images whose labels look wrong, as summary.json lists them."""
     models: Mapping[str, Trained] = field(default_factory=dict)
     """By title, models to score and time side by side. `trained` may be among them."""
     stated: Sequence[str] = ()

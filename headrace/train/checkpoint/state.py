@@ -39,7 +39,7 @@ class TrainState:
     cautions: list[str] = field(default_factory=list)
     """Why its validation scores may be too high."""
     suspects: list[dict[str, Any]] = field(default_factory=list)
-    """Training images whose labels the linear probe doubts, the most doubtful first."""
+    """Images whose labels the linear probe doubts, the most doubtful first."""
     objective: Mapping[str, Any] = field(default_factory=dict)
     callbacks: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     phase: PhaseState = field(default_factory=PhaseState)
