@@ -7,21 +7,25 @@ from collections.abc import Mapping
 from typing import Any
 
 from headrace.api.splits import as_trained, dataset_for, holdout_has_shifted
-from headrace.config.sections.data import SYNTHETIC_DATA
+from headrace.config.sections.data import SYNTHETIC_DATA, DataSpec
 from headrace.datasets.sources.files import FileList
-from headrace.datasets.sources.splits import visible
-from headrace.datasets.sources.tree import is_image
+from headrace.datasets.unlabelled import unlabelled_folder
 from headrace.evaluation.trained import Trained
 from headrace.export.inputs.images import read_images
 from headrace.export.inputs.samples import Data
-from headrace.storage import locate
 
 log = logging.getLogger(__name__)
 
+LABELLING = ("data_path", "labels", "label_pattern")
+
 
 def verification_data(trained: Trained, stated: Mapping[str, Any], most: int) -> Data:
-    path = stated.get("data_path")
-    if path and "label_pattern" not in stated and _holds_loose_images(path):
+    config = trained.config
+    if "data_path" in stated:
+        path = unlabelled_folder(DataSpec(**{n: stated[n] for n in LABELLING if n in stated}), None)
+    else:
+        path = unlabelled_folder(config.spec(DataSpec), config.unlabeled_path)
+    if path:
         return read_images(
             trained, as_trained(FileList([path]), trained), None, most, labelled=False
         )
@@ -41,9 +45,3 @@ def verification_data(trained: Trained, stated: Mapping[str, Any], most: int) ->
     if len(names) > 1:
         return read_images(trained, first, scored, most, labelled)
     return read_images(trained, scored, None, most, labelled)
-
-
-def _holds_loose_images(path: str) -> bool:
-    folder = locate(path)
-    names = [entry.name for entry in visible(folder)] if folder.is_dir() else []
-    return bool(names) and all(map(is_image, names))

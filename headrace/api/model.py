@@ -152,6 +152,8 @@ def load_model(
 ) -> Model:
     """Open a run's folder (its best weights), a checkpoint or an export.
 
+    With `classes=[...]`, `path` names a SigLIP or CLIP model, which becomes a zero-shot classifier.
+
     Preprocessing is that stored with the weights. `settings` are those of `headrace predict`,
     such as `device`, `micro_batch_size` and `threshold`. `module` takes the weights of one
     that was given to `fit`, where the checkpoint cannot rebuild it.

@@ -34,6 +34,8 @@ TRAINING_ONLY = (
 
 def open_trained(checkpoint: str | None, stated: Mapping[str, Any], module: Any = None) -> Trained:
     """Its `config` has the stated settings on top."""
+    if checkpoint and stated.get("classes") and "model" not in stated:
+        checkpoint, stated = None, {**stated, "model": checkpoint, "pretrained": True}
     published = stated.get("pretrained") or stated.get("weights")
     if checkpoint and (published or "model" in stated):
         raise SettingsError("--checkpoint names its own model. Leave out --model and its weights.")
@@ -62,7 +64,7 @@ def with_stated(trained: Trained, stated: Mapping[str, Any], name: str = "The mo
     settings_for_task(trained.task.name, {**vars(config), **stated}, stated)
     exported = not isinstance(classifier, Classifier)
     built_in = ("mean", "std", "normalization_location") if exported else ()
-    for setting in (*ARCHITECTURE_SETTINGS, *built_in):
+    for setting in (*ARCHITECTURE_SETTINGS, "classes", *built_in):
         if setting in stated and stated[setting] != getattr(config, setting):
             raise SettingsError(f"{name} has its {setting} built in. Leave out {flag(setting)}.")
     if isinstance(classifier, Classifier):

@@ -21,7 +21,7 @@ METAVARS = {
     "DIR": ".*_dir|model_cache_path",
     "PATH": "(?!drop).*_path|weights|teacher",
     "COLUMN": ".*_column",
-    "CLASS": "exclude_classes|class_order",
+    "CLASS": ".*classes|class_order",
     "SEPARATOR": ".*_separator",
     "REGEX": ".*_pattern",
     "GLOB": "include",

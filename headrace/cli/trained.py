@@ -12,7 +12,7 @@ from headrace.cli.tuning import tune_process
 if TYPE_CHECKING:
     from headrace.evaluation.trained import Trained
 
-MODEL_FLAGS = ("model", "pretrained", "weights")
+MODEL_FLAGS = ("model", "pretrained", "weights", "classes")
 RUNNING_FLAGS = (
     "threshold",
     "micro_batch_size",
@@ -52,7 +52,7 @@ def add_model_and_images(parser: argparse.ArgumentParser) -> None:
         default=argparse.SUPPRESS,
         help="use --model's pretrained weights from the Hugging Face Hub",
     )
-    common = "data_path", "model", "weights", "threshold", "micro_batch_size", "device"
+    common = "data_path", "model", "weights", "classes", "threshold", "micro_batch_size", "device"
     flags.add_settings(parser, common, {*common, *RUNNING_FLAGS, *flags.DATA_SETTINGS})
 
 

@@ -1,4 +1,4 @@
-"""Adding images with no labels to a training set, without any that it holds out."""
+"""Images with no labels: on their own, or added to a training set without any that it holds out."""
 
 from __future__ import annotations
 
@@ -9,14 +9,40 @@ from typing import Any
 
 import numpy as np
 
+from headrace.config.sections.data import DataSpec
 from headrace.datasets.decode.pillow import decode
+from headrace.datasets.sources import tree
 from headrace.datasets.sources.base import Source, with_pixels
 from headrace.datasets.sources.duplicates import resembles
 from headrace.datasets.sources.files import FileList
+from headrace.datasets.sources.splits import visible
+from headrace.datasets.sources.tables.joining import tables_among
 from headrace.datasets.transforms.pipeline import parse_step
 from headrace.errors import CorruptImage
+from headrace.storage import locate
 
 log = logging.getLogger(__name__)
+
+
+def unlabelled_folder(spec: DataSpec, unlabeled_path: str | None) -> str | None:
+    """Where a run's images are, if they come with no labels at all."""
+    if spec.data != "auto" or spec.labels or spec.label_pattern:
+        return None
+    if not spec.data_path:
+        return unlabeled_path
+    folder = locate(spec.data_path, spec)
+    if not folder.is_dir() or tree.subfolders(folder) or not tree.first_image(folder):
+        return None
+    names = {entry.name for entry in visible(folder)} - {os.path.basename(spec.corrections or "")}
+    return None if tables_among(list(names)) else spec.data_path
+
+
+class UnlabelledFolder(FileList):
+    def __init__(self, path: str) -> None:
+        super().__init__([path])
+
+    def key(self, index: int) -> str:
+        return os.path.relpath(self.name(index), self.path)
 
 
 def with_unlabelled(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from headrace.config.model_names import is_transformers_model
 from headrace.config.recipes import from_stored
 from headrace.config.sections.model import ModelSpec
 from headrace.config.sections.preprocessing import PreprocessingSpec
@@ -17,6 +19,7 @@ from headrace.datasets.sources.corrections import RUN_COPY
 from headrace.errors import SettingsError
 from headrace.models import checkpoint, weights
 from headrace.models.classifier import Classifier
+from headrace.models.zero_shot import not_zero_shot, zero_shot_model
 from headrace.tasks import stored_task
 from headrace.tasks.base import Task
 from headrace.tasks.classification import Classification
@@ -63,13 +66,18 @@ def stored_config(content: Mapping[str, Any], file: Path) -> Config:
 
 
 def load_pretrained(config: Config) -> Trained:
-    """A model with the head that it was published with."""
+    """A model with the head that it was published with, or with one made from `classes`."""
+    if config.classes:
+        return _zero_shot(config)
     file = weights.open_weights(config.weights)
     config = replace(config, **weights.inherited_pixels(file, config.non_default_pixels))
     config = weights.with_weights_preprocessing(config, file)
     task = Classification(weights.published_classes(config.model))
     if not task.classes:
-        raise SettingsError(f"The classes of {config.model} are not known. Validate a checkpoint.")
+        raise SettingsError(
+            f"The classes of {config.model} are not known. Give a checkpoint; or for SigLIP or "
+            "CLIP, name them with --classes."
+        )
     model, has_head = starting_model(config.spec(ModelSpec), task, file)
     if not has_head:
         raise SettingsError(
@@ -78,6 +86,18 @@ def load_pretrained(config: Config) -> Trained:
             "checkpoint."
         )
     return Trained(Classifier(model, config.spec(PreprocessingSpec)).eval(), config, task)
+
+
+def _zero_shot(config: Config) -> Trained:
+    name = config.model
+    is_other_file = os.path.exists(name) and not Path(name, "config.json").is_file()
+    if is_other_file or config.weights or not is_transformers_model(name):
+        raise not_zero_shot(config.weights or name)
+    if config.task not in ("auto", "classification"):
+        raise SettingsError(f"A zero-shot model gives one class. Leave out --task {config.task}.")
+    config = weights.with_weights_preprocessing(config, None)
+    classifier = Classifier(zero_shot_model(name, config.classes), config.spec(PreprocessingSpec))
+    return Trained(classifier.eval(), config, Classification(list(config.classes)))
 
 
 def starting_model(

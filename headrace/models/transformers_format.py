@@ -184,6 +184,22 @@ def load_published_head(model: TransformersClassifier, name: str) -> bool:
     return agrees
 
 
+def with_tokenizer(name: str) -> tuple[Any, Any]:
+    """The whole published model, and its tokenizer if it reads text."""
+    library, config = _library(name), _config(name, None)
+    with _quiet(library):
+        whole, missing = _download(library.AutoModel, name, config)
+        if not hasattr(config, "text_config"):
+            return whole, None
+        if missing:
+            raise HeadraceError(f"The weights of {name} lack {some_of(missing, 3)}.")
+        if config.model_type == "siglip":
+            for module in ("sentencepiece", "google.protobuf"):
+                import_extra(module, "transformers", f"The tokenizer of {name}")
+        with _fetching(name):
+            return whole.eval(), library.AutoTokenizer.from_pretrained(name)
+
+
 def published_labels(name: str) -> list[str]:
     config = _published_config(name)
     if not any("ForImageClassification" in kind for kind in config.architectures or ()):

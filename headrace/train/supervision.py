@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+from headrace.backends.device import Device
+from headrace.config.sections.data import DataSpec
 from headrace.config.sections.preprocessing import PreprocessingSpec
 from headrace.datasets.sources.base import Source
 from headrace.evaluation.trained import Trained
@@ -20,10 +22,18 @@ class Supervision:
     """By role, the other models that the run learns from."""
     role = "model"
     """That of the run's own."""
+    cautions: Sequence[str] = ()
+    """Why the run's scores may be too high."""
 
     def settings(self, stated: Collection[str]) -> dict[str, Any]:
         """Those that it decides for a new run."""
         return {}
+
+    def training_set(
+        self, spec: DataSpec, device: Device, checkpoint: Mapping[str, Any] | None
+    ) -> Source | None:
+        """The run's images, if they came with no labels and it has labelled them itself."""
+        return None
 
     def task(self, training_set: Source) -> Task:
         return task_for(training_set)

@@ -26,7 +26,7 @@ STORED_DATA = (
 )
 
 
-def _parse_names(given: Any) -> Tuple[str, ...]:
+def parse_names(given: Any) -> Tuple[str, ...]:
     """A name may hold spaces and commas, so text is never split here."""
     items = given if isinstance(given, (list, tuple)) else [] if given is None else [given]
     return tuple(str(item).strip() for item in items if str(item).strip())
@@ -78,7 +78,7 @@ class DataSpec(PixelSpec, StorageSpec):
         choices=("auto", *TASKS),
     )
     class_order: Tuple[str, ...] = setting(
-        (), "for ordinal, the classes from lowest to highest; numbers need none", parse=_parse_names
+        (), "for ordinal, the classes from lowest to highest; numbers need none", parse=parse_names
     )
     labels: Optional[str] = setting(None, "a table or list of labels; unset, found in the dataset")
     corrections: Optional[str] = setting(
@@ -98,7 +98,7 @@ class DataSpec(PixelSpec, StorageSpec):
     label_column: Tuple[str, ...] = setting(
         (),
         "the column of labels, by title or number; several are one-hot, or regression targets",
-        parse=_parse_names,
+        parse=parse_names,
     )
     label_separator: Optional[str] = setting(
         None,
@@ -122,9 +122,9 @@ class DataSpec(PixelSpec, StorageSpec):
         1, "the folder level that names the class: a number, or leaf", parse=_parse_depth
     )
     include: Tuple[str, ...] = setting(
-        (), "globs of the files to keep; one with no slash matches names", parse=_parse_names
+        (), "globs of the files to keep; one with no slash matches names", parse=parse_names
     )
-    exclude_classes: Tuple[str, ...] = setting((), "classes to leave out", parse=_parse_names)
+    exclude_classes: Tuple[str, ...] = setting((), "classes to leave out", parse=parse_names)
     drop_duplicates: bool = setting(
         False, "keep one image of each set of duplicates, dropping the training copy of a leak"
     )

@@ -26,7 +26,8 @@ def cautions_about_holdout(
         content = weights.content
         earlier.append((weights.path, weights.settings, content["classes"], content.get("dataset")))
     for role, model in models.items():
-        earlier.append((f"The {role}", vars(model.config), model.task.classes, model.dataset))
+        if model.config.run_dir:  # and not a published model
+            earlier.append((f"The {role}", vars(model.config), model.task.classes, model.dataset))
     for name, settings, known, trained_on in earlier:
         is_same = trained_on and "images" not in differences(trained_on, dataset)
         if {*known} & {*classes} and not is_same and _may_have_shifted(spec, settings):

@@ -59,7 +59,7 @@ from headrace.train.supervision import Supervision
 
 log = logging.getLogger(__name__)
 
-PATH_SETTINGS = ("data_path", "weights", "run_dir", "teacher", "unlabeled_path")
+PATH_SETTINGS = ("data_path", "weights", "run_dir", "unlabeled_path")
 SIZE_MULTIPLE = 8
 
 
@@ -180,7 +180,9 @@ def set_up(
         ),
         **supervision.fingerprints(checkpoint),
     }
-    if data.held_out and not checkpoint:
+    if supervision.cautions:
+        state.cautions = list(supervision.cautions)
+    elif data.held_out and not checkpoint:
         seen = task.classes, provenance["dataset"], weights, supervision.models
         state.cautions = list(cautions_about_holdout(config.spec(DataSpec), *seen))
     for caution in state.cautions:
@@ -237,7 +239,9 @@ def resolve(
         check_new_run(config)
     weights = None if checkpoint else request.weights or open_weights(config.weights)
     runs_python = device.capabilities.python
-    supervision = supervision_for(config.spec(ObjectiveSpec), overrides.has_loss, runs_python)
+    supervision = supervision_for(
+        config.spec(ObjectiveSpec), config.classes, overrides.has_loss, runs_python
+    )
     if overrides.objective is not None and not runs_python:
         raise SettingsError(
             "An objective of your own needs Python between the updates, which an IPU runs on its "
@@ -254,7 +258,10 @@ def resolve(
     # Synthetic data is as large as the model's input, and as long as so many updates.
     is_synthetic = config.data in SYNTHETIC_DATA
     sized = device.resolve(with_weights_preprocessing(config, weights)) if is_synthetic else config
-    data = open_run_data(sized, overrides, resuming=bool(checkpoint))
+    given = overrides.train_set
+    if given is None:
+        given = supervision.training_set(config.spec(DataSpec), device, checkpoint)
+    data = open_run_data(sized, replace(overrides, train_set=given), resuming=bool(checkpoint))
     task = supervision.task(data.train)
     data, found = data.aligned(task), dict(data.resolved)
     found.update(settings_for_task(task.name, vars(config), request.stated))
@@ -274,8 +281,9 @@ def resolve(
 def _absolute_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
     """So that the run's checkpoints and config.yaml work from any folder."""
     local = [n for n in PATH_SETTINGS if settings[n] and ":" not in settings[n].split("/")[0]]
-    # A table that is not here is inside the dataset.
-    local += [n for n in ("labels", "corrections") if settings[n] and os.path.exists(settings[n])]
+    # A table that is not here is inside the dataset, and such a teacher is on the model hub.
+    maybe = "labels", "corrections", "teacher"
+    local += [name for name in maybe if settings[name] and os.path.exists(settings[name])]
     model = settings["model"]
     if model_file(model) or (is_transformers_model(model) and os.path.isdir(model)):
         local.append("model")
