@@ -26,6 +26,10 @@ class DatasetError(HeadraceError):
     """A dataset is missing, corrupt or contradicts itself."""
 
 
+class OverLimit(DatasetError):
+    """A file would take more memory or disk than any sound one of its kind."""
+
+
 class CorruptImage(DatasetError):
     """One image cannot be read or decoded. The rest of its dataset may be sound."""
 

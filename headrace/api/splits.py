@@ -35,6 +35,7 @@ READING = (
     "image_column",
     "label_column",
     "label_separator",
+    "uncertain",
     "label_pattern",
     "class_depth",
     "include",

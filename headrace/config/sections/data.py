@@ -105,6 +105,11 @@ class DataSpec(PixelSpec, StorageSpec):
         "the separator of several labels in one cell: a character, space or never; unset, detected",
         verbatim=True,
     )
+    uncertain: Optional[str] = setting(
+        None,
+        "what an uncertain flag, such as -1 beside 0 and 1, means; unset, absent",
+        choices=("absent", "present", "skip"),
+    )
     split_column: Optional[str] = setting(
         None, "the column that names each image's split", verbatim=True
     )
@@ -153,10 +158,10 @@ class DataSpec(PixelSpec, StorageSpec):
         0, "the fold to validate on, from 0; the value of folds means 0 too", least=0
     )
     data_version: int = setting(
-        2,
-        "the rules for reading labels, groups and unlabelled images; an older run keeps 1",
+        3,
+        "the rules for reading labels, splits and groups; an older run keeps its own",
         least=1,
-        most=2,
+        most=3,
         released=1,
     )
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
 
 from headrace.config.sections.data import DataSpec
 from headrace.datasets.sources import UNFINISHED_MARKER, tree
@@ -17,8 +19,10 @@ from headrace.datasets.sources.formats import (
     tars,
     tfrecords,
 )
+from headrace.datasets.sources.index import Build
 from headrace.datasets.sources.splits import SPLIT_WORDS, UNLABELLED, visible
 from headrace.datasets.sources.tables.reading import is_table
+from headrace.datasets.sources.unsupported import unsupported
 from headrace.errors import DatasetError, first_line
 from headrace.storage import Location, locate, unzipped, without_secrets
 
@@ -38,7 +42,7 @@ LAYOUTS = (
 )
 READERS = {
     **dict.fromkeys(("image_column", "label_column", "group_column"), ("table", "parquet")),
-    **dict.fromkeys(("labels", "split_column", "label_separator"), ("table",)),
+    **dict.fromkeys(("labels", "split_column", "label_separator", "uncertain"), ("table",)),
     **dict.fromkeys(("label_pattern", "class_depth"), ("folder",)),
 }
 """The formats that read each of these settings. To ignore one would be to mislead."""
@@ -67,6 +71,7 @@ def detect(path: str | os.PathLike[str], spec: DataSpec, format: str | None = No
     """A way to open each split that the dataset itself has."""
     if format is not None and format not in FORMATS:
         raise DatasetError(f"format is one of {', '.join(FORMATS)}, not '{format}'.")
+    spec = replace(spec, data=format) if format else spec
     try:
         root = locate(path, spec)
         if not root.exists():
@@ -74,14 +79,17 @@ def detect(path: str | os.PathLike[str], spec: DataSpec, format: str | None = No
             raise DatasetError(f"{root} does not exist.{pattern or ' Check the path.'}")
         if root.is_dir() and (root / UNFINISHED_MARKER).exists():
             raise DatasetError(f"{root} is from a pack that did not finish. Run that pack again.")
-        root = _unwrap(root)
+        root = _unwrap(root, spec.data_version)
         for name in [format] if format else FORMATS:
             splits = FORMATS[name](root, spec)
             if splits:
                 _require_used(spec, name, root)
                 return splits
+        others = tree.walk(root, Build(Path())).others if root.is_dir() else [root.name]
     except OSError as error:
         raise _unreadable(without_secrets(os.fspath(path)), error) from None
+    if unread := unsupported(others):
+        raise DatasetError(f"{root if root.is_dir() else root.parent} has {unread}")
     raise DatasetError(f"{root} holds no {format or 'image'} dataset. {LAYOUTS}")
 
 
@@ -94,7 +102,7 @@ def _require_used(spec: DataSpec, format: str, root: Location) -> None:
             )
 
 
-def _unwrap(root: Location) -> Location:
+def _unwrap(root: Location, data_version: int) -> Location:
     """Step into the only folder, as unzipping leaves one, and TFDS two; or into the only zip."""
     for _ in range(3):
         entries = visible(root) if root.is_dir() else []
@@ -104,7 +112,8 @@ def _unwrap(root: Location) -> Location:
         if not inner.is_dir():
             break
         names = [entry.name for entry in visible(inner)]
-        is_class = any(map(tree.is_image, names)) and not any(map(is_table, names))
+        has_table = any(is_table(name, data_version) for name in names)
+        is_class = any(map(tree.is_image, names)) and not has_table
         if is_class and entries[0].is_dir():
             break
         root = inner

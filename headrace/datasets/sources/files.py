@@ -14,6 +14,7 @@ import numpy as np
 from headrace.datasets.sources.base import Source
 from headrace.datasets.sources.index import Build, Index
 from headrace.datasets.sources.tree import walk
+from headrace.datasets.sources.unsupported import unsupported
 from headrace.errors import CorruptImage, DatasetError, first_line, some_of
 from headrace.storage import LOCAL, Location, Prefetch, Span, locate, without_secrets
 from headrace.storage.base import MAX_RECORD_BYTES
@@ -82,6 +83,7 @@ class FileList(Source):
     def __init__(self, paths: Sequence[str]) -> None:
         self._places: list[Location] = []
         self._names: list[str] = []
+        self._others: list[str] = []
         for path in paths:
             try:
                 self._add(path, locate(path))
@@ -91,7 +93,9 @@ class FileList(Source):
                 ) from None
         self.path, self.classes = some_of(map(without_secrets, paths)), [""]
         if not self._names:
-            raise DatasetError(f"There are no images in {self.path}. Give files or folders.")
+            unread = unsupported(self._others)
+            cure = f"It has {unread}" if unread else "Give files or folders."
+            raise DatasetError(f"There are no images in {self.path}. {cure}")
         self.labels = np.zeros(len(self._names), np.int32)
 
     def _add(self, path: str, place: Location) -> None:
@@ -105,6 +109,7 @@ class FileList(Source):
         listing = walk(place, Build(Path()))
         self._places += [place / name for name in listing.images]
         self._names += [os.path.join(shown, name) for name in listing.images]
+        self._others += listing.others
         if listing.unread:
             log.warning(
                 f"{UNREAD_NOTE}: {some_of((os.path.join(shown, n) for n in listing.unread), 3)}."

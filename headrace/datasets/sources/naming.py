@@ -51,7 +51,10 @@ def same_leaves(folders: Collection[str], known: Collection[str]) -> dict[str, s
     return {own[e]: theirs[e] for e in own if e in theirs and own[e] not in known}
 
 
-def pattern_for(name: str) -> str:
-    """A label_pattern to suggest, for files named like this one."""
-    patterns = r"^([^.\d]+)\.\d", r"^(.+?)[-_ ]*\d+\.", r"^([^_]+)_"
-    return next((pattern for pattern in patterns if re.match(pattern, name)), patterns[1])
+def pattern_for(names: Collection[str]) -> str | None:
+    """A label_pattern to suggest: one that sorts all these files into classes of several."""
+    for pattern in (r"^([^.\d]+)\.\d", r"^(.+?)[-_ ]*\d+\.", r"^([^_]+)_"):
+        classes = {found and found[1] for found in map(re.compile(pattern).match, names)}
+        if None not in classes and 1 < len(classes) <= len(names) / 2:
+            return pattern
+    return None

@@ -50,6 +50,12 @@ def is_generic(name: str) -> bool:
     return bool(words) and (is_part or all(w in SPLIT_WORDS or w in GENERIC_WORDS for w in words))
 
 
+def split_named(name: str) -> str | None:
+    """The split that a whole cell or key names. FER2013 has a public and a private test set."""
+    others = dict.fromkeys(("dev", "validate", "publictest"), "validation")
+    return {**SPLIT_WORDS, **others, "privatetest": "test"}.get(name.strip().lower())
+
+
 def split_in(name: str) -> str | None:
     """The split that a name such as imagenet1k-train-0000.tar mentions last."""
     words = [word for word in re.findall("[a-z]+", name.lower()) if word in SPLIT_WORDS]

@@ -22,6 +22,7 @@ KAGGLE_IMAGENET = "ILSVRC/Data/CLS-LOC"
 COMPANION_EXTENSIONS = frozenset(
     {"txt", "md", "json", "xml", "csv", "tsv", "yaml", "yml", "html", "log", "cls", "md5", "py"}
     | {"ini", "db", "url", "xmp", "aae", "npy", "npz", "mat", "pkl", "pt", "pth", "cache", "jsonl"}
+    | {"xlsx", "xlsm", "ndjson", "tab", "lst"}
 )
 """Files that people keep beside images. Any other file may be an image that would be missed."""
 

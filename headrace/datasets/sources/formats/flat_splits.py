@@ -1,5 +1,4 @@
-"""Tables beside class folders: the labels of a split that has no such folders, as ImageNet's
-validation split has none; and tables that would give the images other classes."""
+"""The labels of a split that has no class folders, as ImageNet's validation split has none."""
 
 from __future__ import annotations
 
@@ -7,26 +6,19 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from headrace.config.sections.data import DataSpec
 from headrace.datasets.sources import tree
 from headrace.datasets.sources.files import ID_MARK
 from headrace.datasets.sources.filters import is_among, matcher
 from headrace.datasets.sources.index import Build, Rows
-from headrace.datasets.sources.numbers import readings
 from headrace.datasets.sources.splits import split_in, visible
 from headrace.datasets.sources.tables.joining import Tables, tables_among
-from headrace.datasets.sources.tables.lookup import Lookup
 from headrace.datasets.sources.tables.merging import LEFT_OUT, merge
 from headrace.errors import DatasetError
 from headrace.storage import Location
 
 SOLUTION_FILE = "loc_val_solution.csv"
-MOST_COMPARED = 50_000
-LOG_COLUMNS = {"epoch", "step", "iteration"}
-"""A training log counts in these, and its numbers only look like images' names."""
-LARGEST_COMPARED_BYTES = 20_000_000
 
 
 def find_file(name: str, folders: Sequence[Location]) -> Location | None:
@@ -37,7 +29,7 @@ def find_file(name: str, folders: Sequence[Location]) -> Location | None:
     return next(found, None)
 
 
-def tables_near(base: Location, folder: Location) -> list[Location]:
+def tables_near(base: Location, folder: Location, spec: DataSpec) -> list[Location]:
     """In a split's folder and beside it, but for those that are named for another split."""
     is_near = not base.storage.is_remote or tree.KAGGLE_IMAGENET in base.key
     above = list(base.parents)[:3] if is_near else []
@@ -47,11 +39,12 @@ def tables_near(base: Location, folder: Location) -> list[Location]:
         return [solution]
     names = {place: [e.name for e in visible(place) if not e.is_dir()] for place in (folder, base)}
     own = (split_in(folder.name), None) if folder != base else ("train", None)
-    return [place / n for place in names for n in tables_among(names[place]) if split_in(n) in own]
+    tables = (place / name for place in names for name in tables_among(names[place], spec))
+    return [table for table in tables if split_in(table.name) in own]
 
 
 def has_table(base: Location, folder: Location, spec: DataSpec) -> bool:
-    tables = tables_near(base, folder)
+    tables = tables_near(base, folder, spec)
     files = tree.walk(folder, Build(Path())).images if tables else []
     reader = _reader(base, folder, files, spec)
     try:
@@ -62,7 +55,7 @@ def has_table(base: Location, folder: Location, spec: DataSpec) -> bool:
 
 def scan(base: Location, folder: Location, spec: DataSpec, build: Build) -> Iterator[Rows]:
     """Under the training split's classes, which `build.facts` holds."""
-    classes, tables = build.facts["classes"], tables_near(base, folder)
+    classes, tables = build.facts["classes"], tables_near(base, folder, spec)
     files = list(filter(matcher(spec.include), tree.walk(folder, build).images))
     is_solution = bool(tables) and tables[0].name.lower() == SOLUTION_FILE
     if is_solution:  # each cell is a class and a box, once for each object
@@ -78,6 +71,8 @@ def scan(base: Location, folder: Location, spec: DataSpec, build: Build) -> Iter
         found.count(rest, f"file|files has|have no row, {LEFT_OUT}")
         build.facts["notes"] += found.notes
     if files and not found.labels:
+        for error in reader.unread.values():
+            raise error
         raise DatasetError(
             f"{folder} holds images but no class folders, so their labels are unknown. Sort them "
             "into a folder per class, or put a table of their labels, such as "
@@ -101,57 +96,9 @@ def scan(base: Location, folder: Location, spec: DataSpec, build: Build) -> Iter
     yield rows
 
 
-def rival_tables(
-    base: Location,
-    folder: Location,
-    files: Sequence[str],
-    deeper: Sequence[Location],
-    spec: DataSpec,
-) -> Iterator[str]:
-    """A note for each table, beside `folder` or among the `deeper` ones, that groups these images
-    otherwise than their folders do."""
-    tables = list(dict.fromkeys([*tables_near(base, folder), *deeper]))
-    small = [table for table in tables if table.size() < LARGEST_COMPARED_BYTES]
-    plain = DataSpec(task=spec.task, encoding=spec.encoding)
-    reader = _reader(base, folder, files if small else [], plain)
-    for table in small:
-        if _is_rival(reader, table, files):
-            yield (
-                f"The classes are the folders of {folder}, but {table.name} gives those "
-                f"images other labels. To use these, give --labels {table}."
-            )
-
-
-def _is_rival(reader: Tables, table: Location, files: Sequence[str]) -> bool:
-    def agree(pairs: set[tuple[str, Any]]) -> bool:
-        return len(pairs) == min(len({each[side] for each in pairs}) for side in (0, 1))
-
-    joined, folders = [], [file.partition("/")[0] for file in files]
-    try:
-        joined = list(reader.join([table]))
-        if any(LOG_COLUMNS & {*map(str.lower, each.columns.table.names or ())} for each in joined):
-            return False
-        labelled = reader.with_labels(joined)
-        found = merge(labelled, labelled, files)
-    except DatasetError:  # it names the images, and with --labels the user hears what is amiss
-        return not any(
-            not each.columns.table.names  # such as a list of boxes
-            or any(
-                len({*cells}) > 1
-                and agree({(folders[f], c) for f, c in zip(each.files, cells) if f is not None})
-                for cells in each.columns.table.columns
-            )
-            for each in joined
-        )
-    pairs = {(folders[file], own) for file, own in found.labels.items()}
-    if found.targets:
-        return not all(own[0] in readings(name).values() for name, own in pairs)
-    return not agree(pairs)
-
-
 def _reader(base: Location, folder: Location, files: Sequence[str], spec: DataSpec) -> Tables:
     prefix = "" if folder == base else f"{folder.name}/"
-    return Tables(base, Lookup([prefix + f for f in files]), spec, tables_near(base, folder))
+    return Tables(base, [prefix + f for f in files], spec, tables_near(base, folder, spec))
 
 
 def _spelling(name: str) -> str:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from headrace.config.sections.data import DataSpec
@@ -17,7 +18,7 @@ from headrace.datasets.sources import tree
 from headrace.datasets.sources.base import Source, Splits
 from headrace.datasets.sources.files import ID_MARK, UNREAD_NOTE, FileSource
 from headrace.datasets.sources.filters import is_among, matcher, nothing_included
-from headrace.datasets.sources.formats import flat_splits
+from headrace.datasets.sources.formats import flat_splits, side_tables
 from headrace.datasets.sources.index import Build, Rows, cached_index
 from headrace.datasets.sources.naming import (
     class_of,
@@ -27,9 +28,17 @@ from headrace.datasets.sources.naming import (
     same_leaves,
 )
 from headrace.datasets.sources.numbers import readings
-from headrace.datasets.sources.splits import SPLIT_WORDS, UNLABELLED, is_generic, split_in, visible
+from headrace.datasets.sources.splits import (
+    SPLIT_WORDS,
+    SPLITS,
+    UNLABELLED,
+    is_generic,
+    visible,
+)
+from headrace.datasets.sources.tables import unused
 from headrace.datasets.sources.tables.boxes import file_key, read_boxes
-from headrace.datasets.sources.tables.joining import tables_among
+from headrace.datasets.sources.tables.joining import Tables
+from headrace.datasets.sources.unsupported import unsupported
 from headrace.errors import DatasetError, some_of
 from headrace.storage import Location
 
@@ -37,7 +46,9 @@ log = logging.getLogger(__name__)
 
 BOX_FILE = "imagenet_2012_bounding_boxes.csv"
 LISTING_THREADS = 8
-MOST_TABLES_TRIED, MOST_TABLES_NAMED = 100, 3
+LISTS_FOLDER = re.compile(
+    r"(?i)(.*[-_ ])?(meta|metadata|lists?|splits?|labels|annotations|imagesets)"
+)
 
 
 def find(root: Location, spec: DataSpec) -> Splits:
@@ -65,6 +76,8 @@ def find(root: Location, spec: DataSpec) -> Splits:
         del splits["test"]
         others.append(folders["test"].name)
         splits[UNLABELLED] = layout.open_unlabelled
+    for split in layout.listed_splits():
+        splits[split] = functools.partial(layout.open_listed, split)
     return splits
 
 
@@ -93,7 +106,7 @@ class _Layout:
             example = class_of(tree.first_image(folder) or "", self.spec)
             if self._has_numbers:
                 return bool(readings(example or ""))
-            return example in self._index("train").facts["labels"]
+            return example in self._training_index.facts["labels"]
         # Release 0.1 left such a split out, and its runs hold images out as if it were not there.
         is_sought = self.spec.holdout_by != "position"
         return not self._is_flat(split) or (
@@ -106,8 +119,8 @@ class _Layout:
         for each in {folder, training}:
             tree.require_live_links(each)
         has_own = self._is_plain or self._has_numbers or training is folder
-        known = None if has_own else self._index("train").facts["labels"]
-        index = self._index(split, known)
+        known = None if has_own else self._training_index.facts["labels"]
+        index = self._training_index if split == "train" else self._index(split, known)
         source = FileSource("folder", self.root, folder, index)
         source.class_folders = folder.local
         if not len(source):
@@ -117,6 +130,31 @@ class _Layout:
         for note in source.notes:
             log.warning(note)
         return source
+
+    def listed_splits(self) -> list[str]:
+        """Those into which lists divide the training folder."""
+        if (
+            "validation" in self.folders
+            or "train" not in self.folders
+            or self.spec.data_version < 3
+        ):
+            return []
+        with contextlib.suppress(DatasetError):  # opening it will say what is wrong
+            listed = self._training_index.facts["listed"]
+            return [split for number, split in enumerate(SPLITS) if str(number) in listed]
+        return []
+
+    def open_listed(self, split: str) -> Source:
+        if split == "train":
+            whole = self.open(split)
+        else:
+            whole = FileSource("folder", self.root, self.folders["train"], self._training_index)
+        own = str(SPLITS.index(split))
+        return whole.subset([each == own for each in self._training_index.facts["listed"]])
+
+    @functools.cached_property
+    def _training_index(self) -> Any:
+        return self._index("train")
 
     def open_unlabelled(self) -> Source:
         folder = self.folders["test"]
@@ -143,7 +181,10 @@ class _Layout:
     @functools.cached_property
     def _class_folders(self) -> list[str]:
         training = self.folders.get("train", next(iter(self.folders.values())))
-        return sorted(set(map(normalised, tree.subfolders(training))))
+        names = tree.subfolders(training)
+        if self.spec.data_version > 2:
+            names = [name for name in names if not _holds_lists(training / name)]
+        return sorted(set(map(normalised, names)))
 
     def _is_flat(self, split: str) -> bool:
         names = tree.subfolders(self.folders[split])
@@ -163,43 +204,53 @@ class _Layout:
                 names = sorted(set(map(normalised, tree.subfolders(folder))))
             known = {name: label for label, name in enumerate(names)}
         box_file = flat_splits.find_file(BOX_FILE, [self.root, self.base])
-        tables = flat_splits.tables_near(self.base, folder)
+        tables = flat_splits.tables_near(self.base, folder, spec)
 
         def scan(build: Build) -> Iterator[Rows]:
-            build.facts.update(notes=[])
+            build.facts.update(notes=[], listed="")
+            others: list[str] = []
             for place in filter(None, (folder, box_file, *tables)):
                 build.watch(place)
             if self._is_flat(split):
                 build.facts["classes"] = (
-                    self._index("train").facts["classes"]
+                    self._training_index.facts["classes"]
                     if not self._is_plain and "train" in self.folders
                     else self._class_folders
                 )
                 parts = flat_splits.scan(self.base, folder, spec, build)
             else:
                 parts = (self._scan_folders if self._is_plain else self._scan_paths)(
-                    split, known, build
+                    split, known, build, others
                 )
             boxes, boxed = read_boxes(box_file, spec) if box_file else {}, 0
             is_filtered = split != "train" and (spec.include or spec.exclude_classes)
-            unused = dict.fromkeys(tree.walk(folder, build).images if is_filtered else ())
-            build.facts["relatives"] = unused
+            filtered = dict.fromkeys(tree.walk(folder, build).images if is_filtered else ())
+            build.facts["relatives"] = filtered
+            seen = Rows()
             for rows in parts:
-                for name in rows.names if unused else ():
-                    unused.pop(name.partition(ID_MARK)[0], None)
+                if split == "train" and side_tables.wants_more(len(seen.names), self.folders):
+                    seen.names += rows.names
+                    seen.labels += rows.labels
+                for name in rows.names if filtered else ():
+                    filtered.pop(name.partition(ID_MARK)[0], None)
                 rows.boxes = [_boxes_of(f"{folder.name}/{name}", boxes) for name in rows.names]
                 boxed += sum(map(bool, rows.boxes))
                 yield rows
             if box_file and split == "train" and not boxed:
                 build.facts["notes"].append(f"{box_file} names none of the images in {folder}.")
+            if seen.names:
+                side_tables.read(self.root, self.base, self.folders, seen, others, spec, build)
 
         reading = [spec.label_pattern, spec.class_depth, spec.include, spec.exclude_classes]
         reading += [spec.task, spec.image_column, spec.label_column, spec.encoding]
-        reading += [spec.data_version]
+        reading += [spec.data_version, spec.corrections]
         inputs = [split, known, str(box_file), list(map(str, tables)), reading]
         return cached_index(folder, inputs, scan, ascii(reading))
 
-    def _scan_folders(self, split: str, known: Any, build: Build) -> Iterator[Rows]:
+    def _scan_folders(
+        self, split: str, known: Any, build: Build, others: list[str]
+    ) -> Iterator[Rows]:
+        """Files that are not images are added to `others`."""
         folder, keeps = self.folders[split], matcher(self.spec.include)
         names, route = sorted(tree.subfolders(folder), key=normalised), [folder.real()]
         found = _Oddities(folder)
@@ -208,8 +259,6 @@ class _Layout:
             "outside", [e.name for e in visible(folder) if not e.is_dir() and tree.is_image(e.name)]
         )
         build.facts["classes"] = list(known)
-        sample: list[str] = []
-        inside: list[str] = []
         with ThreadPoolExecutor(LISTING_THREADS) as pool:
             listings = pool.map(lambda name: tree.walk(folder / name, build, route), names)
             for name, listing in zip(
@@ -221,36 +270,20 @@ class _Layout:
                     if self.spec.include
                     else files
                 )
-                found.inspect(name, listing, files, split)
-                inside += [f"{name}/{file}" for file in tables_among(listing.others)]
+                if files or normalised(name) in known or split != "train":
+                    found.inspect(name, listing, files, split)
+                others += [f"{name}/{file}" for file in listing.others]
                 label = self._label(normalised(name), known, folder / name) if files else None
                 if label is not None:
-                    sample += files if len(sample) < flat_splits.MOST_COMPARED else []
                     yield Rows(files, [label] * len(files))
         build.facts["notes"] += found.notes()
-        if split == "train":
-            tables = self._deeper_tables(inside, build)
-            rivals = flat_splits.rival_tables(self.base, folder, sample, tables, self.spec)
-            build.facts["notes"] += itertools.islice(rivals, MOST_TABLES_NAMED)
 
-    def _deeper_tables(self, inside: Sequence[str], build: Build) -> list[Location]:
-        """Those `inside` the training split's classes, and in folders that hold no split."""
-        tables = [self.folders["train"] / name for name in inside]
-        used = {place for folder in self.folders.values() for place in (folder, *folder.parents)}
-        for name in tree.subfolders(self.root) if self.root not in self.folders.values() else ():
-            place = self.root / name
-            if place not in used and place.is_readable():
-                with contextlib.suppress(OSError):  # the dataset does not need this folder
-                    others = tables_among(tree.walk(place, Build(build.home)).others)
-                    tables += [place / each for each in others if split_in(each) in ("train", None)]
-        tables.sort(key=lambda table: (table.name.lower().endswith(".txt"), table.key.count("/")))
-        for table in tables[:MOST_TABLES_TRIED]:
-            build.watch(table)
-        return tables[:MOST_TABLES_TRIED]
-
-    def _scan_paths(self, split: str, known: dict[str, int] | None, build: Build) -> Iterator[Rows]:
+    def _scan_paths(
+        self, split: str, known: dict[str, int] | None, build: Build, others: list[str]
+    ) -> Iterator[Rows]:
         folder, keeps = self.folders[split], matcher(self.spec.include)
         listing, found = tree.walk(folder, build), _Oddities(folder)
+        others += listing.others
         named = {
             file: class_of(file, self.spec)
             for file in listing.images
@@ -330,6 +363,12 @@ class _Oddities:
         ]
 
 
+def _holds_lists(folder: Location) -> bool:
+    """Such a folder among the classes is not one of them."""
+    is_named = LISTS_FOLDER.fullmatch(folder.name)
+    return bool(is_named and visible(folder) and not tree.first_image(folder))
+
+
 def _no_classes(
     folder: Location, example: str | None, spec: DataSpec | None = None
 ) -> DatasetError:
@@ -343,17 +382,23 @@ def _no_classes(
         return DatasetError(
             f"No image of {folder} is {spec.class_depth} folders deep. Lower class_depth."
         )
-    named = (
-        f" If a name such as {example} holds the class, set label_pattern, as in --label-pattern "
-        f"'{pattern_for(example)}'. If a table does, give it as labels, and for measurements "
-        "--task regression."
-        if example
-        else ""
-    )
-    return DatasetError(
+    listing = tree.walk(folder, Build(Path()))
+    if not listing.images and (unread := unsupported(listing.others)):
+        return DatasetError(f"{folder} has {unread}")
+    pattern = pattern_for([name.rpartition("/")[2] for name in listing.images])
+    advice = [
         f"{folder} holds no class folders with images in them. Put each class's images in a "
-        f"folder of its own, as in {folder / 'cats' / '1.jpg'}.{named}"
-    )
+        f"folder of its own, as in {folder / 'cats' / '1.jpg'}."
+    ]
+    if example:
+        given = f", as in --label-pattern '{pattern}'" if pattern else ""
+        advice += [
+            f"If a name such as {example} holds the class, set label_pattern{given}. If a table "
+            "does, give it as labels, and for measurements --task regression."
+        ]
+        reader = Tables(folder, listing.images, spec or DataSpec(), [])
+        advice += unused.notes(reader, folder, listing.others, (), spec or DataSpec())
+    return DatasetError(" ".join(advice))
 
 
 def _boxes_of(relative_path: str, boxes: dict[str, list[list[float]]]) -> list[list[float]]:

@@ -19,6 +19,7 @@ from headrace.datasets.sources.groups import group_number, group_numbers
 from headrace.datasets.sources.index import Build, Rows, cached_index
 from headrace.datasets.sources.numbers import readings
 from headrace.datasets.sources.splits import SPLITS, UNLABELLED, split_in
+from headrace.datasets.sources.tables import unused
 from headrace.datasets.sources.tables.columns import stated_columns
 from headrace.datasets.sources.tables.joining import Joined, Tables, tables_among
 from headrace.datasets.sources.tables.labels import note_on_look_alikes
@@ -31,14 +32,14 @@ from headrace.storage import Location, is_url, locate
 log = logging.getLogger(__name__)
 
 SETTINGS = (
-    *("task", "include", "encoding", "data_version", "label_separator"),
+    *("task", "include", "encoding", "data_version", "label_separator", "uncertain"),
     *("image_column", "label_column", "split_column", "group_column", "corrections"),
 )
 
 
 def find(root: Location, spec: DataSpec) -> Splits:
     table = root if root.is_file() and is_table(root.name) else _stated_table(root, spec)
-    is_asked = bool(table or stated_columns(spec))
+    is_asked = bool(table or stated_columns(spec)) or spec.data == "table"
     if not is_asked and (not root.is_dir() or _has_class_folders(root, spec)):
         return {}
     # A list may lie in a folder of its own, such as meta/, beside the images' folder.
@@ -111,18 +112,19 @@ def _scan(root: Location, table: Location | None, spec: DataSpec, build: Build) 
     files = list(filter(matcher(spec.include), listing.images))
     if listing.images and not files:
         raise nothing_included(root, spec.include)
-    corrections = os.path.basename(spec.corrections or "")
-    others = [name for name in listing.others if os.path.basename(name) != corrections]
-    nearby, lookup = [root / name for name in tables_among(others)], Lookup(files)
+    nearby = [root / name for name in tables_among(listing.others, spec)]
     for place in filter(None, [table, *nearby]):
         build.watch(place)
-    reader = Tables(root, lookup, spec, nearby)
-    tables = list(reader.join([table] if table else nearby, bool(table)))
-    labelled = reader.with_labels(tables)
-    for each in tables if table else ():  # on its own, val.csv is a whole dataset
-        each.split = None
-    found = merge(tables, labelled, files)
+    reader = Tables(root, files, spec, nearby)
+    tables, labelled = _joined(reader, table, nearby, spec)
+    found, lookup = merge(tables, labelled, files), reader.lookup
     build.facts.update(splits={}, classes=[""], notes=found.notes, task=spec.task)
+    if not found.labels and not table and not tree.has_class_folders(tree.inside_wrappers(root)):
+        for error in reader.unread.values():
+            raise error
+    only_held_out = found.splits and "train" not in found.splits.values()
+    if only_held_out and not (labelled or table) and spec.data_version > 2:
+        return  # the folders give the classes, and the rest of the images are for training
     if not found.labels and not (table and found.ids):
         return
     classes = _classes(reader, labelled, found, [each.file for each in tables])
@@ -131,6 +133,8 @@ def _scan(root: Location, table: Location | None, spec: DataSpec, build: Build) 
         parts[found.splits.get(file) or (not table and lookup.split(file)) or "train"].append(file)
     parts[UNLABELLED] = _unlabelled(found, lookup)
     found.notes += note_on_look_alikes(classes)
+    used = {*found.used, *reader.class_lists}
+    found.notes += unused.notes(reader, root, listing.others, used, spec)
     _note_files_without_rows(found, files, parts[UNLABELLED])
     cells = (cell for each in tables for cell in each.cells(each.columns.group) if cell)
     spellings = group_numbers(cells, spec.data_version)
@@ -163,6 +167,23 @@ def _scan(root: Location, table: Location | None, spec: DataSpec, build: Build) 
         yield rows
         build.facts["splits"][split] = start, start + len(members)
         start += len(members)
+
+
+def _joined(
+    reader: Tables, table: Location | None, nearby: Sequence[Location], spec: DataSpec
+) -> tuple[list[Joined], list[Joined]]:
+    """The tables that name images or their folders, and those of them whose labels count."""
+    candidates = [table] if table else nearby
+    tables = list(reader.join(candidates, bool(table)))
+    if not tables and (table or spec.label_column or spec.data == "table"):
+        tables = list(reader.join_by_folder(candidates))
+    labelled = reader.with_labels(tables)
+    if labelled and not any(each.has_splits for each in tables):
+        joined = {each.file for each in tables}
+        tables += reader.split_lists([file for file in nearby if file not in joined])
+    for each in (each for each in tables if each.file == table):
+        each.split = None  # on its own, val.csv is a whole dataset
+    return tables, labelled
 
 
 def _relatives(
@@ -223,7 +244,9 @@ def _classes(
     present = {label for each in set(found.labels.values()) for label in each}
     columns = [name for each in labelled if each.labels for name in each.labels.classes]
     if columns:
-        return {name: name for name in (*columns, *sorted(present))}
+        is_numbered = all(map(str.isdecimal, columns)) and reader.is_current
+        names = reader.class_names(columns, used) if is_numbered else {}
+        return {name: names.get(name, name) for name in (*columns, *sorted(present))}
     if not present or not all(map(NUMBER.fullmatch, present)):
         return {label: label for label in sorted(present)}
     names = reader.class_names(present, used)

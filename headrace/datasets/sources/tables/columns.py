@@ -5,15 +5,19 @@ A setting beats a title, and a title beats a guess from the values.
 
 from __future__ import annotations
 
+import re
+import shlex
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from headrace.config.sections.data import DataSpec
 from headrace.datasets.sources.numbers import readings
-from headrace.datasets.sources.splits import SPLIT_WORDS, split_in
+from headrace.datasets.sources.splits import SPLIT_WORDS, SPLITS, split_in, split_named
+from headrace.datasets.sources.tables.flags import is_flag
 from headrace.datasets.sources.tables.reading import (
     IMAGE_WORDS,
     LABEL_WORDS,
+    MARKS,
     NUMBER,
     SAMPLE_ROWS,
     TRUTHS,
@@ -30,6 +34,12 @@ FLAG_TITLES = {
     "istest": ("train", "test"),
 }
 """The splits that false and true stand for."""
+NO_SPLIT = ("", "unassigned", "default")
+"""As Vertex AI and CVAT say it."""
+PRESENCE_TITLES = ("confidence", "present", "presence", "ispresent")
+BOOKKEEPING = ("annotationid", "annotator", "createdat", "updatedat", "leadtime", "agreement")
+"""Label Studio adds these to every table."""
+NUMBERED_LABEL = re.compile(r"(label|class|tag|category)\d*")
 FEW_ROWS = 20
 
 
@@ -38,7 +48,7 @@ def stated_columns(spec: DataSpec) -> list[str]:
     return [*spec.label_column, *filter(None, others)]
 
 
-def naming_images(table: Table, names_image: Callable[[str], bool]) -> list[int]:
+def naming_images(table: Table, names_image: Callable[[str], float]) -> list[int]:
     """The column that best names images, if any does. Numbers alone count only if most do."""
     ranks = {}
     for n, column in enumerate(table.columns):
@@ -46,7 +56,8 @@ def naming_images(table: Table, names_image: Callable[[str], bool]) -> list[int]
         named, is_titled = list(filter(names_image, cells)), table.word(n) in IMAGE_WORDS
         is_chance = all(map(str.isdecimal, named)) and len(named) < len(cells) / 2 and not is_titled
         if named and not is_chance and table.word(n) not in LABEL_WORDS:
-            ranks[n] = any("." in c for c in named), bool(table.word(n)), len(named), is_titled, -n
+            closeness = sum(map(names_image, named))
+            ranks[n] = any("." in c for c in named), bool(table.word(n)), closeness, is_titled, -n
     return sorted(ranks, key=ranks.__getitem__)[-1:]
 
 
@@ -72,13 +83,22 @@ class Columns:
         titled = table.titled(("image", "img"), images)
         self.image = self._only("image_column", titled or images) if image is None else image
         self._wants_numbers = spec.label_kind == "numbers"
-        self.split, self.splits = self._splits(stated("split_column"))
+        self._is_current, self._is_one_name = spec.data_version > 2, spec.label_separator == "never"
         self._stated = [
             name.strip()
             for each in spec.label_column
             for name in (each.split(",") if table.find(each) is None else [each])
         ]
         self.lacks_stated = any(table.find(name) is None for name in self._stated)
+        self.note = ""
+        self._taken = {self.image, self.group, *map(table.find, self._stated)}
+        self.split, self.splits = self._splits(stated("split_column"))
+        free = [n for n in range(len(table.columns)) if n not in self._taken and self._is_current]
+        has_rows = len(table) and not self._wants_numbers and len(table.columns) > 2
+        self.presence = next(iter(table.titled(PRESENCE_TITLES, free)), None) if has_rows else None
+        """The column that says whether a row's label is present."""
+        self.has_annotators = bool(table.titled(("annotator",), free))
+        self._ignored = table.titled((*BOOKKEEPING, "sheet"), free)
 
     def labels(
         self,
@@ -90,7 +110,8 @@ class Columns:
         table, every = self.table, range(len(self.table.columns))
         if self._stated:
             return [table.column(name, "label_column") for name in self._stated]
-        free = [n for n in every if n not in (self.image, self.split, self.group)]
+        free = [n for n in every if n not in (self.image, self.split, self.group, self.presence)]
+        free = [n for n in free if n not in self._ignored]
         titled = table.titled(LABEL_WORDS, free)
         if not len(table):
             found = table.titled(("label", "labels"), free) or declared or titled
@@ -98,6 +119,9 @@ class Columns:
                 found = [n for n in numeric if n in free and table.word(n) not in IMAGE_WORDS]
             return [self._only("label_column", found)] if found else []
         values = {n: set(table.columns[n]) for n in free if any(table.columns[n])}
+        numbered = [n for n in values if NUMBERED_LABEL.fullmatch(table.word(n))]
+        if self._is_current and len(numbered) > 1 and self._share_labels(numbered):
+            return numbered
         expected = [n for n in values if values[n] <= {*classes, ""}]
         if titled:  # if that column is empty, no other is meant in its place
             titled = [n for n in titled if n in values]
@@ -112,6 +136,11 @@ class Columns:
             are_flags = all(value.lower() in TRUTHS for n in free for value in values[n])
             if table.names and len(free) > 1 and are_flags and not expected:
                 return free
+            are_flags = self._is_current and all(is_flag(v) for n in free for v in values[n])
+            if are_flags and len(free) > (1 if table.names else 2) and not expected:
+                return free
+            if self._is_current and self._are_one_name(free):
+                return free
             few = [n for n in free if len(table) < FEW_ROWS or len(values[n]) < 0.9 * len(table)]
             found = [n for n in expected or few if len(values[n]) > 1] or (expected or few)[:1]
         if self._wants_numbers:
@@ -122,6 +151,26 @@ class Columns:
             # Of a class's number and its name, the name.
             return sorted(found, key=lambda n: all(map(NUMBER.fullmatch, values[n])))[:1]
         return [self._only("label_column", found)]
+
+    def _share_labels(self, numbers: Sequence[int]) -> bool:
+        """As label1 and label2 do if they list an image's classes, and not if each has its own."""
+        first, *others = ({*self.table.columns[n]} - {""} for n in numbers)
+        is_ragged = not all(self.table.columns[numbers[-1]])
+        return is_ragged and any(first & each for each in others) and not self._wants_numbers
+
+    def _are_words(self, numbers: Sequence[int]) -> bool:
+        """Whether only spaces part these columns, which could then be the words of one name."""
+        table = self.table
+        is_spaced = not table.names and table.separator not in ("", *MARKS, " {2,}")
+        has_letters = (not all(map(NUMBER.fullmatch, table.columns[n])) for n in numbers)
+        return is_spaced and len(numbers) > 1 and all(has_letters)
+
+    def _are_one_name(self, numbers: Sequence[int]) -> bool:
+        """Unless the user says so, only if joining them makes no more classes than one has."""
+        columns = [self.table.columns[n] for n in numbers]
+        return self._are_words(numbers) and (
+            self._is_one_name or len(set(zip(*columns))) == max(len({*c}) for c in columns)
+        )
 
     def _is_numeric(self, number: int) -> bool:
         """Mostly, so that a column with a bad cell is still chosen, and the cell named."""
@@ -146,30 +195,69 @@ class Columns:
             if sum(map(self._is_numeric, found)) > 1
             else ""
         )
-        likeliest = min(found, key=lambda n: table.word(n).endswith("id"))
+        advice = f"Say which with {setting}{self._example(setting, found)}."
+        if self._are_words(found):
+            advice = f"If those are the words of one name, set label_separator to never. {advice}"
         raise DatasetError(
-            f"The {what} in {table.file} could be in column {some_of(described, 6)}. Say which "
-            f"with {setting}, as in --{setting.replace('_', '-')} '{table.title(likeliest)}'."
+            f"The {what} in {table.file} could be in column {some_of(described, 6)}. {advice}"
             + several
         )
 
-    def _splits(self, stated: int | None) -> tuple[int | None, list[str] | None]:
+    def _example(self, setting: str, found: Sequence[int]) -> str:
+        """Only where one choice stands out, since a wrong one would train without an error."""
+        table, flag = self.table, f"--{setting.replace('_', '-')}"
+        flags = [n for n, cells in enumerate(table.columns) if any(cells) and n in found]
+        flags = [n for n in flags if all(map(is_flag, set(table.columns[n])))]
+        likely = [n for n in found if not table.word(n).endswith("id")]
+        if len(flags) > 1 and table.names:
+            return f". For all the flags, give {flag} {shlex.join(map(table.title, flags))}"
+        return f", as in {flag} '{table.title(likely[0])}'" if len(likely) == 1 else f" ({flag})"
+
+    def _splits(self, stated: int | None) -> tuple[int | None, list[str | None] | None]:
         """The column that gives each row's split, and those splits."""
         table = self.table
         titled = table.titled((*SPLIT_TITLES, *FLAG_TITLES))
+        if self._is_current and len(table):
+            titled = [n for n in titled if n not in self._taken]
+            others = [n for n in range(len(table.columns)) if n not in (*titled, *self._taken)]
+            titled += [n for n in others if self._holds_splits(n)]
         for number in titled if stated is None else [stated]:
-            values, flags = set(table.columns[number]), FLAG_TITLES.get(table.word(number))
-            if flags and all(value.lower() in TRUTHS for value in values):
-                meanings: dict[str, Any] = {value: flags[TRUTHS[value.lower()]] for value in values}
-            else:
-                meanings = {v: "validation" if v.lower() == "dev" else split_in(v) for v in values}
-            unknown = sorted(repr(value) for value in values if not meanings[value])
+            meanings = self._meanings(number)
+            unknown = sorted(repr(value) for value in meanings if meanings[value] == "")
             if not unknown:
-                return number, [meanings[value] for value in table.columns[number]]
+                splits = [meanings[value] for value in table.columns[number]]
+                return number, splits if any(splits) or not splits else None
+            problem = f"{table.title(number)} of {table.file} holds {some_of(unknown)}"
+            cure = f"Its cells must be among {', '.join(SPLIT_WORDS)}."
             if stated is not None:
                 raise DatasetError(
-                    f"split_column {table.title(number)} of {table.file} holds {some_of(unknown)}. "
-                    f"Its cells must be among {', '.join(SPLIT_WORDS)}. For numbered folds, give "
-                    "it as group_column."
+                    f"split_column {problem}. {cure} For numbered folds, give it as group_column."
                 )
+            if any(meanings.values()) or table.word(number) in ("split", "partition"):
+                self.note = f"Column {problem}, so it does not give the splits. {cure}"
         return None, None
+
+    def _holds_splits(self, number: int) -> bool:
+        """Whatever its title, unless that is a label's. A class may be called train."""
+        table = self.table
+        if table.word(number) in LABEL_WORDS:
+            return False
+        named = [split_named(v) for v in {*table.columns[number]} if v.lower() not in NO_SPLIT]
+        return bool(named) and all(named)
+
+    def _meanings(self, number: int) -> dict[str, Any]:
+        """For each cell: its split, None if it assigns none, or "" if it is not understood."""
+        cells, title = self.table.columns[number], self.table.word(number)
+        values, flags = set(cells), FLAG_TITLES.get(title)
+        if flags and all(value.lower() in TRUTHS for value in values):
+            return {value: flags[TRUTHS[value.lower()]] for value in values}
+        if not self._is_current:
+            return {v: "validation" if v.lower() == "dev" else split_in(v) or "" for v in values}
+        is_numbered = values in ({"0", "1", "2"}, {"0", "1"}) and title in ("split", "partition")
+        if is_numbered and 2 * cells.count("0") > len(cells):  # as CelebA's are, and no folds
+            self.note = f"The splits of {self.table.file} are 0 train, 1 validation and 2 test."
+            return {value: SPLITS[int(value)] for value in values}
+        return {
+            v: None if v.lower() in NO_SPLIT else split_named(v) or split_in(v) or ""
+            for v in values
+        }

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import collections
+import copy
 import functools
 import itertools
+import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from headrace.config.sections.data import DataSpec
 from headrace.datasets.sources.splits import split_in
@@ -17,10 +20,20 @@ from headrace.datasets.sources.tables.columns import (
     naming_images,
     stated_columns,
 )
-from headrace.datasets.sources.tables.labels import Labels, read_labels
+from headrace.datasets.sources.tables.labels import Labels, read_labels, without_denied
 from headrace.datasets.sources.tables.lookup import Lookup, split_of
-from headrace.datasets.sources.tables.reading import Table, is_table, read_table, word
-from headrace.errors import DatasetError
+from headrace.datasets.sources.tables.reading import (
+    LABEL_WORDS,
+    SAMPLE_BYTES,
+    WORKBOOK_ENDINGS,
+    Table,
+    is_table,
+    read_table,
+    text_of,
+    word,
+)
+from headrace.datasets.sources.tree import is_image
+from headrace.errors import DatasetError, HeadraceError, MissingExtra, OverLimit
 from headrace.storage import Location
 
 MOST_TABLES_IN_A_FOLDER = 24
@@ -30,7 +43,16 @@ NOT_LABELS = re.compile(
 )
 TEMPLATE = re.compile(r"(?i)submission")
 LABELS_NAME = re.compile(r"(?i)label|metadata|annotation|class|truth|solution")
-NAMES_NAME = re.compile(r"(?i)class|categor|label|names|synset")
+NAMES_NAME = re.compile(r"(?i)class|categor|label|names?|synset")
+NUMBERED_NAMES = (
+    re.compile(r"(?P<number>\d+)[\s,;:|]+(?P<name>.+)"),
+    re.compile(r"(?P<name>.+?)[\s,;:|]+(?P<number>\d+)"),
+)
+CROWDING = (".txt", ".json", ".xml")
+LOG_COLUMNS = {"epoch", "step", "iteration"}
+"""A training log counts in these, and its numbers only look like images' names."""
+SPLIT_LIST = re.compile(r"(train|val|test)(?=images|list|set|files)")
+"""As in TrainImages.txt."""
 
 
 @dataclass
@@ -48,19 +70,34 @@ class Joined:
     def found(self) -> set[int | None]:
         return set(self.files) - {None}
 
+    @property
+    def has_splits(self) -> bool:
+        return bool(self.split or self.columns.splits)
+
+    @property
+    def has_groups(self) -> bool:
+        return self.columns.group is not None
+
     def cells(self, column: int | None) -> Sequence[str]:
         return () if column is None else self.columns.table.columns[column]
 
 
-def tables_among(names: Sequence[str]) -> list[str]:
+def tables_among(names: Sequence[str], spec: DataSpec) -> list[str]:
+    def kind(name: str) -> tuple[str, str]:
+        is_later = not is_table(name, 1)
+        return name.rpartition("/")[0], name.rpartition(".")[2].lower() if is_later else ""
+
     tables = [
-        name for name in names if is_table(name) and not NOT_LABELS.search(name.rpartition("/")[2])
+        name
+        for name in names
+        if is_table(name, spec.data_version) and not NOT_LABELS.search(name.rpartition("/")[2])
+        if os.path.basename(name) != os.path.basename(spec.corrections or "")
     ]
-    crowds = collections.Counter(name.rpartition("/")[0] for name in tables)
+    crowds = collections.Counter(map(kind, tables))
     return [
-        n
-        for n in tables
-        if crowds[n.rpartition("/")[0]] <= MOST_TABLES_IN_A_FOLDER or not n.lower().endswith(".txt")
+        name
+        for name in tables
+        if crowds[kind(name)] <= MOST_TABLES_IN_A_FOLDER or not name.lower().endswith(CROWDING)
     ]
 
 
@@ -68,30 +105,89 @@ class Tables:
     """The tables near some images. Those that name none of the images may still name classes."""
 
     def __init__(
-        self, root: Location, lookup: Lookup, spec: DataSpec, nearby: Sequence[Location]
+        self, root: Location, files: Sequence[str], spec: DataSpec, nearby: Sequence[Location]
     ) -> None:
-        self._root, self._lookup, self._spec, self._nearby = root, lookup, spec, nearby
+        self._root, self._spec, self._nearby = root, spec, nearby
+        self.is_current = spec.data_version > 2
+        self.lookup = Lookup(files, self.is_current)
+        self.unread: dict[Location, HeadraceError] = {}
+        """Files that may be tables of these images, and why they cannot be read."""
+        self.class_lists: list[Location] = []
+        self._whole: dict[Location, Table] = {}
 
     def join(self, files: Sequence[Location], is_stated: bool = False) -> Iterator[Joined]:
         """Those of `files` that name images."""
-        names_image, stated = self._lookup.names_image, self._spec.image_column
+        names_image, stated, found = self.lookup.names_image, self._spec.image_column, []
         for file in files:
             start = None if is_stated else self._start(file)
-            if is_stated or (start and naming_images(start, names_image)):
+            if is_stated or (start and self._names_images(start)):
                 table = self._read(file)
                 if not len(table):
                     raise DatasetError(f"{file} has no rows. Save or download it again.")
-                if (
-                    stated
-                    and not is_stated
-                    and TEMPLATE.search(file.name)
-                    and table.find(stated) is None
-                ):
-                    continue
+                is_template = stated and not is_stated and TEMPLATE.search(file.name)
                 images = naming_images(table, names_image)
-                if images or stated:
+                if (images or stated) and not (is_template and table.find(stated or "") is None):
                     is_numbered = images == [1] and not table.names
-                    yield self._joined(self._with_keyed(table) if is_numbered else table, images)
+                    found.append((self._with_keyed(table) if is_numbered else table, images))
+        general = [table for table, _ in found if not split_in(table.file.name)]
+        for table, images in found:
+            # A list of splits need not have the groups, nor the labels' table the splits.
+            elsewhere: dict[str, Any] = {
+                name: None
+                for name in ("split_column", "group_column")
+                if (given := getattr(self._spec, name)) and table.find(given) is None
+                if any(other.find(given) is not None for other in general)
+            }
+            yield self._joined(table, images, replace(self._spec, **elsewhere))
+
+    def join_by_folder(self, files: Sequence[Location]) -> Iterator[Joined]:
+        """Those of `files` that have a row for each folder, which stands for its images."""
+        inside = list(self.lookup.folders.items()) if files and self.is_current else []
+        folders, stated = Lookup([path for path, _ in inside], True), stated_columns(self._spec)
+        for file in files if inside else ():
+            try:
+                table = read_table(file, self._spec, folders.names_image, stated, whole=False)
+                if not naming_images(table, folders.names_image) or _is_log(table):
+                    continue
+                table = read_table(file, self._spec, folders.names_image, stated)
+            except HeadraceError:
+                continue
+            for n in naming_images(table, folders.names_image):
+                cells = table.columns[n]
+                rows = [
+                    (row, self.lookup.files[image])
+                    for row, cell in enumerate(cells if len({*cells}) == len(cells) else ())
+                    for folder in folders.candidates(cell)
+                    for image in inside[folder][1]
+                ]
+                columns: list[Sequence[str]] = [[c[row] for row, _ in rows] for c in table.columns]
+                columns[n], lines = [path for _, path in rows], [table.lines[r] for r, _ in rows]
+                if rows:
+                    yield self._joined(
+                        replace(table, columns=columns, lines=lines), [n], self._spec
+                    )
+
+    def split_lists(self, files: Sequence[Location]) -> list[Joined]:
+        """Those of `files` that put images, or their folders, into splits."""
+        reader, found = self.without_settings(), []
+        for file in files if self.is_current else ():
+            try:
+                joined = list(reader.join([file])) or list(reader.join_by_folder([file]))
+            except DatasetError as error:
+                joined, self.unread[file] = [], error
+            found += [each for each in joined if each.has_splits and each.found]
+        return [each for each in found if not TEMPLATE.search(each.file.name)]
+
+    def without_settings(self) -> Tables:
+        """For tables other than the one that the stated columns are in."""
+        reader = copy.copy(self)
+        reader._spec = DataSpec(encoding=self._spec.encoding, data_version=self._spec.data_version)
+        return reader
+
+    def mentions(self, file: Location) -> bool:
+        """Whether a file of any kind names some of the images."""
+        start = self._start(file) if is_table(file.name) else None
+        return bool(start and self._names_images(start)) or self._quotes_images(file)
 
     def with_labels(self, tables: Iterable[Joined], known: Collection[str] = ()) -> list[Joined]:
         """Those whose labels count: for any image, one table's."""
@@ -107,6 +203,8 @@ class Tables:
             if not columns:
                 continue
             labels = read_labels(each.columns.table, columns, self._spec)
+            if each.columns.presence is not None:
+                labels = without_denied(labels, each.columns.table, each.columns.presence)
             if each.split == "test" and len(set(labels.rows)) < 2 and len(each.files) > 3:
                 continue  # a placeholder, such as -1
             if each.split == "test" and labels.titles and not any(map(any, labels.rows)):
@@ -133,43 +231,93 @@ class Tables:
         """By label, from a list beside the tables that gives each of these numbers a name."""
         for file in self._nearby:
             table = self._start(file) if NAMES_NAME.search(file.name) and file not in used else None
-            if table is None or not 0 < len(table.columns) <= 2:
+            if table is None or not (0 < len(table.columns) <= 2 or self.is_current):
                 continue
-            table = self._read(file)
-            keys = [column for column in table.columns if all(map(str.isdecimal, column))]
-            texts = [column for column in table.columns if not all(map(str.isdecimal, column))]
-            if not keys and "0" in numbers and not table.names:
-                texts = [[" ".join(cells).strip() for cells in zip(*table.columns)]]
-                keys = [list(map(str, range(len(table))))]
-            names = (
-                {k: v.strip("/") for k, v in zip(*keys, *texts)}
-                if len(keys) == len(texts) == 1
-                else {}
-            )
-            if len({*names.values()}) == len(table) and names.keys() >= {*numbers}:
+            pairs = self._numbered_names(file, "0" in numbers)
+            names = {number: name.strip("/") for number, name in pairs}
+            if len({*names.values()}) == len(pairs) and names.keys() >= {*numbers}:
+                self.class_lists.append(file)
                 return names
         return {}
+
+    def _numbered_names(self, file: Location, counts_from_0: bool) -> list[tuple[str, str]]:
+        """A list's lines are read whole, since a name may hold spaces and commas."""
+        if self.is_current and file.name.lower().endswith((".txt", ".lst")):
+            lines = [line.strip() for line in text_of(file, self._spec)[0].split("\n")]
+            lines = [line for line in lines if line]
+            lines = lines[bool(lines) and word(lines[0]) in LABEL_WORDS :]
+            for form in NUMBERED_NAMES:
+                found = list(filter(None, map(form.fullmatch, lines)))
+                numbers = {match["number"] for match in found}
+                if len(numbers) >= max(len(lines) - 1, 2) and numbers & {"0", "1"}:
+                    return [(match["number"], match["name"]) for match in found]
+            return [(str(n), line) for n, line in enumerate(lines) if counts_from_0]
+        table = self._read(file)
+        keys = [column for column in table.columns if all(map(str.isdecimal, column))]
+        texts = [column for column in table.columns if not all(map(str.isdecimal, column))]
+        if not keys and counts_from_0 and not table.names:
+            texts = [[" ".join(cells).strip() for cells in zip(*table.columns)]]
+            keys = [list(map(str, range(len(table))))]
+        return list(zip(*keys, *texts)) if len(keys) == len(texts) == 1 else []
+
+    def _names_images(self, table: Table) -> bool:
+        """The numbers of a training log, or of a list of classes, only look like images' names."""
+        images = naming_images(table, self.lookup.names_image)
+        if not images or not self.is_current:
+            return bool(images)
+        if not all(map(str.isdecimal, table.columns[images[0]])):
+            return True
+        is_short = len(table) < len(self.lookup.files) / 2 and len(table.columns) > 1
+        is_key = is_short and all(len({*cells}) == len(cells) for cells in table.columns)
+        is_class_list = is_key and NAMES_NAME.search(table.file.name)
+        return not _is_log(table) and not (is_class_list and not split_in(table.file.name))
+
+    def _quotes_images(self, file: Location) -> bool:
+        words = re.findall(r"[^\s\"'<>,;|=\[\]]+", file.read_start(SAMPLE_BYTES).decode("latin-1"))
+        return any(is_image(each) and self.lookup.names_image(each) for each in words)
 
     def _start(self, file: Location) -> Table | None:
         try:
             return self._read(file, whole=False)
-        except DatasetError:  # a file that nobody pointed at need not be a table
-            return None
+        except (OverLimit, MissingExtra) as error:
+            self.unread[file] = error
+        except DatasetError as error:  # a file that nobody pointed at need not be a table
+            if file.name.lower().endswith(WORKBOOK_ENDINGS) or self._quotes_images(file):
+                self.unread[file] = error
+        return None
 
     def _read(self, file: Location, whole: bool = True) -> Table:
+        if file in self._whole:
+            return self._whole[file]
         stated = stated_columns(self._spec)
-        return read_table(file, self._spec, self._lookup.names_image, stated, whole)
+        table = read_table(file, self._spec, self.lookup.names_image, stated, whole)
+        if not is_table(file.name, 1) and naming_images(table, self.lookup.names_image):
+            self._whole[file] = table  # it has no start that can be read alone
+        return table
 
-    def _joined(self, table: Table, images: Sequence[int]) -> Joined:
+    def _joined(self, table: Table, images: Sequence[int], spec: DataSpec) -> Joined:
         top = str(self._root).rstrip("/") + "/"
         path = str(table.file)[len(top) :] if str(table.file).startswith(top) else table.file.name
         stem = table.file.name.rpartition(".")[0].lower()
-        named = set(map(split_in, re.findall("[a-z]+", stem.replace("trainval", "train")))) - {None}
+        words = SPLIT_LIST.sub(r"\1 ", stem) if self.is_current else stem
+        named = {*map(split_in, re.findall("[a-z]+", words.replace("trainval", "train")))} - {None}
+        if self.is_current and images == [0] and not table.names and len(table.columns) == 2:
+            # CelebA's list_eval_partition.txt is not of one split.
+            is_partition = "partition" in stem or ("split" in stem and len(named) != 1)
+            if is_partition and not spec.labels and {*table.columns[1]} <= {"0", "1", "2"}:
+                title = word(stem) if word(stem) in FLAG_TITLES else "partition"
+                table = replace(table, names=["image", title])
         is_template = bool(TEMPLATE.search(stem))
         split = named.pop() if len(named) == 1 else "test" if is_template else split_of(path)
-        columns = Columns(table, self._spec, images, is_template or split == "test")
-        rows = zip(table.columns[columns.image], columns.splits or itertools.repeat(split))
-        files = [self._lookup.find(cell, path[: path.rfind("/") + 1], own) for cell, own in rows]
+        columns = Columns(table, spec, images, is_template or split == "test")
+        split = None if self.is_current and table.titled(("partition",)) else split
+        cells, home = table.columns[columns.image], path[: path.rfind("/") + 1]
+        rows = zip(cells, columns.splits or itertools.repeat(split))
+        files = [self.lookup.find(cell, home, own) for cell, own in rows]
+        if len({*files}) < len(files) and self.is_current:  # where there is a 007, 7 is another
+            respelt = list(map(self.lookup.is_respelt, cells))
+            exact = {file for file, is_respelt in zip(files, respelt) if not is_respelt}
+            files = [None if r and file in exact else file for file, r in zip(files, respelt)]
         return Joined(table.file, columns, files, split)
 
     def _with_keyed(self, table: Table) -> Table:
@@ -197,7 +345,12 @@ def _rank(table: Joined) -> int:
     """Lower for a likelier home of the labels."""
     name = table.file.name
     is_plain = word(name.rpartition(".")[0]) in ("train", "val", "valid", "test", "labels")
-    return 0 if is_plain else 1 if LABELS_NAME.search(name) else 2 if table.split else 3
+    ranks = is_plain, LABELS_NAME.search(name), table.split, "attr" in name.lower(), True
+    return list(map(bool, ranks)).index(True)
+
+
+def _is_log(table: Table) -> bool:
+    return bool(table.titled(LOG_COLUMNS))
 
 
 def _agree(first: Joined, second: Joined) -> bool:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ast
 import collections
+import contextlib
 import itertools
+import json
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Sequence
@@ -12,7 +14,9 @@ from typing import NamedTuple
 
 from headrace.config.sections.data import DataSpec
 from headrace.datasets.sources.numbers import parse_numbers, target_names
-from headrace.datasets.sources.tables.reading import NUMBER, TRUTHS, Table
+from headrace.datasets.sources.tables import flags
+from headrace.datasets.sources.tables.json_records import choices_in
+from headrace.datasets.sources.tables.reading import MARKS, NUMBER, TRUTHS, Table
 from headrace.errors import DatasetError, some_of
 
 PRINTED_LIST = re.compile(
@@ -33,6 +37,8 @@ class Labels(NamedTuple):
     column: str = "one-hot"
     titles: Sequence[str] = ()
     """Of the targets' columns."""
+    skipped: Collection[int] = ()
+    """Rows whose images are left out."""
 
 
 def read_labels(table: Table, columns: Sequence[int], spec: DataSpec) -> Labels:
@@ -45,7 +51,12 @@ def read_labels(table: Table, columns: Sequence[int], spec: DataSpec) -> Labels:
         names = titles if table.names else target_names(len(titles))
         return Labels(cells, False, names, "", some_of(titles), titles)
     if len(columns) > 1:
-        return _one_hot(table, columns)
+        return _in_columns(table, columns, spec)
+    if spec.data_version > 2:
+        found = _one_flag(table, columns[0], spec) or _in_json(table, columns[0], separator)
+        found = found or (None if separator == "never" else _row_of_flags(table, columns[0], spec))
+        if found:
+            return found._replace(multi_label=found.multi_label or kind == "flags")
     if spec.data_version > 1 and separator != "never":
         printed = _printed_lists(table, columns[0], separator, kind == "flags")
         if printed:
@@ -71,22 +82,94 @@ def read_targets(table: Table, labels: Labels, rows: Sequence[int]) -> list[tupl
     return list(zip(*itertools.starmap(read, enumerate(labels.titles))))
 
 
-def _one_hot(table: Table, chosen: Sequence[int]) -> Labels:
-    for number in chosen:
-        odd = sorted(value for value in set(table.columns[number]) if value.lower() not in TRUTHS)
-        if odd:
-            raise DatasetError(
-                f"Several label columns are one-hot, but {table.title(number)} of {table.file} "
-                f"holds {some_of(odd, 3)}. Give one label_column, or columns of 0 and 1. To "
-                "predict numbers, give --task regression."
-            )
+def without_denied(labels: Labels, table: Table, presence: int) -> Labels:
+    """A row whose confidence is 0 says that its label is absent, as in Open Images."""
+    cells = table.columns[presence]
+    denying = {cell for cell in set(cells) if cell and flags.is_denial(cell)}
+    rows = [() if cell in denying else own for cell, own in zip(cells, labels.rows)]
+    return labels._replace(rows=rows)
+
+
+def _in_columns(table: Table, chosen: Sequence[int], spec: DataSpec) -> Labels:
+    """Flags, the words of one name, or one label each."""
     names, cells = [table.title(n) for n in chosen], list(zip(*(table.columns[n] for n in chosen)))
-    meant = {
-        row: tuple(n for n, cell in zip(names, row) if TRUTHS[cell.lower()]) for row in set(cells)
-    }
-    return Labels(
-        [meant[row] for row in cells], any(len(each) > 1 for each in meant.values()), names
+    values = [set(table.columns[n]) for n in chosen]
+    odd = [sorted(value for value in each if not flags.is_flag(value)) for each in values]
+    if not any(odd):
+        is_placed = not table.names and not spec.label_column  # as in a vector
+        names = list(map(str, range(len(chosen)))) if is_placed else names
+        return _of_flags(cells, names, table, spec)
+    if all(odd) and not table.names and table.separator not in MARKS and not spec.label_column:
+        return Labels([(" ".join(row).strip(),) for row in cells], column=some_of(names))
+    if any((values[0] - {""}) & each for each in values[1:]) and "" in values[-1] and all(odd):
+        rows = [tuple(dict.fromkeys(filter(None, row))) for row in cells]
+        return Labels(rows, True, column=some_of(names))
+    title, others = next((name, each) for name, each in zip(names, odd) if each)
+    raise DatasetError(
+        f"Several label columns are one-hot, but {title} of {table.file} holds "
+        f"{some_of(others, 3)}. Give one label_column, or columns of 0 and 1. To predict numbers, "
+        "give --task regression."
     )
+
+
+def _of_flags(
+    cells: Sequence[tuple[str, ...]], names: Sequence[str], table: Table, spec: DataSpec
+) -> Labels:
+    meant, note = flags.read_flags(cells, spec.uncertain, table.file)
+    named = {row: tuple(itertools.compress(names, own or ())) for row, own in meant.items()}
+    skipped = {number for number, row in enumerate(cells) if meant[row] is None}
+    several = any(len(each) > 1 for each in named.values())
+    return Labels([named[row] for row in cells], several, names, note, skipped=skipped)
+
+
+def _one_flag(table: Table, number: int, spec: DataSpec) -> Labels | None:
+    """One column is classes, such as -1, 0 and 1, unless it stands among flags that are uncertain
+    or blank, or the user says what uncertain means."""
+
+    def is_unsure(cells: Collection[str]) -> bool:
+        return all(map(flags.is_flag, cells)) and any(map(flags.is_unsure, cells)) and "" in cells
+
+    values = set(table.columns[number])
+    if not all(map(flags.is_flag, values)):
+        return None
+    if not spec.uncertain and sum(is_unsure(set(cells)) for cells in table.columns) < 2:
+        return None
+    found = _of_flags([(cell,) for cell in table.columns[number]], ["1"], table, spec)
+    rows = [own or ("0",) for own in found.rows]
+    return found._replace(rows=rows, classes=(), column=table.title(number))
+
+
+def _row_of_flags(table: Table, number: int, spec: DataSpec) -> Labels | None:
+    """As in 1,0,1. Alone, 1,0 and 0,0 are numbers with a decimal comma."""
+    values = set(table.columns[number])
+    items = {value: tuple(re.split(r" *[,;|] *| +", value)) for value in values - {""}}
+    widths = set(map(len, items.values()))
+    are_flags = all(flags.is_flag(item) for each in items.values() for item in each)
+    if not are_flags or len(widths) != 1 or widths == {1} or values <= {"1,0", "0,0", ""}:
+        return None
+    cells = [items.get(cell, ()) for cell in table.columns[number]]
+    found = _of_flags(cells, list(map(str, range(widths.pop()))), table, spec)
+    return found._replace(column=table.title(number))
+
+
+def _in_json(table: Table, number: int, separator: str | None) -> Labels | None:
+    """Label Studio writes one choice as it is, and several as JSON. Other objects are refused."""
+    values, meant = set(table.columns[number]), {}
+    for value in values if separator != "never" else ():
+        if value.startswith(('["', "[]", '{"', '[{"')):
+            with contextlib.suppress(ValueError, RecursionError, LookupError, TypeError):
+                meant[value] = choices_in(json.loads(value, parse_int=str, parse_float=str))
+    for value in sorted(value for value in meant if meant[value] is None and "{" in value):
+        raise DatasetError(
+            f"Column {table.title(number)} of {table.file} holds JSON that names no classes: "
+            f"{value[:60]}. Choose another with label_column, or write each cell as a list."
+        )
+    lists = {value: tuple(dict.fromkeys(own)) for value, own in meant.items() if own is not None}
+    are_flags = all(flags.is_flag(item) for own in lists.values() for item in own)
+    if are_flags or any(value[:1] == "[" for value in values - lists.keys()):
+        return None  # a vector, or as Python prints lists
+    rows = [lists.get(cell, (cell,) if cell else ()) for cell in table.columns[number]]
+    return Labels(rows, any(len(own) > 1 for own in lists.values()), column=table.title(number))
 
 
 def _in_cells(table: Table, number: int, stated: str | None, is_multi: bool = False) -> Labels:

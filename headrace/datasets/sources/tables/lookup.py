@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import collections
+import functools
 import re
 import unicodedata
 from collections.abc import Sequence
+from urllib.parse import unquote
 
 from headrace.datasets.decode.pillow import EXTENSIONS
-from headrace.datasets.sources.splits import is_split_name, split_in
+from headrace.datasets.sources.splits import is_generic, is_split_name, split_in
 from headrace.errors import DatasetError
 
 COMPANION_FOLDER = re.compile(
     r"(?i)(^|[/_ -])(masks?|segmentations?|trimaps?|annotations?|thumbnails?)[/_ -]"
 )
+WHOLE_NUMBER = re.compile(r"(^|/)0*(\d+)(?:\.0)?$")
+UPLOAD_PREFIX = re.compile(r"(?<=/)[0-9a-f]{8}-(?=[^/]+$)")
+"""Label Studio puts one before the name of each file that is uploaded."""
 
 
 def split_of(path: str) -> str | None:
@@ -26,19 +32,38 @@ def _key(path: str) -> str:
     return stem if extension in EXTENSIONS and stem else key
 
 
+def _without_zeros(key: str) -> str:
+    return WHOLE_NUMBER.sub(r"\1\2", key)
+
+
 class Lookup:
     """A cell may be any ending of a file's path, with or without its extension, in any case."""
 
-    def __init__(self, files: Sequence[str]) -> None:
-        self.files, self._keys = files, [_key(file) for file in files]
+    def __init__(self, files: Sequence[str], is_lenient: bool = False) -> None:
+        """If it `is_lenient`, a cell that names nothing may be a URL, or have lost its zeros."""
+        self.files, self._keys, self._is_lenient = files, [_key(f) for f in files], is_lenient
         folders = {file.rpartition("/")[0] for file in files}
         self._folder_names = {name for folder in folders for name in _key(folder).split("/")}
         self._splits = {folder: split_of(f"{folder}/") for folder in folders}
         self._split_names = set(self._splits.values())
         self._by_depth: dict[int, dict[str, int | list[int]]] = {}
 
-    def names_image(self, cell: str) -> bool:
-        return bool(cell) and bool(self.candidates(cell))
+    @functools.cached_property
+    def folders(self) -> dict[str, list[int]]:
+        """The files at any depth in each folder, but for folders such as images/ and train/."""
+        inside = collections.defaultdict(list)
+        for file, path in enumerate(self.files):
+            while path := path.rpartition("/")[0]:
+                inside[path].append(file)
+        return {path: own for path, own in inside.items() if not is_generic(path.split("/")[-1])}
+
+    def names_image(self, cell: str) -> float:
+        """How closely: the number of a path's parts that match, less a half if it was respelt."""
+        closeness = self._match(cell)[1] if cell else 0
+        return closeness if self._is_lenient else bool(closeness)
+
+    def is_respelt(self, cell: str) -> bool:
+        return self._match(cell)[1] % 1 > 0
 
     def split(self, file: int) -> str | None:
         return self._splits[self.files[file].rpartition("/")[0]]
@@ -65,21 +90,41 @@ class Lookup:
         if len(found) > 1:
             raise DatasetError(
                 f"The table's '{cell}' could be {self.files[found[0]]} or {self.files[found[1]]}. "
-                "Say which files are the images with include, such as "
+                "Give its folder in the table. If only one of those is an image of the dataset, "
+                "say which with include, such as "
                 f"--include '{_glob_for(*(self.files[file] for file in found[:2]))}'."
             )
         return found[0]
 
     def candidates(self, cell: str) -> list[int]:
-        key = _key(cell)
+        return self._match(cell)[0]
+
+    def _match(self, cell: str) -> tuple[list[int], float]:
+        found, depth = self._ending_in(_key(cell))
+        if found or not self._is_lenient:
+            return found, depth
+        path = unquote(cell.partition("?d=")[2] or cell.partition("?")[0])
+        for spelling in (path, UPLOAD_PREFIX.sub("", path)):
+            found, depth = self._unpadded._ending_in(_without_zeros(_key(spelling)))
+            if found:
+                return found, depth - 0.5
+        return [], 0
+
+    @functools.cached_property
+    def _unpadded(self) -> Lookup:
+        keys = list(map(_without_zeros, self._keys))
+        return self if keys == self._keys else Lookup(keys)
+
+    def _ending_in(self, key: str) -> tuple[list[int], int]:
         if "/" in key or "\\" in key:
             parts = [part for part in re.split(r"[/\\]", key) if part not in ("", ".", "..")]
             # The start of a path from the publisher's own machine names no folder here.
             while len(parts) > 1 and not self._folder_names.issuperset(parts[:-1]):
                 del parts[0]
             key = "/".join(parts)
-        found = self._endings(key.count("/") + 1).get(key)
-        return [] if found is None else [found] if isinstance(found, int) else found
+        depth = key.count("/") + 1
+        found = self._endings(depth).get(key)
+        return ([], 0) if found is None else ([found] if isinstance(found, int) else found, depth)
 
     def _endings(self, depth: int) -> dict[str, int | list[int]]:
         if depth not in self._by_depth:

@@ -12,6 +12,7 @@ from headrace.datasets.sources.tables.joining import TEMPLATE, Joined
 from headrace.datasets.sources.tables.labels import read_targets, usual_spellings
 from headrace.datasets.sources.tables.lookup import split_of
 from headrace.errors import DatasetError, some_of
+from headrace.storage import Location
 
 LEFT_OUT = "and is|are left out"
 SEVERAL_ROWS_SHARE = 0.05
@@ -30,6 +31,7 @@ class Annotations:
     groups: dict[int, str] = field(default_factory=dict)
     multi_label: bool = False
     notes: list[str] = field(default_factory=list)
+    used: Sequence[Location] = ()
 
     def count(self, items: Sequence[str], what: str) -> None:
         """Note them, if there are any. `what` gives words as singular|plural."""
@@ -43,14 +45,16 @@ def merge(
 ) -> Annotations:
     """With no `labelled` table, the lists label each image by its folder."""
     found = Annotations()
-    lists = [t for t in tables if not t.labels and (t.split or t.columns.splits or not labelled)]
+    lists = [t for t in tables if not t.labels and (t.has_splits or t.has_groups or not labelled)]
+    found.used = [each.file for each in [*lists, *labelled]]
     for each in [*lists, *labelled]:
+        found.notes += filter(None, [each.columns.note])
         ids, groups = each.cells(each.columns.image), each.cells(each.columns.group)
         missing = [cell for cell, file in zip(ids, each.files) if file is None]
         found.count(missing, f"row|rows of {each.file.name} has|have no file, {LEFT_OUT}")
         found.ids.update((file, cell) for file, cell in zip(each.files, ids) if file is not None)
         found.groups.update((f, g) for f, g in zip(each.files, groups) if f is not None and g)
-    _add_splits(found, [*labelled, *lists], files)
+    add_splits(found, [*labelled, *lists], files)
     if labelled and labelled[0].labels and labelled[0].labels.titles:
         found.targets = labelled[0].labels.classes
         _add_targets(found, labelled, files)
@@ -65,7 +69,7 @@ def merge(
     return found
 
 
-def _add_splits(found: Annotations, tables: Sequence[Joined], files: Sequence[str]) -> None:
+def add_splits(found: Annotations, tables: Sequence[Joined], files: Sequence[str]) -> None:
     """An image that is listed twice, as in trainval.txt and val.txt, is not trained on."""
     twice = set()
     for each in tables:
@@ -108,19 +112,28 @@ def _add_labels(found: Annotations, labelled: Sequence[Joined], files: Sequence[
     found.notes += [labels.note for _, labels in tables if labels.note]
     repeated: dict[int, tuple[str, ...]] = {}
     blank = []
+    skipped = {named[row] for named, labels in tables for row in labels.skipped}
     for file, own in (pair for named, labels in tables for pair in zip(named, labels.rows)):
+        if file in skipped:
+            continue
         if usual:
             own = tuple(dict.fromkeys(usual.get(label, label) for label in own))
         if file is not None and not own and not found.multi_label:
-            blank.append(files[file])
+            blank.append(file)
         elif file in found.labels:
             repeated[file] = tuple(dict.fromkeys((*repeated.get(file, found.labels[file]), *own)))
         elif file is not None:
             found.labels[file] = own
     differing = [file for file, own in repeated.items() if len(own) > len(found.labels[file])]
     names = [files[file] for file in differing]
-    found.count(blank, f"image|images has|have no label, {LEFT_OUT}")
-    if found.multi_label or len(differing) > max(SEVERAL_ROWS_SHARE * len(found.labels), 1):
+    are_opinions = any(each.columns.has_annotators for each in labelled)
+    are_several = len(differing) > max(SEVERAL_ROWS_SHARE * len(found.labels), 1)
+    if differing and any(each.columns.presence is not None for each in labelled):
+        found.labels.update({file: () for file in blank if file not in found.labels})
+        found.multi_label = True
+    unlabelled = [files[file] for file in dict.fromkeys(blank) if file not in found.labels]
+    found.count(unlabelled, f"image|images has|have no label, {LEFT_OUT}")
+    if found.multi_label or (are_several and not are_opinions):
         found.count(
             names, "image|images has|have rows with different labels, and all count (multi-label)"
         )

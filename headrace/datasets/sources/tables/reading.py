@@ -1,4 +1,4 @@
-"""From a file to columns of text: CSV, TSV, space-aligned text and JSON Lines.
+"""From a file to columns of text: CSV, TSV, space-aligned text, Excel, JSON and XML.
 
 The separator and the header are told by the images that the cells name, and not by their look.
 """
@@ -12,25 +12,30 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Dict, List
 
 from headrace.config.sections.data import DataSpec
 from headrace.datasets.decode.pillow import EXTENSIONS
-from headrace.errors import DatasetError, first_line, some_of, suggest
+from headrace.datasets.sources.splits import split_named
+from headrace.datasets.sources.tables import cvat, json_records, workbooks
+from headrace.errors import DatasetError, some_of, suggest
 from headrace.files import UNKNOWN_ENCODING, decode_text, encoding_of, read_bytes
 from headrace.spreadsheets import from_text
 from headrace.storage import Location
 
 SAMPLE_BYTES = 1 << 16
 SAMPLE_ROWS = 300
+SPARSEST = 1000
+"""A table of records has at most this many cells for each that is filled."""
 MARKS = ("\t", ";", "|", ",")
-SPACINGS = (
-    r" {2,}",
-    r"\s+",
-    rf"(?i)(?:{'|'.join(rf'(?<=[.]{e})' for e in sorted(EXTENSIONS))})\s+",
-)
-"""Aligned columns, plain words, and a file's name followed by the rest."""
+AFTER_FILE = rf"(?i)(?:{'|'.join(rf'(?<=[.]{e})' for e in sorted(EXTENSIONS))})\s+"
+SPACINGS = (r" {2,}", r"\s+", rf"{AFTER_FILE}|(?<=\d)\s+|\s+(?=-?\d)", AFTER_FILE, r"^(\S+)\s+")
+"""Aligned columns; plain words; numbers and names of several words; a file's name and the rest;
+and one word and the rest."""
+TEXT_ENDINGS = (".csv", ".tsv", ".txt", ".tab", ".lst")
+LINES_ENDINGS = (".jsonl", ".ndjson")
+WORKBOOK_ENDINGS = (".xlsx", ".xlsm")
 IMAGE_WORDS = frozenset(
     {"image", "images", "img", "file", "filename", "filepath", "path", "imagepath", "imagename"}
     | {"id", "imageid", "imgid", "name", "fname", "idcode", "filepaths", "imgpath", "imagefile"}
@@ -46,10 +51,14 @@ FINDINGS_SUFFIX = ".findings.csv"
 """The audit's list names images and labels, and may well be written inside the dataset."""
 
 
-def is_table(name: str) -> bool:
-    if name.endswith(FINDINGS_SUFFIX):
-        return False
-    return name.lower().endswith((".csv", ".tsv", ".txt", ".tab", ".lst", ".jsonl", ".ndjson"))
+NumberedRows = Dict[int, List[str]]
+
+
+def is_table(name: str, data_version: int = DataSpec.data_version) -> bool:
+    is_lock = name.rpartition("/")[2].startswith("~$")  # of a workbook that is open in Excel
+    later = (*WORKBOOK_ENDINGS, ".json", ".xml") if data_version > 2 and not is_lock else ()
+    is_own = name.endswith(FINDINGS_SUFFIX)
+    return not is_own and name.lower().endswith((*TEXT_ENDINGS, *LINES_ENDINGS, *later))
 
 
 def word(cell: str) -> str:
@@ -105,27 +114,57 @@ class Table:
 def read_table(
     file: Location,
     spec: DataSpec,
-    names_image: Callable[[str], bool],
+    names_image: Callable[[str], float],
     stated: Collection[str] = (),
     whole: bool = True,
 ) -> Table:
-    """`stated` are column names that the user gave. Unless `whole`, only the start is read."""
-    text, encoding = _text_of(file, spec, whole)
+    """`names_image` is greater for a closer match. `stated` are column names that the user gave.
+    Unless `whole`, only the start of a text is read."""
+    name, is_current = file.name.lower(), spec.data_version > 2
+    if name.endswith(".xml"):
+        return _of_records(file, list(enumerate(cvat.read_records(file), 1)))
+    if name.endswith(WORKBOOK_ENDINGS):
+        return _of_sheets(file, spec, names_image, stated)
+    text, encoding = text_of(file, spec, whole or name.endswith(".json"))
     text = text.replace("\0", "").replace("\ufeff", "")
-    if file.name.lower().endswith((".jsonl", ".ndjson")):
-        return _json_lines(file, text, encoding)
+    if name.endswith(LINES_ENDINGS) and not is_current:
+        return _of_records(file, list(json_records.parse_lines(text, file).items()), encoding)
+    if name.endswith((*LINES_ENDINGS, ".json")):
+        records = json_records.read_records(text, file, names_image, name.endswith(LINES_ENDINGS))
+        return _of_records(file, records, encoding)
     try:
         sample = text if len(text) < SAMPLE_BYTES else text[:SAMPLE_BYTES].rpartition("\n")[0]
-        separator = max((*MARKS, *SPACINGS), key=lambda each: _fit(sample, each, names_image))
+        spacings = SPACINGS if is_current else (*SPACINGS[:2], AFTER_FILE)
+        separator = max((*MARKS, *spacings), key=lambda each: _fit(sample, each, names_image))
         numbered = dict(_rows(text, separator))
     except csv.Error as error:
         raise DatasetError(f"{file} is not a table ({error}). Save it as CSV.") from None
-    rows = list(numbered.values())
     if spec.data_version > 1 and "'" in text:
-        rows = [list(map(from_text, row)) for row in rows]
+        numbered = {number: list(map(from_text, row)) for number, row in numbered.items()}
+    table = _of_rows(file, numbered, separator, spec, names_image, stated, whole)
+    return replace(table, encoding=encoding)
+
+
+def _of_rows(
+    file: Location,
+    numbered: NumberedRows,
+    separator: str,
+    spec: DataSpec,
+    names_image: Callable[[str], float],
+    stated: Collection[str],
+    whole: bool = True,
+) -> Table:
+    rows, lines, is_current = list(numbered.values()), list(numbered), spec.data_version > 2
+    if is_current and rows and len(rows[0]) == 1 < len(rows[-1]) and rows[0][0].isdecimal():
+        del rows[0], lines[0]  # a count of the rows
+    if is_current:
+        _add_omitted_splits(rows)
+        _add_omitted_title(rows[:SAMPLE_ROWS], separator, names_image)
     width = _usual_width(rows[:SAMPLE_ROWS])
     header, start = _header(rows[:SAMPLE_ROWS], width, names_image, {*map(word, stated)})
-    rows, lines, width = rows[start:], list(numbered)[start:], len(header) if header else width
+    rows, lines, width = rows[start:], lines[start:], len(header) if header else width
+    if is_current and separator in MARKS and spec.label_kind != "numbers":
+        width = _join_further_labels(rows, header, names_image) or width
     for line, row in zip(lines, rows):
         if len(row) > width and separator not in MARKS:  # the last cell has spaces in it
             row[width - 1 :] = [" ".join(row[width - 1 :])]
@@ -137,10 +176,104 @@ def read_table(
     columns = [[row[i].strip() if i < len(row) else "" for row in rows] for i in range(width)]
     kept = [i for i in range(width) if any(columns[i]) or (header and header[i].strip())]
     names = header and [header[i].strip() for i in kept]
-    return Table(file, names, [columns[i] for i in kept], lines, separator, encoding)
+    return Table(file, names, [columns[i] for i in kept], lines, separator)
 
 
-def _text_of(file: Location, spec: DataSpec, whole: bool) -> tuple[str, str]:
+def _of_sheets(
+    file: Location, spec: DataSpec, names_image: Callable[[str], float], stated: Collection[str]
+) -> Table:
+    """The sheets that name images, as one table. A sheet that is named for a split is that one."""
+    tables = {}
+    for title, rows in workbooks.read_sheets(file).items():
+        width = max(map(len, rows.values()), default=0)
+        if width * len(rows) > workbooks.MAX_CELLS:
+            raise workbooks.too_wide(file)
+        padded = {number: row + [""] * (width - len(row)) for number, row in rows.items()}
+        tables[title] = _of_rows(file, padded, ",", spec, names_image, stated)
+    named = {
+        title: {c for column in table.columns for c in column[:SAMPLE_ROWS] if names_image(c)}
+        for title, table in tables.items()
+    }
+    naming = [title for title in tables if not all(map(str.isdecimal, named[title]))]
+    naming = naming or [t for t in tables if named[t] and tables[t].titled(IMAGE_WORDS)]
+    if len(naming) < 2:
+        return tables[[*naming, *tables][0]] if tables else Table(file, None, [])
+    if len({tuple(tables[title].names or ()) for title in naming}) > 1:
+        raise DatasetError(
+            f"The sheets {some_of(naming)} of {file} all name images, under different headers. "
+            "Save the one with the labels as CSV, or hide the others."
+        )
+    records = [
+        (line, {**dict(zip(tables[title].names or itertools.count(), row)), "sheet": title})
+        for title in naming
+        for line, *row in zip(tables[title].lines, *tables[title].columns)
+    ]
+    return _of_records(file, records)
+
+
+def _of_records(
+    file: Location, records: Sequence[tuple[int, json_records.Record]], encoding: str = ""
+) -> Table:
+    keys = list(dict.fromkeys(key for _, record in records for key in record))
+    if len(keys) * len(records) > SPARSEST * sum(len(record) + 1 for _, record in records):
+        raise DatasetError(f"{file} is not a table: its records hardly share their keys.")
+    columns: list[Sequence[str]] = [[_as_cell(r.get(key)) for _, r in records] for key in keys]
+    has_titles = not keys or isinstance(keys[0], str)
+    names = list(map(str, keys)) if has_titles else None
+    return Table(file, names, columns, [number for number, _ in records], encoding=encoding)
+
+
+def _add_omitted_splits(rows: list[list[str]]) -> None:
+    """Vertex AI lets a row go without its first cell."""
+    is_short = [_has_file(row[:1]) for row in rows[:SAMPLE_ROWS]]
+    if any(split_named(row[0]) and _has_file(row[1:2]) for row in rows) and any(is_short):
+        for row in rows:
+            row[:0] = [""] * _has_file(row[:1])
+
+
+def _add_omitted_title(
+    rows: list[list[str]], separator: str, names_image: Callable[[str], float]
+) -> None:
+    """CelebA and R write no title for the first column."""
+    first = next((n for n, row in enumerate(rows) if any(names_image(c.strip()) for c in row)), 0)
+    header, data = rows[first - 1] if first else [], rows[first:]
+    if len(header) < 2 or any(len(row) != len(header) + 1 or not row[-1] for row in data):
+        return
+    image = max(range(len(data[0])), key=lambda n: (_has_file(data[0][n : n + 1]), -n))
+    titled = [n for n, title in enumerate(header) if word(title) in IMAGE_WORDS]
+    are_values = separator in MARKS or all(NUMBER.fullmatch(c) for row in data for c in row[1:])
+    if not _has_file(header) and (image - 1 in titled if image else are_values and not titled):
+        header.insert(0, "")
+
+
+def _join_further_labels(
+    rows: list[list[str]], header: list[str] | None, names_image: Callable[[str], float]
+) -> int | None:
+    """If the rows end in a varying number of labels, make those one cell, and give the width.
+
+    Further cells are labels if some of them are also first labels, as the end of a name that
+    holds a comma, or a remark, is not."""
+    if header:
+        start = max((n for n, title in enumerate(header) if title.strip()), default=0)
+    else:
+        naming = ([names_image(cell.strip()) for cell in row] for row in rows[:SAMPLE_ROWS])
+        start = 1 + max((row.index(max(row)) for row in naming if any(row)), default=0)
+    if not any(any(row[start + 1 :]) for row in rows):
+        return None
+    tails = [list(itertools.takewhile(bool, map(str.strip, row[start:]))) for row in rows]
+    firsts, further = {t[0] for t in tails if t}, {label for t in tails for label in t[1:]}
+    has_gaps = any(any(map(str.strip, row[start + len(t) :])) for row, t in zip(rows, tails))
+    is_vertex = all(row[start - 1].startswith("gs://") for row in rows if len(row) >= start > 0)
+    varies = len({*map(len, filter(None, tails))}) > 1 and not has_gaps
+    are_flags = all(label.lower() in (*TRUTHS, "-1") for label in firsts | further)
+    if are_flags or not ((is_vertex and not header) or (varies and firsts & further)):
+        return None
+    for row, tail in zip(rows, tails):
+        row[start:] = [_as_cell(tail)]
+    return start + 1
+
+
+def text_of(file: Location, spec: DataSpec, whole: bool = True) -> tuple[str, str]:
     """Also its encoding."""
     data = read_bytes(file, DatasetError) if whole else _start_of(file)
     encoding = spec.encoding or encoding_of(data)
@@ -167,18 +300,21 @@ def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
             io.StringIO(text), delimiter=separator, skipinitialspace=True
         )
     else:
-        rows = map(re.compile(separator).split, map(str.strip, text.split("\n")))
+        split = re.compile(separator).split
+        rows = (list(filter(None, split(line.strip()))) for line in text.split("\n"))
     return ((n, row) for n, row in enumerate(rows, 1) if any(map(str.strip, row)))
 
 
-def _fit(sample: str, separator: str, names_image: Callable[[str], bool]) -> tuple[float, ...]:
-    """Greater is better: the rows that name an image, then those of one width, then any split."""
+def _fit(sample: str, separator: str, names_image: Callable[[str], float]) -> tuple[float, ...]:
+    """Greater is better: the rows that name an image, and how closely; then those of one width."""
     rows = [row for _, row in itertools.islice(_rows(sample, separator), SAMPLE_ROWS)]
-    naming = [row for row in rows if any(names_image(from_text(c.strip())) for c in row[:8])]
+    matches = [max(names_image(from_text(c.strip())) for c in row[:8]) for row in rows]
+    naming = list(itertools.compress(rows, matches))
     width = _usual_width(naming or rows)
     even = sum(len(row) == width for row in naming or rows) / max(len(naming or rows), 1)
     is_split = width > 1 and even > 0.5
-    return len(naming), is_split and separator in MARKS, is_split, round(even, 1)
+    closeness = sum(match for match in matches if match > 1)
+    return len(naming), closeness, is_split and separator in MARKS, is_split, round(even, 1)
 
 
 def _usual_width(rows: Sequence[list[str]]) -> int:
@@ -187,7 +323,7 @@ def _usual_width(rows: Sequence[list[str]]) -> int:
 
 
 def _header(
-    rows: list[list[str]], width: int, names_image: Callable[[str], bool], stated: set[str]
+    rows: list[list[str]], width: int, names_image: Callable[[str], float], stated: set[str]
 ) -> tuple[list[str] | None, int]:
     """The header, if there is one, and the first row of data. Above them may stand titles."""
     naming = (n for n, row in enumerate(rows) if any(names_image(cell.strip()) for cell in row))
@@ -221,21 +357,6 @@ def _has_file(row: Sequence[str]) -> bool:
     return any(
         cell.strip().rpartition(".")[2].lower() in EXTENSIONS and "." in cell for cell in row
     )
-
-
-def _json_lines(file: Location, text: str, encoding: str) -> Table:
-    decode, records = json.JSONDecoder(parse_int=str, parse_float=str).decode, {}
-    for number, line in enumerate(text.split("\n"), 1):
-        try:
-            if line.strip():
-                records[number] = dict(decode(line))
-        except (ValueError, TypeError, RecursionError) as error:
-            raise DatasetError(
-                f"{file}, line {number}, is not a JSON object ({first_line(error)}). Fix it."
-            ) from None
-    names = list(dict.fromkeys(key for record in records.values() for key in record))
-    cells = ([_as_cell(record.get(name)) for record in records.values()] for name in names)
-    return Table(file, names, list(cells), list(records), encoding=encoding)
 
 
 def _as_cell(value: Any) -> str:
