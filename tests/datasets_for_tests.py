@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from headrace import open_dataset
+
 CLASSES = ("ant", "bee", "cat")
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
@@ -173,6 +175,19 @@ def table(rows, separator=",", **options):
     text = io.StringIO()
     csv.writer(text, delimiter=separator, **options).writerows(rows)
     return text.getvalue()
+
+
+def images(*paths):
+    for number, path in enumerate(paths):
+        write(Path("set", path), encode(picture(number, (24, 24))))
+
+
+def read(split="train", path="set", **settings):
+    """Each file's class, or classes, by its name without the extension."""
+    source = open_dataset(path, split, **settings)
+    names = np.array(source.classes)
+    found = (names[row > 0].tolist() if source.multi_label else names[row] for row in source.labels)
+    return {Path(source.name(index)).stem: label for index, label in enumerate(found)}
 
 
 def multi_label_set():

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import pickle
+import re
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -26,6 +28,12 @@ from headrace.storage.mirror import Mirror
 
 CHECKPOINT_VERSION = 2
 """Only those with `label_statistics` have it. Others are written as 1."""
+WEIGHTS_ENDINGS = (".pt", ".pth", ".safetensors", ".ckpt", ".pth.tar")
+SETTINGS_TYPES = re.compile(
+    r"argparse\.Namespace$|types\.SimpleNamespace$|(pathlib|numpy|omegaconf|typing)\.|"
+    r"collections\.defaultdict$|builtins\.(dict|list|int)$|.*\.InterpolationMode$"
+)
+"""What timm's and torchvision's scripts, and Lightning, save beside the weights."""
 
 
 class CorruptCheckpoint(HeadraceError):
@@ -65,7 +73,7 @@ def locate(path: str | Path) -> Path:
 
 def _downloaded(url: str, names: Sequence[str]) -> Path:
     mirror = Mirror(url, "models")
-    for name in [""] if mirror.url.endswith((".pt", ".pth", ".safetensors")) else names:
+    for name in [""] if mirror.url.endswith(WEIGHTS_ENDINGS) else names:
         mirror.download([name])
         if (mirror.path / name).is_file():
             return mirror.path / name
@@ -86,7 +94,7 @@ def read_file(path: Path) -> Any:
             with zipfile.ZipFile(path) as archive:
                 if archive.testzip():  # torch writes these checksums, but never checks them
                     raise zipfile.BadZipFile
-        return torch.load(path, map_location="cpu", weights_only=True)
+        return _load_tensors(path)
     except PermissionError as error:
         raise _no_permission(path) from error
     except Exception:
@@ -94,6 +102,26 @@ def read_file(path: Path) -> Any:
             f"{path} is corrupt, or holds more than tensors and plain values. "
             "Use another checkpoint, or a plain state dict."
         ) from None
+
+
+class _Skipped:
+    """Stands in for a trainer's settings. It takes whatever the pickle gives, and does nothing."""
+
+    def __init__(self, *arguments: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+
+def _load_tensors(path: Path) -> Any:
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        named = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+        stand_ins: Any = [(_Skipped, name) for name in named if SETTINGS_TYPES.match(name)]
+        with torch.serialization.safe_globals(stand_ins):
+            return torch.load(path, map_location="cpu", weights_only=True)
 
 
 def _no_permission(path: Path) -> HeadraceError:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
-import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -31,6 +30,7 @@ from headrace.models.factory import (
 )
 from headrace.models.labels import same_classes
 from headrace.models.layers import head_parameters
+from headrace.models.state_dicts import state_dict_in
 from headrace.models.transformers_format import TransformersClassifier
 
 log = logging.getLogger(__name__)
@@ -222,7 +222,8 @@ def published_classes(name: str) -> list[str]:
 def _load(model: nn.Module, name: str, weights: WeightsFile, keep_head: bool) -> bool:
     """Returns whether the weights' own head was kept."""
     content = weights.content
-    given, own = _state_dict_in(content, weights.path), model.state_dict()
+    own = model.state_dict()
+    given = state_dict_in(content, own, weights.path)
     if isinstance(model, TransformersClassifier) and checkpoint.is_ours(content):
         given = transformers_format.with_current_names(model, given)
     head = head_parameters(model)
@@ -249,15 +250,6 @@ def _load(model: nn.Module, name: str, weights: WeightsFile, keep_head: bool) ->
         )
     model.load_state_dict(given)
     return keep_head
-
-
-def _state_dict_in(content: Any, path: str) -> dict[str, torch.Tensor]:
-    for key in ("model", "state_dict", "model_state_dict"):
-        if isinstance(content, dict) and isinstance(content.get(key), dict):
-            content = content[key]
-    if not isinstance(content, dict) or not all(map(torch.is_tensor, content.values())):
-        raise HeadraceError(f"{path} holds no state dict. Save `model.state_dict()` and give that.")
-    return {re.sub(r"^(module\.|_orig_mod\.)+", "", key): value for key, value in content.items()}
 
 
 def _resample_positions(model: Any, given: dict[str, torch.Tensor]) -> None:

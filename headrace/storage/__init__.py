@@ -1,4 +1,4 @@
-"""List, stat and read byte ranges: of local files, zip archives and object stores."""
+"""List, stat and read byte ranges: of local files, archives and object stores."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from headrace.storage.base import (
     StorageError,
 )
 from headrace.storage.local import LOCAL
+from headrace.storage.tars import TAR_ENDING, TarsAsFolders
 from headrace.storage.zips import ZipStorage
 from headrace.urls import is_url, without_secrets
 
@@ -33,6 +34,7 @@ __all__ = [
     "StorageError",
     "is_url",
     "locate",
+    "untarred",
     "unzipped",
     "without_secrets",
 ]
@@ -43,7 +45,7 @@ DEFAULT_STORAGE = StorageSpec()
 def locate(
     path: str | os.PathLike[str] | Location, spec: StorageSpec = DEFAULT_STORAGE
 ) -> Location:
-    """Where a path or URL leads. A zip archive is a folder, so photos.zip/train is a place too."""
+    """Where a path or URL leads. An archive is a folder, so photos.zip/train is a place too."""
     if isinstance(path, Location):
         return path
     if str(path).startswith("pipe:"):
@@ -59,10 +61,16 @@ def locate(
             LOCAL, os.path.abspath(os.path.expanduser(re.sub("^file://", "", os.fspath(path))))
         )
     for each in (place, *place.parents):
-        inside = unzipped(each)
+        is_tar = each is not place and TAR_ENDING.search(each.name) and each.is_file()
+        inside = untarred(each) if is_tar else unzipped(each)
         if inside is not each:
             return inside / place.key[len(each.key) :].lstrip("/")
     return place
+
+
+def untarred(place: Location) -> Location:
+    """The top folder inside a tar, or a folder; either way, with the tars in it as folders."""
+    return Location(TarsAsFolders(place), "/")
 
 
 def unzipped(place: Location) -> Location:

@@ -7,7 +7,7 @@ import io
 import os
 import posixpath
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Protocol
 
@@ -148,6 +148,11 @@ class Storage:
     def local_path(self, key: str) -> Path | None:
         return None
 
+    def local_range(self, key: str) -> tuple[Path, int] | None:
+        """The file on this machine that holds this one's bytes as they are, and their offset."""
+        path = self.local_path(key)
+        return path and (path, 0)
+
 
 @dataclass(frozen=True)
 class Location:
@@ -155,6 +160,8 @@ class Location:
 
     storage: Storage
     key: str
+    hidden: tuple[str, ...] = field(default=(), compare=False)
+    """Endings of names that are not listed, here or below."""
 
     def __str__(self) -> str:
         return self.storage.describe(self.key)
@@ -163,7 +170,8 @@ class Location:
         return self.key < other.key
 
     def __truediv__(self, relative: str) -> Location:
-        return Location(self.storage, posixpath.normpath(posixpath.join(self.key, relative)))
+        key = posixpath.normpath(posixpath.join(self.key, relative))
+        return Location(self.storage, key, self.hidden)
 
     @property
     def name(self) -> str:
@@ -172,7 +180,7 @@ class Location:
     @property
     def parent(self) -> Location:
         """Above an archive's top is the folder that holds it. A storage's top is its own parent."""
-        return self.storage.parent(self.key)
+        return replace(self.storage.parent(self.key), hidden=self.hidden)
 
     @property
     def parents(self) -> Iterator[Location]:
@@ -215,7 +223,10 @@ class Location:
 
     def scan(self) -> list[Entry]:
         """What this folder holds, by name."""
-        return sorted(self.storage.scan(self.key), key=lambda entry: entry.name)
+        entries = self.storage.scan(self.key)
+        if self.hidden:
+            entries = [e for e in entries if not e.name.lower().endswith(self.hidden) or e.is_dir()]
+        return sorted(entries, key=lambda entry: entry.name)
 
     def open(self) -> IO[bytes]:
         return self.storage.open(self.key)

@@ -2,31 +2,27 @@
 
 from __future__ import annotations
 
-import bisect
 import contextlib
 import errno
 import io
-import posixpath
 import struct
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
 from headrace.errors import DatasetError, first_line
+from headrace.storage.archives import ArchiveStorage, member_key
 from headrace.storage.base import (
     MAX_RECORD_BYTES,
     WHOLE,
-    Entry,
-    Listed,
     Location,
     Prefetch,
     RangeStream,
     Span,
-    Stat,
-    Storage,
     os_error,
 )
 
@@ -41,45 +37,18 @@ ENCRYPTED, UTF8_NAME = 0x1, 0x800
 CORRUPTION = (zipfile.BadZipFile, zlib.error, EOFError, struct.error)
 
 
-class ZipStorage(Storage):
+class ZipStorage(ArchiveStorage):
     def __init__(self, archive: Location) -> None:
-        found = archive.stat()
-        if found is None:
-            raise os_error(errno.ENOENT, archive)
-        self._archive, self._version = archive, found.version
+        super().__init__(archive)
         self.is_remote = archive.storage.is_remote
-        self._keys, self._members = _directory(archive, found.size)
+        self._keys, self._members = _directory(archive, archive.size())
         self._data_starts: dict[int, int] = {}
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, ZipStorage) and other._archive == self._archive
-
-    def __hash__(self) -> int:
-        return hash(self._archive)
-
-    def describe(self, key: str) -> str:
-        return f"{self._archive}{key.rstrip('/')}"
-
-    def parent(self, key: str) -> Location:
-        return self._archive.parent if key == "/" else super().parent(key)
-
-    def scan(self, key: str) -> list[Entry]:
-        prefix, entries = key.rstrip("/") + "/", []
-        row, end = self._rows_below(prefix)
-        if row == end and key != "/":
-            raise os_error(errno.ENOENT, self.describe(key))
-        while row < end:
-            name, slash, _ = self._keys[row][len(prefix) :].partition("/")
-            entries.append(Listed(name, bool(slash)))
-            row = self._rows_below(f"{prefix}{name}/")[1] if slash else row + 1
-        return [entry for entry in entries if entry.name]
-
-    def stat(self, key: str) -> Stat | None:
-        member = self._member(key)
-        if member is not None:
-            return Stat(False, int(member["size"]), self._version)
-        first, end = self._rows_below(key.rstrip("/") + "/")
-        return Stat(True, 0, self._version) if first < end or key == "/" else None
+    def local_range(self, key: str) -> tuple[Path, int] | None:
+        outer = self.has_ranges(key) and self._archive.storage.local_range(self._archive.key)
+        if not outer:
+            return None
+        return outer[0], outer[1] + self._data_start(int(self._member(key)["start"]))
 
     def has_ranges(self, key: str) -> bool:
         member = self._member(key)
@@ -118,14 +87,6 @@ class ZipStorage(Storage):
                 return stream.read(size)
 
         return io.BufferedReader(RangeStream(read, int(member["size"]), file.close))
-
-    def _rows_below(self, prefix: str) -> tuple[int, int]:
-        after = prefix[:-1] + chr(ord("/") + 1)
-        return bisect.bisect_left(self._keys, prefix), bisect.bisect_left(self._keys, after)
-
-    def _member(self, key: str) -> Any:
-        row = bisect.bisect_left(self._keys, key)
-        return self._members[row] if self._keys[row : row + 1] == [key] else None
 
     def _in_archive(self, span: Span, member: Any) -> Span:
         if member is None or (span.size == WHOLE and member["size"] > MAX_RECORD_BYTES):
@@ -192,8 +153,7 @@ def _key(info: zipfile.ZipInfo) -> str:
     if not info.flag_bits & UTF8_NAME:  # macOS and Info-ZIP write UTF-8 without saying so
         with contextlib.suppress(UnicodeError):
             name = name.encode("cp437").decode()
-    key = posixpath.normpath("/" + name.lstrip("/")).rstrip("/")
-    return f"{key}/" if name.endswith("/") else key
+    return member_key(name)
 
 
 def _header_length(header: Any) -> int:

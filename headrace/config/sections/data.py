@@ -20,6 +20,7 @@ STORED_DATA = (
     "tfrecord",
     "table",
     "parquet",
+    "array",
     *IMAGENET_DATA,
     "cifar10",
     "cifar100",

@@ -15,7 +15,7 @@ import numpy as np
 from PIL import Image, ImageOps, TiffImagePlugin
 
 from headrace.config.sections.pixels import BY_DTYPE, PixelSpec
-from headrace.datasets.decode import tiff
+from headrace.datasets.decode import dicom, tiff
 from headrace.datasets.decode.levels import Levels, UnsupportedImage, chosen_bands, to_rgb
 from headrace.errors import CorruptImage, MissingExtra, first_line
 from headrace.extras import import_extra
@@ -29,7 +29,8 @@ REDUCING_GAP = 3
 # Named one by one because Pillow hands some other formats to external programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "JPEG2000")
 HEIC_EXTENSIONS = ("heic", "heif", "hif")
-EXTENSIONS = frozenset(HEIC_EXTENSIONS) | frozenset(
+NPY_MAGIC = b"\x93NUMPY"
+EXTENSIONS = frozenset((*HEIC_EXTENSIONS, *dicom.EXTENSIONS)) | frozenset(
     "jpg jpeg jpe jfif mpo png webp bmp tif tiff gif ppm pgm pbm pnm avif jp2".split()  # noqa: SIM905
 )
 
@@ -130,8 +131,8 @@ def decode_thumbnail(
     with _as_corruption():
         opened = _open(stored, spec)
         if isinstance(opened, Levels):
-            image, orientation = to_rgb(opened, spec), tiff.first_tags(stored).get(ORIENTATION)
-            size = image.size
+            image, tags = to_rgb(opened, spec), tiff.first_tags(stored) or {}
+            size, orientation = image.size, tags.get(ORIENTATION, 1)
         else:
             size = opened.size
             # Under its type's range, deep colour is the high bytes that Pillow keeps.
@@ -161,6 +162,8 @@ def deep_levels(stored: Any, spec: PixelSpec) -> Levels | None:
     if isinstance(stored, (CorruptImage, Rendered, np.ndarray)):
         return None
     with _as_corruption():
+        if dicom.is_dicom(stored) and (scan := _open_dicom(stored)).is_deep:
+            return scan.levels(spec.bands)
         opened = _open(stored, spec)
         if isinstance(opened, Levels):
             return None if opened.values.dtype == np.uint8 else opened
@@ -169,6 +172,21 @@ def deep_levels(stored: Any, spec: PixelSpec) -> Levels | None:
         if spec.bands:
             to_rgb(opened, spec)  # refuses a band that the image lacks
         return None
+
+
+def has_window(stored: Any) -> bool:
+    """Whether the file itself says which of its levels are black and white."""
+    with contextlib.suppress(CorruptImage), _as_corruption():
+        return dicom.is_dicom(stored) and _open_dicom(stored).has_window
+    return False
+
+
+def extension_for(data: bytes) -> str:
+    """Of a file that decodes."""
+    if dicom.is_dicom(data) or data.startswith(NPY_MAGIC):
+        return "dcm" if dicom.is_dicom(data) else "npy"
+    kind = "tiff" if tiff.first_tags(data) else (open_image(data).format or "").lower()
+    return {"jpeg": "jpg", "mpo": "jpg", "jpeg2000": "jp2"}.get(kind, kind)
 
 
 def open_image(data: Any) -> Image.Image:
@@ -206,11 +224,36 @@ def _as_corruption() -> Iterator[None]:
 
 
 def _open(data: Any, spec: PixelSpec) -> Image.Image | Levels:
+    if dicom.is_dicom(data):
+        return _open_dicom(data).shown(spec)
+    if data[:6] == NPY_MAGIC:
+        return _open_array(data, spec)
     tags = tiff.first_tags(data)
     if tags and tiff.is_beyond_pillow(tags, spec.bands):
         check_pixels(tags[TiffImagePlugin.IMAGEWIDTH], tags[TiffImagePlugin.IMAGELENGTH])
         return tiff.read_levels(data, tags, spec.bands)
     return open_image(data)
+
+
+def _open_dicom(data: Any) -> dicom.Dicom:
+    scan = dicom.Dicom(data)
+    check_pixels(*scan.size)
+    return scan
+
+
+def _open_array(data: Any, spec: PixelSpec) -> Image.Image | Levels:
+    """One image, as height by width, and by bands if it has several."""
+    file = io.BytesIO(data)
+    np.lib.format.read_magic(file)
+    shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(file)
+    if dtype.kind not in "uifb" or len(shape) not in (2, 3):
+        raise CorruptImage(f"it is an array of {dtype} with the shape {shape}, and not one image")
+    values = np.frombuffer(data, dtype, offset=file.tell())
+    values = np.atleast_3d(values.reshape(shape, order="F" if is_fortran else "C"))
+    values = values * np.uint8(255) if dtype.kind == "b" else values
+    if values.dtype == np.uint8 and values.shape[2] == 4:
+        return Image.fromarray(np.ascontiguousarray(values))
+    return Levels(values[..., chosen_bands(values.shape[2], spec.bands)])
 
 
 def _is_deep(unloaded: Any) -> bool:

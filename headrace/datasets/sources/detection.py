@@ -9,13 +9,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from headrace.config.sections.data import DataSpec
+from headrace.datasets.decode import dicom
 from headrace.datasets.sources import UNFINISHED_MARKER, tree
 from headrace.datasets.sources.base import Source, Splits
 from headrace.datasets.sources.formats import (
+    arrays,
     cifar,
     folders,
     labelled_files,
     parquet,
+    shard_files,
     tars,
     tfrecords,
 )
@@ -24,13 +27,16 @@ from headrace.datasets.sources.splits import SPLIT_WORDS, UNLABELLED, visible
 from headrace.datasets.sources.tables.reading import is_table
 from headrace.datasets.sources.unsupported import unsupported
 from headrace.errors import DatasetError, first_line
-from headrace.storage import Location, locate, unzipped, without_secrets
+from headrace.storage import Location, locate, untarred, unzipped, without_secrets
 
+CIFAR = ("cifar10", "cifar100")
+SELF_CONTAINED = (*CIFAR, "webdataset")
 FORMATS: dict[str, Callable[[Location, DataSpec], Splits]] = {
-    **{name: functools.partial(cifar.find, name) for name in ("cifar10", "cifar100")},
+    **{name: functools.partial(cifar.find, name) for name in CIFAR},
     "webdataset": tars.find,
     "tfrecord": tfrecords.find,
     "parquet": parquet.find,
+    "array": arrays.find,
     "table": labelled_files.find,
     "folder": folders.find,
 }
@@ -38,11 +44,13 @@ FORMATS: dict[str, Callable[[Location, DataSpec], Splits]] = {
 
 LAYOUTS = (
     "Headrace reads a folder of images per class (inside train/ and val/, if there are both), "
-    "images with a table of labels, WebDataset shards, TFRecord and Parquet files, and CIFAR."
+    "images with a table of labels, arrays, WebDataset shards, TFRecord and Parquet files, and "
+    "CIFAR."
 )
 READERS = {
-    **dict.fromkeys(("image_column", "label_column", "group_column"), ("table", "parquet")),
-    **dict.fromkeys(("labels", "split_column", "label_separator", "uncertain"), ("table",)),
+    **dict.fromkeys(("image_column", "label_column"), ("table", "parquet", "array")),
+    "group_column": ("table", "parquet"),
+    **dict.fromkeys(("labels", "split_column", "label_separator", "uncertain"), ("table", "array")),
     **dict.fromkeys(("label_pattern", "class_depth"), ("folder",)),
 }
 """The formats that read each of these settings. To ignore one would be to mislead."""
@@ -80,7 +88,14 @@ def detect(path: str | os.PathLike[str], spec: DataSpec, format: str | None = No
         if root.is_dir() and (root / UNFINISHED_MARKER).exists():
             raise DatasetError(f"{root} is from a pack that did not finish. Run that pack again.")
         root = _unwrap(root, spec.data_version)
-        for name in [format] if format else FORMATS:
+        names = [format] if format else list(FORMATS)
+        if spec.data_version < 3:  # DICOM was not read
+            root = replace(root, hidden=tuple(f".{each}" for each in dicom.EXTENSIONS))
+        elif format not in SELF_CONTAINED and _has_archives(root, spec):
+            names = [name for name in names if name != "webdataset"]
+            if root.is_file() or not tree.first_image(root):
+                root = _unwrap(untarred(root), spec.data_version)
+        for name in names:
             splits = FORMATS[name](root, spec)
             if splits:
                 _require_used(spec, name, root)
@@ -91,6 +106,15 @@ def detect(path: str | os.PathLike[str], spec: DataSpec, format: str | None = No
     if unread := unsupported(others):
         raise DatasetError(f"{root if root.is_dir() else root.parent} has {unread}")
     raise DatasetError(f"{root} holds no {format or 'image'} dataset. {LAYOUTS}")
+
+
+def _has_archives(root: Location, spec: DataSpec) -> bool:
+    """Whether it is, or holds, tars of files and folders: neither WebDataset's nor CIFAR's."""
+    found = shard_files.list_shards(tars.WEBDATASET.pattern, root).values()
+    first = min((shard for shards in found for shard in shards), default=None)
+    if first is None or any(FORMATS[name](root, spec) for name in CIFAR):
+        return False
+    return not tars.is_webdataset(first)
 
 
 def _require_used(spec: DataSpec, format: str, root: Location) -> None:

@@ -16,8 +16,9 @@ from headrace.datasets.sources.index import Build, Index
 from headrace.datasets.sources.tree import walk
 from headrace.datasets.sources.unsupported import unsupported
 from headrace.errors import CorruptImage, DatasetError, first_line, some_of
-from headrace.storage import LOCAL, Location, Prefetch, Span, locate, without_secrets
+from headrace.storage import LOCAL, Location, Prefetch, Span, locate, untarred, without_secrets
 from headrace.storage.base import MAX_RECORD_BYTES
+from headrace.storage.tars import TAR_ENDING
 
 log = logging.getLogger(__name__)
 
@@ -102,6 +103,7 @@ class FileList(Source):
         shown = without_secrets(path)
         if not place.exists():
             raise DatasetError(f"{shown} does not exist. Check the path.")
+        place = untarred(place) if TAR_ENDING.search(place.name) and place.is_file() else place
         if not place.is_dir():
             self._places.append(place)
             self._names.append(shown)

@@ -15,7 +15,7 @@ import numpy as np
 
 from headrace.config.sections.pixels import PixelSpec, pixels_text
 from headrace.datasets.decode.levels import UnsupportedImage
-from headrace.datasets.decode.pillow import HEIC_EXTENSIONS, deep_levels
+from headrace.datasets.decode.pillow import HEIC_EXTENSIONS, deep_levels, has_window
 from headrace.datasets.sources.base import Source
 from headrace.datasets.sources.files import FileSource
 from headrace.errors import CorruptImage, DatasetError, MissingExtra
@@ -69,15 +69,19 @@ def resolve_pixels(source: Source, spec: Spec) -> Spec:
     count = min(max(PROBED_LEVELS // max(*sizes, 1), FIRST_PROBES), MOST_PROBES)
     indices = _evenly(len(source), count).tolist()
 
+    windows: list[bool] = []
+
     def probe(index: int) -> Any:
-        found = _probe(source.read(np.array([index]))[0], spec)
+        stored = source.read(np.array([index]))[0]
+        found = _probe(stored, spec)
+        windows.append(has_window(stored))
         return _thinned(found) if isinstance(found, np.ndarray) else found
 
     with ThreadPoolExecutor(THREADS if source.thread_safe else 1) as pool:
         probes = dict(zip(indices, pool.map(probe, indices)))
     _require_supported(source, probes)
     deep = [levels for levels in probes.values() if isinstance(levels, np.ndarray)]
-    if spec.pixel_range or len(deep) < STRAY_SHARE * len(probes):
+    if spec.pixel_range or any(windows) or len(deep) < STRAY_SHARE * len(probes):
         return spec
     return replace(spec, pixel_range=_range_of(np.concatenate(deep), source.path))
 

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from headrace.datasets.decode import native, tiff
-from headrace.datasets.decode.pillow import Rendered, decode, open_image
+from headrace.datasets.decode import native
+from headrace.datasets.decode.pillow import Rendered, decode, extension_for
 from headrace.datasets.loading.batches import even_slices
 from headrace.datasets.parallel import in_order, progress
 from headrace.datasets.sources.base import Source
@@ -161,8 +161,6 @@ def _prepare(
     data = _encode(stored, options.jpeg_quality) if is_array else bytes(stored)
     if options.tiles and native.kernel():
         data = native.kernel().tile(data, TILE_WIDTH) or data
-    kind = "tiff" if tiff.first_tags(data) else (open_image(data).format or "").lower()
-    extension = {"jpeg": "jpg", "mpo": "jpg", "jpeg2000": "jp2"}.get(kind, kind)
     origin = dict(zip(ORIGIN_FIELDS, (source.id(index), source.key(index))))
     name = os.path.basename(source.name(index))
     row: Any = source.labels[index] if is_labelled else np.zeros(0)
@@ -173,7 +171,9 @@ def _prepare(
         # An older release scans the shards first. With an empty list, it gets to the version.
         label, targets = [], row.tolist()
     key = f"{index:09d}"
-    return Sample(key, name, origin, extension, data, label, targets, title, boxes.tolist())
+    return Sample(
+        key, name, origin, extension_for(data), data, label, targets, title, boxes.tolist()
+    )
 
 
 def _boxes_after_crop(

@@ -39,7 +39,7 @@ from hypothesis import strategies as st
 
 import headrace
 from headrace import HeadraceError, open_dataset
-from headrace.datasets.sources import unpacking
+from headrace.storage import unpacking
 
 webdataset = pytest.importorskip("webdataset")
 tfrecord_loader = pytest.importorskip("tfrecord.reader").tfrecord_loader

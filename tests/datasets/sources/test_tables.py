@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from datasets_for_tests import encode, multi_label_set, picture, table, write
+from datasets_for_tests import images, multi_label_set, read, table, write
 from runs_for_tests import quick, tiny
 from sklearn import metrics
 
@@ -16,19 +16,6 @@ from headrace import HeadraceError, open_dataset
 
 NAMES = ("007", "7", "pizza slice", "café")
 LABELS = {f"p{i:02d}": NAMES[i % 4] for i in range(12)}
-
-
-def images(*paths):
-    for number, path in enumerate(paths):
-        write(Path("set", path), encode(picture(number, (24, 24))))
-
-
-def read(split="train", path="set", **settings):
-    """Each file's class, or classes, by its name without the extension."""
-    source = open_dataset(path, split, **settings)
-    names = np.array(source.classes)
-    found = (names[row > 0].tolist() if source.multi_label else names[row] for row in source.labels)
-    return {Path(source.name(index)).stem: label for index, label in enumerate(found)}
 
 
 ROWS = [("id", "label"), *LABELS.items()]

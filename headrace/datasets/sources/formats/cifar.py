@@ -16,10 +16,9 @@ from typing import Any
 import numpy as np
 
 from headrace.config.sections.data import DataSpec
-from headrace.datasets.sources import unpacking
 from headrace.datasets.sources.base import Source, Splits
 from headrace.errors import DatasetError, first_line, some_of
-from headrace.storage import Location, locate
+from headrace.storage import Location, locate, unpacking
 from headrace.storage.base import MAX_RECORD_BYTES
 from headrace.storage.cache_folder import locked
 

@@ -15,7 +15,6 @@ import numpy as np
 from headrace.config.sections.data import DataSpec
 from headrace.datasets.decode.pillow import RenderedFile
 from headrace.datasets.parallel import in_order, in_processes, indexing_workers, progress
-from headrace.datasets.sources import unpacking
 from headrace.datasets.sources.base import Source, Splits, unreadable_shard
 from headrace.datasets.sources.files import ID_MARK
 from headrace.datasets.sources.formats import shard_files, shipped_index
@@ -24,7 +23,7 @@ from headrace.datasets.sources.metadata import MAX_CLASSES, Metadata, read_metad
 from headrace.datasets.sources.numbers import target_names
 from headrace.datasets.sources.splits import UNLABELLED
 from headrace.errors import DatasetError, some_of
-from headrace.storage import LOCAL, FileChanged, Location, Prefetch, Span
+from headrace.storage import LOCAL, FileChanged, Location, Prefetch, Span, unpacking
 from headrace.storage.base import MAX_RECORD_BYTES
 
 log = logging.getLogger(__name__)

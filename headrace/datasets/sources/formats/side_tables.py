@@ -24,7 +24,6 @@ log = logging.getLogger(__name__)
 MOST_COMPARED = 50_000
 LARGEST_COMPARED_BYTES = 20_000_000
 MOST_RIVALS_NAMED = 3
-NOT_CLASSES = ("fold", "kfold", "width", "height", "size", "md5", "date", "url", "license")
 
 
 def wants_more(count: int, splits: Collection[str]) -> bool:
@@ -139,7 +138,7 @@ def _compared(
             for each in joined
             for cells in each.columns.table.columns
         )
-    if not found.labels or any(each.labels and _is_no_class(each) for each in labelled):
+    if not found.labels:
         return joined, None
     pairs = {(classes[file], own) for file, own in found.labels.items()}
     if found.targets:
@@ -156,10 +155,6 @@ def _adds_nothing(joined: Sequence[Joined], agrees: bool | None, count: int) -> 
         or (len(each.found) == count and len(each.columns.table.columns) == 1)
         for each in joined
     )
-
-
-def _is_no_class(table: Joined) -> bool:
-    return bool(table.labels and table.labels.column.lower() in NOT_CLASSES)
 
 
 def _note_on_rival(folder: Location, table: Location, joined: Sequence[Joined]) -> str:

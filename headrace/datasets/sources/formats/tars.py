@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 import json
+import lzma
+import re
 import tarfile
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Collection, Iterator
 from typing import IO, Any, Dict
 
 from headrace.config.sections.data import DataSpec
@@ -22,12 +27,14 @@ from headrace.datasets.sources.index import Rows
 from headrace.datasets.sources.splits import is_clutter
 from headrace.datasets.sources.tables.boxes import checked_box
 from headrace.errors import CorruptImage, DatasetError, first_line
-from headrace.storage import Location
+from headrace.storage import Location, unpacking
+from headrace.storage.tars import FAULTS, SmallReads, TarStorage, members_of
 
-MAX_TEXT_BYTES = 16 << 20
-"""For a tar header, a label or a .json member."""
 LABEL_MEMBERS = ("cls", "cls2", "class", "label")
 LABEL_KEYS = ("label", "cls", "class", "class_id", "target")
+TENSORS = ("pth", "npy")
+PEEKED_BYTES = 1 << 20
+SHARD_NAME = re.compile(r"(?i)((train|val\w*|test|shard|data)[-_.]?\d+|(?<![a-z\d])000\d+)\.t")
 PICKLES = ("pyd", "pkl", "pickle")
 
 Members = Dict[str, tarfile.TarInfo]
@@ -37,43 +44,47 @@ def find(root: Location, spec: DataSpec) -> Splits:
     return find_shards(WEBDATASET, root, spec)
 
 
-class _SmallReads:
-    def __init__(self, file: IO[bytes]) -> None:
-        self._read, self.seek, self.tell = file.read, file.seek, file.tell
+def is_webdataset(shard: Location) -> bool:
+    """And not an archive of folders. Unless its name tells, its members do: the first few if they
+    can, since to list them all it may have to be unpacked."""
+    if SHARD_NAME.search(shard.name):
+        return True
+    start = shard.read_start(PEEKED_BYTES)
+    unpacker, peeked = unpacking.unpacker_for(start), {}
+    with contextlib.suppress(*FAULTS, OSError, EOFError, zlib.error, lzma.LZMAError):
+        stream = io.BytesIO(next(unpacker(io.BytesIO(start)), b"") if unpacker else start)
+        for member in members_of(SmallReads(stream)):
+            peeked[member.name] = stream.getvalue()[member.offset_data :][: member.size]
+    if _has_label_members(peeked, peeked.__getitem__):
+        return True
+    inside = TarStorage(shard)
+    top, names = Location(inside, "/"), inside.names()
+    return not names or _has_label_members(names, lambda name: (top / name).read_start(1 << 20))
 
-    def read(self, size: int) -> bytes:
-        if not 0 <= size <= MAX_TEXT_BYTES:
-            raise tarfile.ReadError(f"a header or label claims {size} bytes")
-        return self._read(size)
+
+def _has_label_members(names: Collection[str], read: Callable[[str], bytes]) -> bool:
+    def key(name: str) -> str:
+        return re.sub(r"\.[^/]*$", "", name)
+
+    kinds = {name: name.rpartition(".")[2].lower() for name in names}
+    images = {key(name) for name in names if kinds[name] in (*EXTENSIONS, *TENSORS, *PICKLES)}
+    beside = [name for name in names if kinds[name] not in EXTENSIONS and key(name) in images]
+    if any(kinds[name] in LABEL_MEMBERS for name in beside):
+        return True
+    with contextlib.suppress(ValueError, TypeError, RecursionError, StopIteration):
+        note = json.loads(read(next(name for name in beside if kinds[name] == "json")))
+        return not {*LABEL_KEYS, "labels"}.isdisjoint(note)
+    return False
 
 
 def _scan(stream: IO[bytes], shard: Location) -> Rows:
-    rows, file = Rows(), _SmallReads(stream)
+    rows, file = Rows(), SmallReads(stream)
     try:
-        for key, members in _samples(_members(file), shard):
+        for key, members in _samples(list(members_of(file)), shard):
             _add_sample(rows, file, members, f"Sample {key} of {shard}")
-    except (tarfile.TarError, ValueError, OverflowError, RecursionError, IndexError) as error:
+    except FAULTS as error:
         raise corrupt_shard(shard, first_line(error)) from None
     return rows
-
-
-def _members(file: _SmallReads) -> list[tarfile.TarInfo]:
-    members: list[tarfile.TarInfo] = []
-    with tarfile.open(fileobj=file, mode="r:") as archive:  # type: ignore[call-overload]
-        for member in archive:
-            if member.size < 0 or archive.offset <= member.offset:
-                raise tarfile.ReadError("a member has a negative size")
-            members.append(member)
-        file.seek(archive.offset)
-    # tarfile stops without a word at a bad header, at a cut between members, and at any zeros.
-    end = file.read(tarfile.BLOCKSIZE)
-    if len(end) < tarfile.BLOCKSIZE:
-        raise tarfile.ReadError("it has no end marker, so it was cut short")
-    while end:
-        if end.strip(b"\0"):
-            raise tarfile.ReadError(f"it cannot be read past byte {archive.offset:,}")
-        end = file.read(1 << 20)
-    return members
 
 
 def _samples(members: list[tarfile.TarInfo], shard: Location) -> list[tuple[str, Members]]:
@@ -109,8 +120,12 @@ def _of_kind(members: Members, kinds: Any) -> list[tarfile.TarInfo]:
     return plain or [m for extension, m in members.items() if extension.split(".")[-1] in kinds]
 
 
-def _add_sample(rows: Rows, file: _SmallReads, members: Members, place: str) -> None:
-    images = _of_kind(members, EXTENSIONS) or _of_kind(members, ("pth",))
+def _add_sample(rows: Rows, file: SmallReads, members: Members, place: str) -> None:
+    images = (
+        _of_kind(members, EXTENSIONS)
+        or _of_kind(members, TENSORS[:1])
+        or _of_kind(members, TENSORS)
+    )
     notes = [_json(file, member, place) for member in _of_kind(members, ("json",))]
     note = notes[0] if notes and isinstance(notes[0], dict) else {}
     labels: list[Any] = [_text(file, member) for member in _of_kind(members, LABEL_MEMBERS)]
@@ -142,12 +157,12 @@ def _add_sample(rows: Rows, file: _SmallReads, members: Members, place: str) -> 
     rows.boxes.append(list(_boxes(note.get("boxes") or note.get("bbox"), place)))
 
 
-def _text(file: _SmallReads, member: tarfile.TarInfo) -> str:
+def _text(file: SmallReads, member: tarfile.TarInfo) -> str:
     file.seek(member.offset_data)
     return file.read(member.size).decode("utf-8-sig", errors="replace")
 
 
-def _json(file: _SmallReads, member: tarfile.TarInfo, place: str) -> Any:
+def _json(file: SmallReads, member: tarfile.TarInfo, place: str) -> Any:
     try:
         return json.loads(_text(file, member))
     except ValueError as error:
@@ -185,4 +200,4 @@ def _is_plain(start: bytes) -> bool:
     return start[257:262] == b"ustar"
 
 
-WEBDATASET = ShardFormat("webdataset", r"\.tar|\.tgz", _is_plain, _scan, _extract)
+WEBDATASET = ShardFormat("webdataset", r"\.tar|\.tgz|\.tbz2|\.txz", _is_plain, _scan, _extract)

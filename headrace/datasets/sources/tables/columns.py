@@ -39,6 +39,7 @@ NO_SPLIT = ("", "unassigned", "default")
 PRESENCE_TITLES = ("confidence", "present", "presence", "ispresent")
 BOOKKEEPING = ("annotationid", "annotator", "createdat", "updatedat", "leadtime", "agreement")
 """Label Studio adds these to every table."""
+NOT_CLASSES = ("fold", "kfold", "split", "partition", "width", "height", "md5", "url", "license")
 NUMBERED_LABEL = re.compile(r"(label|class|tag|category)\d*")
 FEW_ROWS = 20
 
@@ -139,8 +140,10 @@ class Columns:
             are_flags = self._is_current and all(is_flag(v) for n in free for v in values[n])
             if are_flags and len(free) > (1 if table.names else 2) and not expected:
                 return free
-            if self._is_current and self._are_one_name(free):
-                return free
+            words = [n for n in free if not all(map(NUMBER.fullmatch, values[n]))]
+            if self._is_current and self._are_one_name(words, free):
+                return words
+            free = [n for n in free if not (self._is_current and table.word(n) in NOT_CLASSES)]
             few = [n for n in free if len(table) < FEW_ROWS or len(values[n]) < 0.9 * len(table)]
             found = [n for n in expected or few if len(values[n]) > 1] or (expected or few)[:1]
         if self._wants_numbers:
@@ -165,12 +168,12 @@ class Columns:
         has_letters = (not all(map(NUMBER.fullmatch, table.columns[n])) for n in numbers)
         return is_spaced and len(numbers) > 1 and all(has_letters)
 
-    def _are_one_name(self, numbers: Sequence[int]) -> bool:
-        """Unless the user says so, only if joining them makes no more classes than one has."""
-        columns = [self.table.columns[n] for n in numbers]
-        return self._are_words(numbers) and (
-            self._is_one_name or len(set(zip(*columns))) == max(len({*c}) for c in columns)
-        )
+    def _are_one_name(self, words: Sequence[int], free: Sequence[int]) -> bool:
+        """Unless the user says so, only if joining them makes the classes that one column has."""
+        cells = self.table.columns
+        counts = {len(set(zip(*(cells[n] for n in each)))) for each in (words, free)}
+        is_forced = counts == {max((len({*cells[n]}) for n in free), default=0)}
+        return self._are_words(words) and (self._is_one_name or is_forced)
 
     def _is_numeric(self, number: int) -> bool:
         """Mostly, so that a column with a bad cell is still chosen, and the cell named."""
@@ -254,7 +257,7 @@ class Columns:
         if not self._is_current:
             return {v: "validation" if v.lower() == "dev" else split_in(v) or "" for v in values}
         is_numbered = values in ({"0", "1", "2"}, {"0", "1"}) and title in ("split", "partition")
-        if is_numbered and 2 * cells.count("0") > len(cells):  # as CelebA's are, and no folds
+        if is_numbered and cells.count("0") > 1.4 * cells.count("1"):  # folds are of one size
             self.note = f"The splits of {self.table.file} are 0 train, 1 validation and 2 test."
             return {value: SPLITS[int(value)] for value in values}
         return {

@@ -23,6 +23,7 @@ from headrace.datasets.sources.tables.columns import (
 from headrace.datasets.sources.tables.labels import Labels, read_labels, without_denied
 from headrace.datasets.sources.tables.lookup import Lookup, split_of
 from headrace.datasets.sources.tables.reading import (
+    IMAGE_WORDS,
     LABEL_WORDS,
     SAMPLE_BYTES,
     WORKBOOK_ENDINGS,
@@ -117,7 +118,7 @@ class Tables:
 
     def join(self, files: Sequence[Location], is_stated: bool = False) -> Iterator[Joined]:
         """Those of `files` that name images."""
-        names_image, stated, found = self.lookup.names_image, self._spec.image_column, []
+        stated, found = self._spec.image_column, []
         for file in files:
             start = None if is_stated else self._start(file)
             if is_stated or (start and self._names_images(start)):
@@ -125,7 +126,7 @@ class Tables:
                 if not len(table):
                     raise DatasetError(f"{file} has no rows. Save or download it again.")
                 is_template = stated and not is_stated and TEMPLATE.search(file.name)
-                images = naming_images(table, names_image)
+                images = self._image_columns(table)
                 if (images or stated) and not (is_template and table.find(stated or "") is None):
                     is_numbered = images == [1] and not table.names
                     found.append((self._with_keyed(table) if is_numbered else table, images))
@@ -260,9 +261,18 @@ class Tables:
             keys = [list(map(str, range(len(table))))]
         return list(zip(*keys, *texts)) if len(keys) == len(texts) == 1 else []
 
+    def _image_columns(self, table: Table) -> list[int]:
+        """A few numbers that repeat are labels, even if there are images of those names."""
+        images = naming_images(table, self.lookup.names_image)
+        for n in images if self.is_current else ():
+            cells, most = {*table.columns[n]}, min(len(table), len(self.lookup.files)) / 2
+            if len(cells) <= most and all(map(str.isdecimal, cells)):
+                return table.titled(IMAGE_WORDS, images)
+        return images
+
     def _names_images(self, table: Table) -> bool:
         """The numbers of a training log, or of a list of classes, only look like images' names."""
-        images = naming_images(table, self.lookup.names_image)
+        images = self._image_columns(table)
         if not images or not self.is_current:
             return bool(images)
         if not all(map(str.isdecimal, table.columns[images[0]])):

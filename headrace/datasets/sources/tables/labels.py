@@ -101,7 +101,8 @@ def _in_columns(table: Table, chosen: Sequence[int], spec: DataSpec) -> Labels:
         return _of_flags(cells, names, table, spec)
     if all(odd) and not table.names and table.separator not in MARKS and not spec.label_column:
         return Labels([(" ".join(row).strip(),) for row in cells], column=some_of(names))
-    if any((values[0] - {""}) & each for each in values[1:]) and "" in values[-1] and all(odd):
+    may_be_targets = spec.label_column and all(map(NUMBER.fullmatch, values[0] - {""}))
+    if any((values[0] - {""}) & each for each in values[1:]) and not may_be_targets:
         rows = [tuple(dict.fromkeys(filter(None, row))) for row in cells]
         return Labels(rows, True, column=some_of(names))
     title, others = next((name, each) for name, each in zip(names, odd) if each)

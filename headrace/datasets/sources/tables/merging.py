@@ -46,7 +46,8 @@ def merge(
     """With no `labelled` table, the lists label each image by its folder."""
     found = Annotations()
     lists = [t for t in tables if not t.labels and (t.has_splits or t.has_groups or not labelled)]
-    found.used = [each.file for each in [*lists, *labelled]]
+    whole = (t for t in lists if t.has_splits or t.has_groups or len(t.columns.table.columns) == 1)
+    found.used = [each.file for each in [*whole, *labelled]]
     for each in [*lists, *labelled]:
         found.notes += filter(None, [each.columns.note])
         ids, groups = each.cells(each.columns.image), each.cells(each.columns.group)

@@ -1,4 +1,4 @@
-"""Compressed shards cannot be read at random, so each is unpacked once into the cache."""
+"""Compressed files cannot be read at random, so each is unpacked once into the cache."""
 
 from __future__ import annotations
 
@@ -7,15 +7,16 @@ import gzip
 import lzma
 import shutil
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
-from headrace.datasets.sources.index import stamp
-from headrace.errors import DatasetError, first_line
+from headrace.errors import DatasetError, OverLimit, first_line
 from headrace.files import replacing
 from headrace.hashing import derive
-from headrace.storage import Location, StorageError
+from headrace.storage.base import Location, StorageError
+from headrace.storage.cache_folder import cache_folder, locked
+from headrace.storage.local import LOCAL
 
 PIECE = 1 << 20
 RESERVE_BYTES = 64 << 20
@@ -64,7 +65,7 @@ def unpacker_for(start: bytes) -> Unpacker | None:
 
 
 def unpacked_path(shard: Location, folder: Path) -> Path:
-    return folder / f"{derive(ascii(shard.name), *stamp(shard)):016x}.shard"
+    return folder / f"{derive(ascii(shard.name), *shard.stat() or ()):016x}.shard"
 
 
 def prepare(folder: Path, wanted: Sequence[tuple[Location, Path]]) -> None:
@@ -79,22 +80,49 @@ def prepare(folder: Path, wanted: Sequence[tuple[Location, Path]]) -> None:
 
 
 def unpack(shard: Location, copy: Path, unpacker: Unpacker | None) -> None:
+    _write_once(copy, unpacked_pieces(shard, unpacker))
+
+
+def home_of(file: Location) -> Path:
+    """The folder of the cache for what is made from this file."""
+    return cache_folder() / "unpacked" / f"{derive(ascii(str(file))):016x}"
+
+
+def plain_copy(file: Location, free_bytes: int = FREE_GROWTH_BYTES) -> Location:
+    """On this machine, and not compressed."""
+    pieces = unpacked_pieces(file, unpacker_for(file.read_start(8)), free_bytes)
+    return Location(LOCAL, str(cached_copy(file, "", pieces)))
+
+
+def cached_copy(file: Location, part: str, pieces: Iterable[bytes]) -> Path:
+    """`pieces`, which come from this part of the file, are read only if it has changed."""
+    folder = home_of(file) / f"{derive(ascii(part)):016x}"
+    copy = unpacked_path(file, folder)
+    with locked(home_of(file)):
+        prepare(folder, [(file, copy)])
+        _write_once(copy, pieces)
+    return copy
+
+
+def _write_once(copy: Path, pieces: Iterable[bytes]) -> None:
     if not copy.exists():
         with replacing(copy) as out:
-            for piece in unpacked_pieces(shard, unpacker):
+            for piece in pieces:
                 _require_space(copy.parent, len(piece))
                 out.write(piece)
 
 
-def unpacked_pieces(packed: Location, unpacker: Unpacker | None) -> Iterator[bytes]:
+def unpacked_pieces(
+    packed: Location, unpacker: Unpacker | None, free_bytes: int = FREE_GROWTH_BYTES
+) -> Iterator[bytes]:
     """Without an unpacker, the file is plain but for the zip archive around it."""
     total, squeezed = 0, packed.storage.compression_ratio(packed.key)
     with packed.open() as file:
         try:
             for piece in (unpacker or _as_it_is)(file):
                 total += len(piece)
-                if total > FREE_GROWTH_BYTES + MAX_GROWTH * file.tell() / squeezed:
-                    raise DatasetError(
+                if total > free_bytes + MAX_GROWTH * file.tell() / squeezed:
+                    raise OverLimit(
                         f"{packed} unpacks to over {MAX_GROWTH} times its size, which images do "
                         "not. If you trust it, unpack it yourself and give the result."
                     )
@@ -109,7 +137,7 @@ def _require_space(folder: Path, needed: int) -> None:
     free = shutil.disk_usage(folder).free
     if free < needed + RESERVE_BYTES:
         raise StorageError(
-            f"Unpacking the compressed shards needs {(needed + RESERVE_BYTES) / 1e6:,.0f} MB more "
+            f"Unpacking the compressed files needs {(needed + RESERVE_BYTES) / 1e6:,.0f} MB more "
             f"in {folder}, which has {free / 1e6:,.0f} MB free. Set HEADRACE_CACHE to a folder "
-            "on a larger disk, or unpack the shards where they lie."
+            "on a larger disk, or unpack the files where they lie."
         )
