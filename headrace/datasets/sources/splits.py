@@ -19,6 +19,11 @@ SPLIT_WORDS = {
     "test": "test",
     "testing": "test",
 }
+SPLIT_NAMES = {
+    **SPLIT_WORDS,
+    **dict.fromkeys(("dev", "validate", "publictest"), "validation"),
+    "privatetest": "test",  # FER2013 has two test sets
+}
 CLUTTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found", "thumbs.db"}
 
 
@@ -51,9 +56,8 @@ def is_generic(name: str) -> bool:
 
 
 def split_named(name: str) -> str | None:
-    """The split that a whole cell or key names. FER2013 has a public and a private test set."""
-    others = dict.fromkeys(("dev", "validate", "publictest"), "validation")
-    return {**SPLIT_WORDS, **others, "privatetest": "test"}.get(name.strip().lower())
+    """The split that a whole cell or key names."""
+    return SPLIT_NAMES.get(name.strip().lower())
 
 
 def split_in(name: str) -> str | None:

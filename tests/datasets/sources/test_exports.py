@@ -372,6 +372,14 @@ def test_a_file_that_names_the_images_or_folders_is_mentioned(name, text, has_ta
     assert read() == ONE and Path(name).name in notes() and "--labels" not in notes()
 
 
+def test_a_runs_own_files_and_a_wide_table_of_flags_are_not_taken_for_more_than_they_are():
+    images(*FILES)
+    rows = [(file, *(int(k == n % 3) for k in range(81))) for n, file in enumerate(FILES)]
+    write(Path("set/t.csv"), table([("image", *range(100, 181)), *rows]))
+    write(Path("set/runs/a/summary.json"), json.dumps({"suspects": RECORDS}))
+    assert list(read().values()) == ["100", "101", "102"] * 2 and not notes()
+
+
 def test_a_pattern_is_suggested_only_if_it_makes_classes():
     images(*(f"frame_{n}.jpg" for n in range(4)))
     assert "--label-pattern" not in headrace.check("set")["problems"][0]

@@ -34,6 +34,7 @@ MOST_FILES = 64
 STRAY_IMAGES = 10
 """Fewer, beside the arrays, are illustrations."""
 MOST_BANDS = 16
+FOR_TABLES: Sequence[str] = ("split_column", "label_separator", "uncertain")
 LABELS = re.compile(r"(?i)label|target|class|(?<![a-z])(y|lbls?|ans)(?![a-z])|y(train|val|test)")
 CLASS_NAMES = re.compile(r"(?i)classes|names|categories")
 NOT_LABELS = re.compile(r"(?i)(?<![a-z])(ids?|index|indices|files?|filenames|paths?)(?![a-z])")
@@ -105,9 +106,14 @@ def find(root: Location, spec: DataSpec) -> Splits:
     files = dict(_files(root, "", 2)) if root.is_dir() else {root.name: root}
     if len(files) > MOST_FILES:
         return {}
-    tables = (name for name in files if name.lower().endswith((".csv", ".tsv")))
-    parts = list(_array_parts(root, files, spec))
-    parts = parts or [part for name in tables for part in _table_parts(files[name], name, spec)]
+    parts, unread = list(_array_parts(root, files, spec)), FOR_TABLES
+    if not parts:
+        tables = [name for name in files if name.lower().endswith((".csv", ".tsv"))]
+        tables = [name for name in tables if (spec.image_column or "") in name] or tables
+        parts = [part for name in tables for part in _table_parts(files[name], name, spec)]
+        unread = ("labels",)
+    for name in (name for name in unread if parts and getattr(spec, name)):
+        raise DatasetError(f"{name} does not apply to the arrays of {root}. Remove that setting.")
     by_split: dict[str, Part] = {}
     for part in parts:
         if (other := by_split.setdefault(part.split, part)) is not part:

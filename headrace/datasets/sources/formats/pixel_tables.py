@@ -14,7 +14,8 @@ import numpy as np
 from headrace.config.sections.data import DataSpec
 from headrace.datasets.sources.formats.array_files import Mapped
 from headrace.datasets.sources.index import Build, Rows, cached_index
-from headrace.datasets.sources.tables.reading import MARKS, SAMPLE_BYTES, Table, read_table
+from headrace.datasets.sources.tables.reading import MARKS, NUMBER, SAMPLE_BYTES, Table, read_table
+from headrace.datasets.sources.tree import is_image
 from headrace.errors import DatasetError, first_line
 from headrace.files import encoding_of, replacing
 from headrace.storage import Location
@@ -46,6 +47,8 @@ def read_pixel_table(file: Location, spec: DataSpec) -> tuple[Mapped, int, Table
         return None
     if not _pixel_columns(start.names, [column[0] for column in start.columns]):
         return None
+    if not _are_levels(start):
+        return None
 
     def scan(build: Build) -> list[Rows]:
         build.watch(file)
@@ -57,6 +60,16 @@ def read_pixel_table(file: Location, spec: DataSpec) -> tuple[Mapped, int, Table
     lines, *columns = zip(*facts["rows"])
     levels = Mapped(Path(facts["levels"]), 0, (len(lines), facts["width"]), facts["dtype"])
     return levels, facts["image"], Table(file, facts["names"], columns, lines, start.separator)
+
+
+def _are_levels(start: Table) -> bool:
+    """And not the flags, or the features, of images that are files."""
+    cells = [cell for column in start.columns for cell in column]
+    words = {word for cell in cells for word in cell.translate(PUNCTUATION).split()}
+    is_titled = any(name.lower().startswith("pix") for name in start.names or ())
+    numbers = {word for word in words if NUMBER.fullmatch(word)}
+    are_flags = len(numbers - {"0", "1", "-1", "0.0", "1.0"}) <= len(start)  # but for their ids
+    return is_titled or not (are_flags or any(map(is_image, words)))
 
 
 def _pixel_columns(names: Sequence[str] | None, row: Sequence[str]) -> range:

@@ -81,15 +81,17 @@ def _files_beside(
     folder = folders["train"]
     above = {place for each in folders.values() for place in (each, *each.parents)}
     found = []
+    # A new list may divide the images. With a validation folder, it is not worth a new index.
+    watch = (lambda _: None) if "validation" in folders else build.watch
     for place in dict.fromkeys([root, base, folder]):
-        build.watch(place)
+        watch(place)
         prefix = str(place)[len(str(root)) :].strip("/") + "/" if place != root else ""
         found += [prefix + entry.name for entry in visible(place) if not entry.is_dir()]
     for name in tree.subfolders(root) if root != folder else ():
         if root / name not in above and (root / name).is_readable():
             with contextlib.suppress(OSError):  # the dataset does not need this folder
                 others = tree.walk(root / name, Build(build.home)).others
-                build.watch(root / name)
+                watch(root / name)
                 found += [f"{name}/{other}" for other in others]
     return dict.fromkeys(name for name in found if not tree.is_image(name))
 

@@ -54,7 +54,8 @@ def is_webdataset(shard: Location) -> bool:
     with contextlib.suppress(*FAULTS, OSError, EOFError, zlib.error, lzma.LZMAError):
         stream = io.BytesIO(next(unpacker(io.BytesIO(start)), b"") if unpacker else start)
         for member in members_of(SmallReads(stream)):
-            peeked[member.name] = stream.getvalue()[member.offset_data :][: member.size]
+            stream.seek(member.offset_data)
+            peeked[member.name] = stream.read(member.size)
     if _has_label_members(peeked, peeked.__getitem__):
         return True
     inside = TarStorage(shard)

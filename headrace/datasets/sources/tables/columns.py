@@ -57,7 +57,7 @@ def naming_images(table: Table, names_image: Callable[[str], float]) -> list[int
         named, is_titled = list(filter(names_image, cells)), table.word(n) in IMAGE_WORDS
         is_chance = all(map(str.isdecimal, named)) and len(named) < len(cells) / 2 and not is_titled
         if named and not is_chance and table.word(n) not in LABEL_WORDS:
-            closeness = sum(map(names_image, named))
+            closeness = sum(min(names_image(cell), 1) for cell in named)
             ranks[n] = any("." in c for c in named), bool(table.word(n)), closeness, is_titled, -n
     return sorted(ranks, key=ranks.__getitem__)[-1:]
 

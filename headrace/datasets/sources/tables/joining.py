@@ -42,6 +42,7 @@ MOST_TABLES_IN_A_FOLDER = 24
 NOT_LABELS = re.compile(
     r"(?i)readme|licen[sc]e|notice|citation|requirements|changelog|bounding_boxes"
 )
+OUTPUTS = re.compile(r"(?i)^summary|prediction|^audit")
 TEMPLATE = re.compile(r"(?i)submission")
 LABELS_NAME = re.compile(r"(?i)label|metadata|annotation|class|truth|solution")
 NAMES_NAME = re.compile(r"(?i)class|categor|label|names?|synset")
@@ -84,6 +85,8 @@ class Joined:
 
 
 def tables_among(names: Sequence[str], spec: DataSpec) -> list[str]:
+    """But for what Headrace itself may have written there."""
+
     def kind(name: str) -> tuple[str, str]:
         is_later = not is_table(name, 1)
         return name.rpartition("/")[0], name.rpartition(".")[2].lower() if is_later else ""
@@ -91,8 +94,9 @@ def tables_among(names: Sequence[str], spec: DataSpec) -> list[str]:
     tables = [
         name
         for name in names
-        if is_table(name, spec.data_version) and not NOT_LABELS.search(name.rpartition("/")[2])
+        if is_table(name, spec.data_version) and not NOT_LABELS.search(os.path.basename(name))
         if os.path.basename(name) != os.path.basename(spec.corrections or "")
+        if is_table(name, 1) or not OUTPUTS.search(os.path.basename(name))
     ]
     crowds = collections.Counter(map(kind, tables))
     return [
@@ -125,21 +129,25 @@ class Tables:
                 table = self._read(file)
                 if not len(table):
                     raise DatasetError(f"{file} has no rows. Save or download it again.")
-                is_template = stated and not is_stated and TEMPLATE.search(file.name)
-                images = self._image_columns(table)
-                if (images or stated) and not (is_template and table.find(stated or "") is None):
+                images, lacks = self._image_columns(table), stated and table.find(stated) is None
+                is_optional = TEMPLATE.search(file.name) or not is_table(file.name, 1)
+                if (images or stated) and not (lacks and is_optional and not is_stated):
                     is_numbered = images == [1] and not table.names
                     found.append((self._with_keyed(table) if is_numbered else table, images))
-        general = [table for table, _ in found if not split_in(table.file.name)]
         for table, images in found:
-            # A list of splits need not have the groups, nor the labels' table the splits.
-            elsewhere: dict[str, Any] = {
-                name: None
-                for name in ("split_column", "group_column")
-                if (given := getattr(self._spec, name)) and table.find(given) is None
-                if any(other.find(given) is not None for other in general)
-            }
-            yield self._joined(table, images, replace(self._spec, **elsewhere))
+            spec = replace(self._spec, **self._elsewhere(table, [each for each, _ in found]))
+            yield self._joined(table, images, spec)
+
+    def _elsewhere(self, table: Table, others: Sequence[Table]) -> dict[str, Any]:
+        """The stated columns that this table may lack, as a list of splits lacks the groups. That
+        one split's table has them is no excuse for another's."""
+        general = [other for other in others if not split_in(other.file.name)]
+        return {
+            name: None
+            for name in ("image_column", "split_column", "group_column")
+            if (given := getattr(self._spec, name)) and table.find(given) is None
+            if any(other.find(given) is not None for other in general)
+        }
 
     def join_by_folder(self, files: Sequence[Location]) -> Iterator[Joined]:
         """Those of `files` that have a row for each folder, which stands for its images."""
@@ -351,12 +359,12 @@ class Tables:
         return replace(table, names=names, columns=columns) if len(columns) > 2 else table
 
 
-def _rank(table: Joined) -> int:
-    """Lower for a likelier home of the labels."""
+def _rank(table: Joined) -> tuple[int, bool]:
+    """Lower for a likelier home of the labels. Text goes before Excel, JSON and XML."""
     name = table.file.name
     is_plain = word(name.rpartition(".")[0]) in ("train", "val", "valid", "test", "labels")
     ranks = is_plain, LABELS_NAME.search(name), table.split, "attr" in name.lower(), True
-    return list(map(bool, ranks)).index(True)
+    return list(map(bool, ranks)).index(True), not is_table(name, 1)
 
 
 def _is_log(table: Table) -> bool:

@@ -61,6 +61,8 @@ def choices_in(value: Any) -> list[str] | None:
         return None
     if "taxonomy" in value:
         return [str(path[-1]) for path in value["taxonomy"]]
+    if number := _number_in(value):
+        return [str(number)]
     chosen = (value[key] for key in value if key == "choices" or str(key).endswith("labels"))
     return next((list(map(str, each)) for each in chosen if isinstance(each, list)), None)
 
@@ -127,11 +129,15 @@ def _answer(annotation: Any) -> Record:
     row: Record = {"annotator": annotation.get("completed_by")}
     for result in annotation["result"]:
         value = result.get("value", {})
-        if (choices := choices_in(value)) is not None:
+        if number := _number_in(value):
+            row[result["from_name"]] = number
+        elif (choices := choices_in(value)) is not None:
             row.setdefault(result["from_name"], []).extend(choices)
-        elif "rating" in value or "number" in value:
-            row[result["from_name"]] = value.get("rating", value.get("number"))
     return row
+
+
+def _number_in(result: Record) -> Any:
+    return result.get("rating", result.get("number")) if len(result) == 1 else None
 
 
 def _flattened(record: Record) -> Record:

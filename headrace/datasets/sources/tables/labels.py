@@ -145,7 +145,8 @@ def _row_of_flags(table: Table, number: int, spec: DataSpec) -> Labels | None:
     values = set(table.columns[number])
     items = {value: tuple(re.split(r" *[,;|] *| +", value)) for value in values - {""}}
     widths = set(map(len, items.values()))
-    are_flags = all(flags.is_flag(item) for each in items.values() for item in each)
+    known = (*TRUTHS, *flags.MINUS_ONE)
+    are_flags = all(item.lower() in known for each in items.values() for item in each)
     if not are_flags or len(widths) != 1 or widths == {1} or values <= {"1,0", "0,0", ""}:
         return None
     cells = [items.get(cell, ()) for cell in table.columns[number]]
@@ -157,16 +158,19 @@ def _in_json(table: Table, number: int, separator: str | None) -> Labels | None:
     """Label Studio writes one choice as it is, and several as JSON. Other objects are refused."""
     values, meant = set(table.columns[number]), {}
     for value in values if separator != "never" else ():
-        if value.startswith(('["', "[]", '{"', '[{"')):
-            with contextlib.suppress(ValueError, RecursionError, LookupError, TypeError):
+        with contextlib.suppress(ValueError, SyntaxError, RecursionError, LookupError, TypeError):
+            if value.startswith(('["', "[]", '{"', '[{"')):
                 meant[value] = choices_in(json.loads(value, parse_int=str, parse_float=str))
+            elif re.match(r"\[?\{'[^']*':", value):  # after a trip through pandas
+                meant[value] = choices_in(ast.literal_eval(value))
     for value in sorted(value for value in meant if meant[value] is None and "{" in value):
         raise DatasetError(
             f"Column {table.title(number)} of {table.file} holds JSON that names no classes: "
             f"{value[:60]}. Choose another with label_column, or write each cell as a list."
         )
     lists = {value: tuple(dict.fromkeys(own)) for value, own in meant.items() if own is not None}
-    are_flags = all(flags.is_flag(item) for own in lists.values() for item in own)
+    items = (item for value, own in lists.items() for item in ([value] if "{" in value else own))
+    are_flags = all(item.lower() in TRUTHS for item in items)
     if are_flags or any(value[:1] == "[" for value in values - lists.keys()):
         return None  # a vector, or as Python prints lists
     rows = [lists.get(cell, (cell,) if cell else ()) for cell in table.columns[number]]

@@ -9,6 +9,7 @@ import unicodedata
 from collections.abc import Sequence
 from urllib.parse import unquote
 
+from headrace.datasets.decode import dicom
 from headrace.datasets.decode.pillow import EXTENSIONS
 from headrace.datasets.sources.splits import is_generic, is_split_name, split_in
 from headrace.errors import DatasetError
@@ -84,6 +85,7 @@ class Lookup:
             lambda name: not COMPANION_FOLDER.search(name),
             lambda name: name.endswith(path),
             lambda name: name.rpartition(".")[0].endswith(path),
+            lambda name: not name.lower().endswith(dicom.EXTENSIONS),
         )
         for prefers in preferences:
             found = [file for file in found if prefers(self.files[file])] or found
@@ -104,16 +106,17 @@ class Lookup:
         if found or not self._is_lenient:
             return found, depth
         path = unquote(cell.partition("?d=")[2] or cell.partition("?")[0])
-        for spelling in (path, UPLOAD_PREFIX.sub("", path)):
-            found, depth = self._unpadded._ending_in(_without_zeros(_key(spelling)))
+        for key in map(_key, (path, UPLOAD_PREFIX.sub("", path))):
+            lookup = self._unpadded if WHOLE_NUMBER.search(key) else self
+            found, depth = lookup._ending_in(_without_zeros(key))
             if found:
                 return found, depth - 0.5
         return [], 0
 
     @functools.cached_property
     def _unpadded(self) -> Lookup:
-        keys = list(map(_without_zeros, self._keys))
-        return self if keys == self._keys else Lookup(keys)
+        is_padded = any("/0" in key or key.startswith("0") for key in self._keys)
+        return Lookup(list(map(_without_zeros, self._keys))) if is_padded else self
 
     def _ending_in(self, key: str) -> tuple[list[int], int]:
         if "/" in key or "\\" in key:

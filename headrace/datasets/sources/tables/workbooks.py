@@ -11,6 +11,7 @@ from headrace.errors import DatasetError, OverLimit, first_line
 from headrace.extras import import_extra
 from headrace.files import read_bytes
 from headrace.storage import Location
+from headrace.storage.zips import METHODS
 
 MAX_BYTES = 500_000_000
 """Unpacked."""
@@ -25,7 +26,10 @@ def read_sheets(file: Location) -> dict[str, dict[int, list[str]]]:
     import_extra("defusedxml", "tables", f"Reading {file}")  # which openpyxl then parses with
     openpyxl = import_extra("openpyxl", "tables", f"Reading {file}")
     try:
-        size = sum(member.file_size for member in zipfile.ZipFile(io.BytesIO(data)).infolist())
+        members = zipfile.ZipFile(io.BytesIO(data)).infolist()
+        if any(member.compress_type not in METHODS for member in members):
+            raise ValueError("it has an unusual compression")
+        size = sum(member.file_size for member in members)
         if size > min(MAX_BYTES, FREE_GROWTH_BYTES + MAX_GROWTH * len(data)):
             raise _too_large(
                 file, f"unpacks to over {MAX_GROWTH} times its size, or {MAX_BYTES // 10**6} MB"
