@@ -33,8 +33,7 @@ def unlabelled_folder(spec: DataSpec, unlabeled_path: str | None) -> str | None:
     folder = locate(spec.data_path, spec)
     if not folder.is_dir() or tree.subfolders(folder) or not tree.first_image(folder):
         return None
-    names = {entry.name for entry in visible(folder)} - {os.path.basename(spec.corrections or "")}
-    return None if tables_among(list(names)) else spec.data_path
+    return None if tables_among([e.name for e in visible(folder)], spec) else spec.data_path
 
 
 class UnlabelledFolder(FileList):

@@ -151,7 +151,7 @@ class Storage:
     def local_range(self, key: str) -> tuple[Path, int] | None:
         """The file on this machine that holds this one's bytes as they are, and their offset."""
         path = self.local_path(key)
-        return path and (path, 0)
+        return None if path is None else (path, 0)
 
 
 @dataclass(frozen=True)

@@ -178,10 +178,7 @@ def _array_parts(root: Location, files: dict[str, Location], spec: DataSpec) -> 
         _require_pictures(array)
         split, mapped = _split_of(array.name) or "train", array.mapped()
         assert isinstance(mapped, Mapped)
-        values = own and own.values().reshape(array.shape[0], -1)
-        if values is not None:
-            values = _texts(values) if values.dtype.kind in "SUO" else values
-            values = values[:, 0] if values.shape[1] == 1 else values
+        values = _as_labels(own.values()) if own else None
         yield Part(array.name, split if own else UNLABELLED, mapped, values, names)
 
 
@@ -251,6 +248,11 @@ def _shared_start(name: str, other: str) -> int:
     """In whole words."""
     pairs = zip(*(re.split(r"[\W_]", each) for each in (name, other)))
     return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
+
+
+def _as_labels(values: np.ndarray) -> np.ndarray:
+    rows = (_texts(values) if values.dtype.kind in "SUO" else values).reshape(len(values), -1)
+    return rows[:, 0] if rows.shape[1] == 1 else rows
 
 
 def _texts(values: np.ndarray) -> np.ndarray:
@@ -323,7 +325,7 @@ def _label(source: Source, part: Part, every: Sequence[np.ndarray], spec: DataSp
                 "are not flags of 0 and 1. To predict numbers, give --task regression."
             )
         is_one_hot = all(((each == 1).sum(axis=1) == 1).all() for each in every)
-        source.labels = labels.argmax(1).astype(np.int32) if is_one_hot else np.uint8(labels == 1)
+        source.labels = labels.argmax(1).astype("i4") if is_one_hot else (labels == 1).view("u1")
         width = labels.shape[1]
         source.classes = titles if len(titles) == width else list(map(str, range(width)))
     else:

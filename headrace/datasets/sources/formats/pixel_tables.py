@@ -8,6 +8,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -59,7 +60,7 @@ def read_pixel_table(file: Location, spec: DataSpec) -> tuple[Mapped, int, Table
     facts = cached_index(file, spec.encoding, scan, "pixels").facts
     lines, *columns = zip(*facts["rows"])
     levels = Mapped(Path(facts["levels"]), 0, (len(lines), facts["width"]), facts["dtype"])
-    return levels, facts["image"], Table(file, facts["names"], columns, lines, start.separator)
+    return levels, facts["image"], Table(file, facts["names"], [*columns], lines, start.separator)
 
 
 def _are_levels(start: Table) -> bool:
@@ -97,7 +98,8 @@ def _rows(file: Location, start: Table, encoding: str | None) -> Iterator[tuple[
 
 def _convert(file: Location, start: Table, encoding: str | None, build: Build) -> None:
     """Into float32 levels in the cache, and then into bytes if that loses nothing."""
-    names, pixels, rest, width, are_bytes, line = None, range(0), [], 0, True, 0
+    rest: list[list[Any]] = []
+    names, pixels, width, are_bytes, line = None, range(0), 0, True, 0
     path = build.home / "levels"
     try:
         with replacing(path) as out:

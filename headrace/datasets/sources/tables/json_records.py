@@ -88,7 +88,7 @@ def _records(value: Any, names_image: Callable[[str], float]) -> list[Record]:
     listing = [key for key, part in parts.items() if has_image(part)]
     is_numbered = len(listing) > 1 and all(isinstance(parts[key], dict) for key in listing)
     if is_numbered and not has_image(list(value)):
-        return list(parts.values())
+        return _records(list(parts.values()), names_image)
     if has_image(list(value)) or not parts or all(map(str.isdecimal, value)):
         described = ((k, v if isinstance(v, dict) else {"label": v}) for k, v in value.items())
         return [{"image": key, **about} for key, about in described]
