@@ -61,13 +61,21 @@ def history(run):
     return [{k: v for k, v in line.items() if k not in timings} for line in metrics_of(run)]
 
 
+def untimed(summary):
+    return {key: value for key, value in summary.items() if key != "seconds"}
+
+
+def summary_of(run):
+    return untimed(json.loads(Path(run, "summary.json").read_text()))
+
+
 def assert_same_run(found, expected):
     for name in ("last", "best"):
         torch.testing.assert_close(
             read(found, name)["model"], read(expected, name)["model"], atol=0, rtol=0
         )
     assert history(found) == history(expected)
-    assert Path(found, "summary.json").read_text() == Path(expected, "summary.json").read_text()
+    assert summary_of(found) == summary_of(expected)
 
 
 def launch(command, cwd=None, **variables):

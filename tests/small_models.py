@@ -29,12 +29,16 @@ def plain(num_classes):
     return Net(num_classes)
 
 
-def with_dropout(num_classes):
-    """Smooth, since over a long run a ReLU turns some rounding error into a step in a gradient."""
+def smooth(num_classes, dropout=0.0):
+    """Over a long run, a ReLU turns some rounding error into a step in a gradient."""
     model = Net(num_classes)
     for block in model.blocks:
-        block.act, block.drop.p = nn.SiLU(), 0.2
+        block.act, block.drop.p = nn.SiLU(), dropout
     return model
+
+
+def with_dropout(num_classes):
+    return smooth(num_classes, 0.2)
 
 
 class HeadFirst(nn.Module):

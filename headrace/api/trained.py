@@ -63,7 +63,7 @@ def with_stated(trained: Trained, stated: Mapping[str, Any], name: str = "The mo
     config, classifier = trained.config, trained.classifier
     settings_for_task(trained.task.name, {**vars(config), **stated}, stated)
     exported = not isinstance(classifier, Classifier)
-    built_in = ("mean", "std", "normalization_location") if exported else ()
+    built_in = ("mean", "std", "normalization_location", "tta") if exported else ()
     for setting in (*ARCHITECTURE_SETTINGS, "classes", *built_in):
         if setting in stated and stated[setting] != getattr(config, setting):
             raise SettingsError(f"{name} has its {setting} built in. Leave out {flag(setting)}.")

@@ -14,11 +14,17 @@ from headrace.backends.device import Device
 from headrace.backends.distributed.cluster import Cluster
 from headrace.backends.ipu import sdk
 from headrace.backends.ipu.device import IpuDevice
+from headrace.backends.mps import MpsDevice
 from headrace.config.launch import Launch, detect_launch
 from headrace.config.sections.execution import ExecutionSpec
 
-DEVICES: dict[str, type[Device]] = {"ipu": IpuDevice, "cuda": CudaDevice, "cpu": CpuDevice}
-"""In order of preference."""
+DEVICES: dict[str, type[Device]] = {
+    "ipu": IpuDevice,
+    "cuda": CudaDevice,
+    "cpu": CpuDevice,
+    "mps": MpsDevice,
+}
+"""In order of preference. So one after the CPU is used only when it is named."""
 
 
 @contextlib.contextmanager

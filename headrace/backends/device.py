@@ -48,6 +48,8 @@ class Device(abc.ABC):
     updates_per_call = 1
     data_wait = 0.0
     """Seconds that `train` has spent waiting for images, in all."""
+    compile_time = 0.0
+    """Seconds spent compiling training programs, in all."""
     only_compiles = False
     """If so, `start_phase` and `infer` compile their programs, and nothing can be run."""
 
@@ -75,9 +77,10 @@ class Device(abc.ABC):
         """`stream` is the phase's own, unless the image size has changed."""
 
     @abc.abstractmethod
-    def train(self, lr: float, loss_scale: float) -> torch.Tensor:
+    def train(self, lr: float, loss_scale: float, stem_lr: float = 0.0) -> torch.Tensor:
         """Take the next `updates_per_call` updates. Returns a value for each, which summed over
-        the ranks is its mean loss, and need not have been computed yet."""
+        the ranks is its mean loss, and need not have been computed yet. `stem_lr` is for a phase
+        with `stem_epochs`, and 0 freezes the stem."""
 
     def after_update(self, step: int, steps: int) -> None:  # noqa: B027
         """Call the objective's hook of this name."""

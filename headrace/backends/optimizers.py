@@ -10,15 +10,17 @@ import timm.optim
 import torch
 from torch import nn, optim
 
+from headrace.backends.muon import Muon
+from headrace.config.sections.execution import ExecutionSpec
 from headrace.config.sections.optimizer import OptimizerSpec
 from headrace.errors import SettingsError
-from headrace.models.layers import head_parameters, parameter_depths
+from headrace.models.layers import body_matrices, head_parameters, parameter_depths, stem_parameters
 from headrace.objectives.base import Objective
 
 
 class Optimizer(NamedTuple):
     kind: Any
-    on_ipu: str
+    on_ipu: str | None
     """Its name in `poptorch.optim`."""
     arguments: Callable[[OptimizerSpec], dict[str, Any]]
     torch_only: Mapping[str, Any] = {}
@@ -26,7 +28,12 @@ class Optimizer(NamedTuple):
 
 
 def _sgd(spec: OptimizerSpec) -> dict[str, Any]:
-    return {"momentum": spec.momentum}
+    return {"momentum": spec.momentum, **({"nesterov": True} if spec.nesterov else {})}
+
+
+def _muon(spec: OptimizerSpec) -> dict[str, Any]:
+    own = {"steps": spec.muon_steps, "normalize": spec.muon_normalize}
+    return {**_sgd(spec), **own, "muon_momentum": spec.muon_momentum}
 
 
 def _adam(spec: OptimizerSpec) -> dict[str, Any]:
@@ -40,6 +47,8 @@ def _rmsprop(spec: OptimizerSpec) -> dict[str, Any]:
 OPTIMIZERS = {
     "sgd": Optimizer(optim.SGD, "SGD", _sgd, ipu_only={"use_combined_accum": False}),
     "sgd_combined": Optimizer(optim.SGD, "SGD", _sgd, ipu_only={"use_combined_accum": True}),
+    "sgdw": Optimizer(timm.optim.SGDW, None, _sgd),
+    "muon": Optimizer(Muon, None, _muon),
     "adam": Optimizer(optim.Adam, "Adam", _adam),
     "adamw": Optimizer(optim.AdamW, "AdamW", _adam),
     "rmsprop": Optimizer(optim.RMSprop, "RMSprop", _rmsprop),
@@ -51,19 +60,37 @@ OPTIMIZERS = {
 }
 
 
-def parameter_groups(objective: Objective, spec: OptimizerSpec) -> list[dict[str, Any]]:
-    """Groups that differ in weight decay or in `lr_factor`, their multiple of the learning rate."""
-    factors = _lr_factors(objective.model, spec)
-    groups: dict[tuple[float, float], list[nn.Parameter]] = {}
+class Group(NamedTuple):
+    """What sets a group of parameters apart."""
+
+    weight_decay: float
+    lr_factor: float
+    """Its multiple of the learning rate."""
+    is_matrix: bool
+    """Whether Muon orthogonalises its updates."""
+    is_stem: bool
+    """Whether it follows the stem's own schedule."""
+
+
+def parameter_groups(objective: Objective, spec: ExecutionSpec) -> list[dict[str, Any]]:
+    model = objective.model
+    factors = _lr_factors(model, spec)
+    matrices = body_matrices(model) if spec.optimizer == "muon" else set()
+    stem = stem_parameters(model) if spec.stem_epochs else set()
+    groups: dict[Group, list[nn.Parameter]] = {}
     for parameter in objective.parameters():
         if parameter.requires_grad:
-            decay = spec.weight_decay if parameter.ndim > 1 else 0.0
-            groups.setdefault((decay, factors.get(id(parameter), 1.0)), []).append(parameter)
+            key = id(parameter)
+            factor = factors.get(key, 1.0) * (spec.muon_lr / spec.lr if key in matrices else 1)
+            decay = spec.weight_decay if parameter.ndim > 1 or spec.decay_biases else 0.0
+            decay /= spec.lr * factor if spec.independent_decay else 1
+            group = Group(decay, factor, key in matrices, key in stem)
+            groups.setdefault(group, []).append(parameter)
     if not groups:
         raise SettingsError("No parameter requires a gradient, so there is nothing to train.")
     return [
-        {"params": members, "weight_decay": decay, "lr": spec.lr * factor, "lr_factor": factor}
-        for (decay, factor), members in groups.items()
+        {"params": members, "lr": spec.lr * group.lr_factor, **group._asdict()}
+        for group, members in groups.items()
     ]
 
 
@@ -77,7 +104,7 @@ def _lr_factors(model: nn.Module, spec: OptimizerSpec) -> dict[int, float]:
     return {**factors, **dict.fromkeys(head_parameters(model), spec.head_lr_factor)}
 
 
-def create_optimizer(objective: Objective, spec: OptimizerSpec, fused: bool) -> optim.Optimizer:
+def create_optimizer(objective: Objective, spec: ExecutionSpec, fused: bool) -> optim.Optimizer:
     kind, _, arguments, options, _ = OPTIMIZERS[spec.optimizer]
     speed = {"fused": True} if fused and "fused" in inspect.signature(kind).parameters else {}
     groups = parameter_groups(objective, spec)

@@ -1,4 +1,4 @@
-"""What the CPU and CUDA devices share: all but the transfer and the choice of precision."""
+"""What the CPU and the GPUs share: all but the transfer and the choice of precision."""
 
 from __future__ import annotations
 
@@ -16,9 +16,12 @@ import numpy as np
 import torch
 from torch import nn
 
+from headrace.backends.determinism import InterpolatingOnHost
 from headrace.backends.device import Device, Outputs
 from headrace.backends.distributed.cluster import Cluster
+from headrace.backends.distributed.sync_batchnorm import synchronising
 from headrace.backends.optimizers import create_optimizer, load_optimizer_state, optimizer_state
+from headrace.backends.resident import make_resident
 from headrace.backends.snapshot import BufferSnapshot
 from headrace.config.phases import phases_of
 from headrace.config.sections.execution import ExecutionSpec
@@ -27,7 +30,7 @@ from headrace.config.sections.optimizer import OptimizerSpec
 from headrace.config.settings import FIELDS, Config, names_in
 from headrace.datasets.loading.loader import UpdateLoader
 from headrace.datasets.loading.stream import Stream
-from headrace.datasets.loading.updates import make_loader
+from headrace.datasets.loading.updates import batch_sampler, make_loader
 from headrace.datasets.order import shard
 from headrace.errors import SettingsError
 from headrace.hashing import derive
@@ -36,8 +39,12 @@ from headrace.objectives.program import Program
 
 log = logging.getLogger(__name__)
 
+GRAPHED_MODES = ("reduce-overhead", "max-autotune")
+
 
 class TorchDevice(Device):
+    layout = torch.channels_last
+
     def __init__(self, spec: ExecutionSpec, cluster: Cluster, device: torch.device) -> None:
         super().__init__(spec, cluster)
         self._device, self._spec = device, spec
@@ -79,6 +86,12 @@ class TorchDevice(Device):
         if unused:
             log.info(f"Not used off the IPU: {', '.join(unused)}.")
         config = replace(config, replicas=config.replicas or self.cluster.size)
+        if config.sync_batchnorm and config.replicas != self.cluster.size:
+            raise SettingsError(
+                f"sync_batchnorm needs one process for each of the {config.replicas} replicas, and "
+                f"this launch has {self.cluster.size}. Launch {config.replicas}. A new run gets "
+                "the same statistics from fewer replicas and a micro_batch_size as much larger."
+            )
         for phase in phases_of(config):
             if phase.config.micro_batches < self.cluster.size:
                 raise SettingsError(
@@ -96,9 +109,13 @@ class TorchDevice(Device):
         self.cluster.broadcast_tensors(list(program.objective.state_dict().values()))
         kept = kept_modules(self._model, spec.recompute_mode, spec.recompute_checkpoints)
         self._phase.enter_context(recomputing(self._model, kept))
+        if spec.sync_batchnorm and self.cluster.size > 1:
+            self._phase.enter_context(synchronising(program, self.cluster))
         self._sync = self.cluster.gradient_sync(program)
-        module = self._sync.module
-        self._forward: Any = torch.compile(module) if spec.compile else module
+        self._forward: Any = self._sync.module
+        if spec.compile:
+            mode = spec.compile if isinstance(spec.compile, str) else None
+            self._forward = torch.compile(self._forward, mode=mode)
         self._optimizer = create_optimizer(
             program.objective, spec, self.capabilities.fused_optimizers
         )
@@ -111,12 +128,20 @@ class TorchDevice(Device):
         self._epoch.close()
         if stream is not self._stream:
             self._loading.close()
-            loader = self._make_loader(self._spec, stream, drop_last=True)
-            self._stream, self._loader = stream, self._loading.enter_context(loader)
+            self._stream, self._loader = stream, self._training_loader(stream)
+            self._will_compile = bool(self._spec.compile)
         feed = self._feed(epoch, position, repeat=stream.source.format == "synthetic")
         self._inputs = self._epoch.enter_context(contextlib.closing(feed))
 
-    def train(self, lr: float, loss_scale: float) -> torch.Tensor:
+    def _training_loader(self, stream: Stream) -> Any:
+        loader = self._loading.enter_context(self._make_loader(self._spec, stream, drop_last=True))
+        if not self.capabilities.streams:
+            return loader
+        sampler = batch_sampler(self._spec, self.cluster.rank, self.cluster.size, drop_last=True)
+        return make_resident(self._spec, stream, sampler, self._device, self._send) or loader
+
+    def train(self, lr: float, loss_scale: float, stem_lr: float = 0.0) -> torch.Tensor:
+        self._set_rates(lr, stem_lr)
         if not self._model.training:  # a callback has evaluated it
             self._program.train()
         total = self._spec.micro_batches
@@ -127,22 +152,43 @@ class TorchDevice(Device):
             key, inputs = next(self._inputs)
             self._seed(key)
             with self._sync.no_sync() if remaining else contextlib.nullcontext():
-                with self._autocast(self._compute):
-                    loss = self._forward(*inputs)
-                share = loss * (self.cluster.size / total)  # the sync takes a mean over ranks
-                (self._scaler.scale(share) if self._scaler else share * loss_scale).backward()
-            losses.append(loss.detach())
+                losses.append(self._backpropagate(inputs, loss_scale))
+            if remaining and len(losses) == 1 and self._spec.compile in GRAPHED_MODES:
+                # These gradients are in a CUDA graph's memory, which its next pass overwrites.
+                for parameter in self._program.parameters():
+                    parameter.grad = None if parameter.grad is None else parameter.grad.clone()
         self._sync.finish()
         self._is_stepping = True
         self._buffers.discard()
-        self._step(lr, loss_scale)
+        self._step(loss_scale)
         self._is_stepping = False
         return torch.stack(losses).sum(0, keepdim=True) / total
 
-    def _step(self, lr: float, loss_scale: float) -> None:
+    def _backpropagate(self, inputs: Any, loss_scale: float) -> torch.Tensor:
+        """Returns a copy of the loss, which no CUDA graph will overwrite."""
+        began = time.perf_counter()
+        on_host = self._spec.deterministic and self._device.type != "cpu"
+        with self._autocast(
+            self._compute
+        ), InterpolatingOnHost() if on_host else contextlib.nullcontext():
+            loss = self._forward(*inputs)
+        share = loss * (self.cluster.size / self._spec.micro_batches)  # ranks are then averaged
+        (self._scaler.scale(share) if self._scaler else share * loss_scale).backward()
+        if self._will_compile:
+            self.compile_time += time.perf_counter() - began
+            self._will_compile = False
+        return loss.detach().clone()
+
+    def _set_rates(self, lr: float, stem_lr: float) -> None:
+        for group in self._optimizer.param_groups:
+            group["lr"] = (stem_lr if group["is_stem"] else lr) * group["lr_factor"]
+            for parameter in group["params"] if group["is_stem"] and not stem_lr else ():
+                if parameter.requires_grad:  # the backward pass can now stop short of the stem
+                    self._phase.callback(parameter.requires_grad_(False).requires_grad_, True)
+                    self._will_compile = bool(self._spec.compile)
+
+    def _step(self, loss_scale: float) -> None:
         groups, scaler = self._optimizer.param_groups, self._scaler
-        for group in groups:
-            group["lr"] = lr * group["lr_factor"]
         used = [p for group in groups for p in group["params"] if p.grad is not None]
         if loss_scale != 1 and not scaler:
             torch._foreach_div_([p.grad for p in used], loss_scale)
@@ -208,7 +254,12 @@ class TorchDevice(Device):
     def finish_phase(self) -> None:
         for stack in (self._epoch, self._loading, self._phase):
             stack.close()
-        for name in ("_sync", "_forward", "_optimizer"):  # DDP's hooks go with its wrapper
+        for name in (
+            "_sync",
+            "_forward",
+            "_optimizer",
+            "_loader",
+        ):  # DDP's hooks go with its wrapper
             vars(self).pop(name, None)
 
     def infer(
@@ -237,7 +288,7 @@ class TorchDevice(Device):
         module.to(self._device)
         for parameter in module.parameters():
             if parameter.ndim == 4:
-                parameter.data = parameter.data.to(memory_format=torch.channels_last)
+                parameter.data = parameter.data.to(memory_format=self.layout)
 
     def _create_scaler(self, spec: OptimizerSpec) -> Any:
         """It starts at the recipe's scale, if there is one, and adapts from there."""

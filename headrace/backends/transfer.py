@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-SLOTS = 4
+SLOTS = 8
 
 
 class _Slot(NamedTuple):
@@ -26,6 +26,10 @@ class PinnedTransfer:
         self._slots = itertools.cycle([_Slot({}, [], torch.cuda.Event()) for _ in range(SLOTS)])
 
     def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        sent = iter(self._copy([tensor for tensor in tensors if not tensor.is_cuda]))
+        return [tensor if tensor.is_cuda else next(sent) for tensor in tensors]
+
+    def _copy(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         buffers, in_flight, copied = next(self._slots)
         copied.synchronize()  # waits for the copy that last used this slot, never for compute
         in_flight[:] = tensors

@@ -28,12 +28,12 @@ METAVARS = {
     "LEVEL": "class_depth",
     "FRACTION": "holdout|max_damaged|crop_ratio|.*_(area|trim|proportion)",
     "PROB": "threshold|random_erasing|drop_path|.*_prob|.*dropout",
-    "PIXELS": ".*image_size",
-    "LOW HIGH": "pixel_range",
+    "PIXELS": ".*image_size|max_shift",
+    "LOW HIGH": "pixel_range|resizing_span",
     "COLOUR": "background",
     "BYTES": "cache_size",
     "SECONDS": ".*_timeout",
-    "EPOCHS": "early_stopping|warmup_epochs|lr_epoch_decay|validation_frequency",
+    "EPOCHS": "early_stopping|warmup_epochs|stem_epochs|lr_epoch_decay|validation_frequency",
     "MODULE": ".*_layer|pipeline_splits|recompute_checkpoints",
     "{none,backbone,N}": "freeze",
 }
@@ -136,7 +136,7 @@ def _add_setting(group: Any, name: str, is_listed: bool, makes_run: bool) -> Non
     if kind is bool:
         off = {"action": "store_const", "const": "false", "help": argparse.SUPPRESS}
         group.add_argument(f"--no-{flag(name)[2:]}", **options, **off)
-        options.update(nargs="?", const="true", metavar="BOOL")
+        options.update(nargs="?", const="true", metavar="MODE" if name == "compile" else "BOOL")
     elif kind is not str and (is_list or "parse" in FIELDS[name].metadata):
         options.update(type=_numbers, metavar=_metavar(name))
         if is_list:

@@ -39,6 +39,7 @@ TIMM = {
     "smoothing": "label_smoothing",
     "mixup": "mixup_alpha",
     "drop": "dropout",
+    "sync_bn": "sync_batchnorm",
     "bn_momentum": "batchnorm_momentum",
     "log_wandb": "wandb",
 }
@@ -78,6 +79,7 @@ COUNTERPARTS = {
     "recovery_interval": "checkpoint_every",
     "scale": "min_crop_area",
     "torchcompile": "compile",
+    "torchcompile_mode": "compile",
     "val_interval": "validation_frequency",
     "vflip": "vertical_flip",
 }

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from headrace.config.model_names import is_user_model, timm_name
 from headrace.config.phases import phases_of
 from headrace.config.sections.model import DROPOUTS
+from headrace.config.sections.optimizer import MOMENTUM_SGD
 from headrace.config.settings import FIELDS, Config
 from headrace.config.tasks import TASKS
 from headrace.errors import SettingsError
+
+NOT_ON_IPU = ("nesterov", "stem_epochs", "sync_batchnorm", "tta")
 
 
 def check_new_run(config: Config) -> None:
@@ -54,6 +58,11 @@ def check_for_ipu(config: Config) -> None:
         raise SettingsError("An IPU has no bfloat16. Set precision to 16.16, 16.32 or 32.32.")
     if config.initial_image_size:
         raise SettingsError("An IPU compiles for one image size. Remove initial_image_size.")
+    for name in NOT_ON_IPU:
+        if getattr(config, name) != FIELDS[name].default:
+            raise SettingsError(f"The IPU backend has no {name}. Remove it, or use another device.")
+    if config.optimizer in ("sgdw", "muon"):
+        raise SettingsError(f"PopTorch has no {config.optimizer}. Use sgd, or another device.")
     if config.clip_grad and config.optimizer in ("lamb", "rmsprop", "rmsprop_tf"):
         raise SettingsError(
             f"PopTorch's {config.optimizer} cannot clip gradients. Remove clip_grad, or use sgd, "
@@ -101,6 +110,17 @@ def contradictions(c: Config) -> Iterator[str]:
     if c.micro_batch_size < 2 and (c.mixup_alpha or c.uses_cutmix):
         mixer = "mixup_alpha" if c.mixup_alpha else "cutmix_lambda_high"
         yield f"{mixer} mixes images within a micro-batch, so micro_batch_size must be 2 or more."
+    if c.nesterov and not (c.momentum and c.optimizer in MOMENTUM_SGD):
+        yield (
+            f"nesterov needs SGD with a momentum, and this is {c.optimizer} with momentum "
+            f"{c.momentum:g}. Change those, or pass --no-nesterov."
+        )
+    if not c.lr and (c.independent_decay or c.optimizer == "muon"):
+        yield "lr must be above 0 with muon or independent_decay, which are scaled by it."
+    if c.alternating_flip and not c.horizontal_flip:
+        yield "alternating_flip needs horizontal_flip. Turn that on, or pass --no-alternating-flip."
+    if c.resizing_span and not (len(c.resizing_span) == 2 and operator.lt(*c.resizing_span)):
+        yield "resizing_span is two rising fractions of the run, such as 0.4 0.8."
     if c.lr_epoch_decay and c.lr_schedule != "step":
         yield f"lr_epoch_decay needs lr_schedule step, not {c.lr_schedule}. Change one of them."
     if c.initial_loss_scaling and c.initial_loss_scaling > c.loss_scaling:

@@ -51,11 +51,14 @@ def fine_tuning_phase(config: Config) -> Phase:
     if lr is None and config.half_res_training and not (config.pretrained or config.weights):
         lr = HALF_RESOLUTION_LR
     plain_sgd = {"optimizer": "sgd", "momentum": 0.0, "head_lr_factor": 1.0, "layer_decay": None}
-    optimizer: dict[str, Any] = {"lr": config.lr / 10} if lr is None else {**plain_sgd, "lr": lr}
+    plain_sgd.update(nesterov=False)
+    tenth = {"lr": config.lr / 10, "muon_lr": config.muon_lr / 10}
+    optimizer: dict[str, Any] = tenth if lr is None else {**plain_sgd, "lr": lr}
     settings = replace(
         with_preprocessing(config),
         **optimizer,
         initial_image_size=None,
+        stem_epochs=None,
         half_res_training=False,
         train_image_size=None,
         epochs=config.fine_tune_epoch or config.epochs,

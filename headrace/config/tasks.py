@@ -18,6 +18,7 @@ class TaskSpec(NamedTuple):
 BY_CLASS = ("top1", "balanced_accuracy", "macro_f1")
 FOR_CLASSES = (
     "label_smoothing",
+    "bce_loss",
     "logit_adjustment",
     "class_balance",
     "threshold",
@@ -28,6 +29,6 @@ TASKS = {
     "classification": TaskSpec("class", BY_CLASS),
     "multilabel": TaskSpec("flags", ("mean_average_precision", *BY_CLASS)),
     "regression": TaskSpec("numbers", ("mae", "rmse", "r2"), FOR_CLASSES),
-    "ordinal": TaskSpec("grade", ("quadratic_kappa", "mae", *BY_CLASS), ("threshold",)),
+    "ordinal": TaskSpec("grade", ("quadratic_kappa", "mae", *BY_CLASS), ("threshold", "bce_loss")),
 }
 """Each has a module of its name in tasks/."""

@@ -15,11 +15,10 @@ from collections.abc import Mapping
 from typing import Any, Union, get_args, get_origin
 
 from headrace.config.aliases import ALIASES, VALUE_ALIASES, hint
+from headrace.config.sections.setting import FALSE, TRUE
 from headrace.config.settings import FIELDS
 from headrace.errors import SettingsError
 
-TRUE = ("true", "yes", "on", "1")
-FALSE = ("false", "no", "off", "0")
 NULL = ("", "~", "null", "none")
 LIMITS = {
     "least": (operator.ge, "at least"),

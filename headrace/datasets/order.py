@@ -18,6 +18,7 @@ from headrace.hashing import derive
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _MULTIPLIERS = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
 _SHIFTS = np.uint64(30), np.uint64(27), np.uint64(31)
+_ONE = np.uint64(1)
 _SHUFFLE_ROUNDS = 48
 
 
@@ -34,6 +35,11 @@ def keys_for(positions: np.ndarray, *parts: object) -> np.ndarray:
         return scramble(scramble(keys * _GOLDEN) ^ np.uint64(derive(*parts)))
     kernel.keys(keys, derive(*parts))
     return keys
+
+
+def with_turns(keys: np.ndarray, indices: np.ndarray, seed: int, epoch: int) -> np.ndarray:
+    """The last bit now follows the sample and not its position, and changes with each epoch."""
+    return keys & ~_ONE | (keys_for(indices, "turn", seed) ^ np.uint64(epoch)) & _ONE
 
 
 def shuffled(positions: np.ndarray, length: int, seed: int, epoch: int) -> np.ndarray:
@@ -93,6 +99,10 @@ class SampleRng:
         """Other sequences for the same samples, from which any count may be drawn."""
         self._drawn += 1
         return SampleRng(scramble(self._keys ^ np.uint64(derive("fork", self._drawn))))
+
+    def turns(self) -> np.ndarray:
+        """0 or 1 for each sample. `with_turns` makes it alternate from epoch to epoch."""
+        return self._keys & _ONE
 
     def uniform(self, *shape: int) -> np.ndarray:
         """Numbers in [0, 1), of shape (samples, *shape)."""

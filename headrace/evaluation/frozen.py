@@ -54,7 +54,8 @@ class FrozenModel:
         tried = np.flatnonzero(valid)[:TRIED]
         true = self._outputs(source, tried) if len(tried) else outputs[:0]
         error = _rms(outputs[tried] - true)
-        if not error < MOST_ROUNDING * _rms(true - true.mean()):  # more follows the last layer
+        is_linear = error < MOST_ROUNDING * _rms(true - true.mean())  # or more follows the head
+        if not is_linear or trained.config.tta != "none":
             return evaluate(self._device, trained, source, should_stop)
         close = np.flatnonzero(valid & (trained.task.margins(outputs) < CLOSE_CALL * error).numpy())
         if len(close):

@@ -6,6 +6,7 @@ import re
 
 import torch
 from torch import nn
+from torch.nn import functional
 
 from headrace.config.sections.preprocessing import PreprocessingSpec
 from headrace.errors import SettingsError, first_line
@@ -25,7 +26,7 @@ class Classifier(nn.Module):
     def __init__(self, model: nn.Module, spec: PreprocessingSpec) -> None:
         super().__init__()
         self.model = model
-        self.location = spec.normalization_location
+        self.location, self.tta = spec.normalization_location, spec.tta
         for name in ("mean", "std"):
             values = 255 * torch.tensor(getattr(spec, name)).view(1, 3, 1, 1)
             self.register_buffer(name, values, persistent=False)
@@ -37,7 +38,17 @@ class Classifier(nn.Module):
         return images if done else (images - self.mean) / self.std
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        return self.logits(self.prepare(images))
+        """With `tta`, a mean over views, in which the shifted ones have half the weight."""
+        images = self.prepare(images)
+        if self.tta != "flip_shift":
+            return self._mirrored(images) if self.tta == "flip" else self.logits(images)
+        padded = functional.pad(images, (1, 1, 1, 1), "reflect")
+        shifted = self._mirrored(padded[..., :-2, :-2]) + self._mirrored(padded[..., 2:, 2:])
+        return shifted / 4 + self._mirrored(images) / 2
+
+    def _mirrored(self, prepared: torch.Tensor) -> torch.Tensor:
+        """The image as it is comes last, so that a hook on a layer is left with its features."""
+        return (self.logits(prepared.flip(-1)).float() + self.logits(prepared).float()) / 2
 
     def logits(self, prepared: torch.Tensor) -> torch.Tensor:
         return run_model(self.model, prepared)

@@ -19,7 +19,8 @@ from headrace.config.model_names import (
 )
 from headrace.config.sections.model import ModelSpec
 from headrace.errors import HeadraceError, SettingsError, first_line, some_of, suggest
-from headrace.models import transformers_format
+from headrace.models import airbench, transformers_format  # noqa: F401 (airbench registers itself)
+from headrace.models.blur_pool import add_blur_pool
 from headrace.models.custom import build_custom, find_builder
 from headrace.models.efficientnet import EFFICIENTNET_SCALES, scaled_efficientnet
 from headrace.models.norms import replace_norms
@@ -48,6 +49,8 @@ def create_model(
             model = _timm_model(spec, num_classes, from_hub)
         if spec.small_stem:
             _shrink_stem(model, spec.model)
+    if spec.blur_pool and not add_blur_pool(model):
+        raise SettingsError(f"{spec.model} has no layer that blur_pool applies to. Turn that off.")
     replace_norms(
         model,
         spec.norm_type,

@@ -28,7 +28,7 @@ class Embedder(nn.Module):
         ]
         try:
             with torch.autocast("cpu", torch.bfloat16, enabled=self._bfloat16):
-                self.classifier(images)
+                self.classifier.logits(self.classifier.prepare(images))
         finally:
             for hook in hooks:
                 hook.remove()

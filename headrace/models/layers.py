@@ -50,6 +50,17 @@ def head_parameters(model: nn.Module) -> set[int]:
     return {id(parameter) for layer in head_of(model) for parameter in layer.parameters()}
 
 
+def stem_parameters(model: nn.Module) -> set[int]:
+    depths = parameter_depths(model)
+    return {id(parameter) for name, parameter in model.named_parameters() if not depths[name]}
+
+
+def body_matrices(model: nn.Module) -> set[int]:
+    """The weights of linear layers and convolutions, but for the head's. No embedding is one."""
+    layers = (layer for layer in model.modules() if isinstance(layer, (nn.Linear, nn.Conv2d)))
+    return {id(layer.weight) for layer in layers} - head_parameters(model)
+
+
 def _body_blocks(model: nn.Module) -> list[str]:
     """A model with no repeated units counts each of its layers as one."""
     head = head_parameters(model)

@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Dict, NamedTuple, Union
 import numpy as np
 from torch import Tensor, nn
 
+from headrace.config.sections.objective import ObjectiveSpec
 from headrace.datasets.sources.base import Source
 from headrace.tasks.logistic_regression import Fit
 from headrace.tasks.metrics import finite
@@ -129,7 +130,7 @@ class Task(ABC):
         return source
 
     @abstractmethod
-    def loss(self, source: Source, smoothing: float, balance: bool, by_margin: bool) -> Loss: ...
+    def loss(self, source: Source, spec: ObjectiveSpec, balance: bool) -> Loss: ...
 
     @abstractmethod
     def fit_probe(

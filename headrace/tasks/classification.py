@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from headrace.config.sections.objective import ObjectiveSpec
 from headrace.datasets.sources.base import Source
 from headrace.errors import DatasetError
 from headrace.tasks import metrics
@@ -48,15 +49,25 @@ class CrossEntropy(Loss):
         if self.shares is not None:
             # Smoothing evenly would teach the model that every image is of the rarest class.
             outputs, spread = outputs + self.shares.log(), self._smoothing * self.shares
-        losses = self.between(outputs.log_softmax(dim=1), targets * (1 - self._smoothing) + spread)
+        losses = self.between(outputs, targets * (1 - self._smoothing) + spread)
         # By the image's own class. Weighting the smoothed part would pull all to the rare ones.
         return losses if self.weights is None else losses * (targets * self.weights).sum(dim=1)
 
-    def between(self, log_probabilities: Tensor, targets: Tensor) -> Tensor:
+    def between(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return self.log_loss(logits.log_softmax(dim=1), targets)
+
+    def log_loss(self, log_probabilities: Tensor, targets: Tensor) -> Tensor:
         return -(targets * log_probabilities).sum(dim=1)
 
     def divergence(self, outputs: Tensor, taught: Tensor) -> Tensor:
         return functional.kl_div(outputs.log_softmax(1), taught.softmax(1), reduction="none").sum(1)
+
+
+class OneVersusRest(CrossEntropy):
+    """Binary cross-entropy, summed over the classes. Predictions are still a softmax."""
+
+    def between(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return functional.binary_cross_entropy_with_logits(logits, targets, reduction="none").sum(1)
 
 
 class Classification(ClassTask):
@@ -83,11 +94,15 @@ class Classification(ClassTask):
             yield Choice("class_balance", "loss", f"classes have from {least:,} to {most:,} images")
             yield Choice("best_metric", "balanced_accuracy", "top-1 would favour the large classes")
 
-    def loss(self, source: Source, smoothing: float, balance: bool, by_margin: bool) -> Loss:
-        if balance and by_margin:
+    def loss(self, source: Source, spec: ObjectiveSpec, balance: bool) -> Loss:
+        criterion, smoothing = (
+            OneVersusRest if spec.bce_loss else self.criterion,
+            spec.label_smoothing,
+        )
+        if balance and spec.logit_adjustment:
             sizes = torch.tensor(source.label_counts(), dtype=torch.float32).clamp_min(1)
-            return self.criterion(smoothing, shares=sizes / sizes.sum())
-        return self.criterion(smoothing, self._weights(source.labels) if balance else None)
+            return criterion(smoothing, shares=sizes / sizes.sum())
+        return criterion(smoothing, self._weights(source.labels) if balance else None)
 
     def fit_probe(
         self, features: Tensor, labels: np.ndarray, folds: np.ndarray, balance: bool

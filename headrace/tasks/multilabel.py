@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits as bce
 
+from headrace.config.sections.objective import ObjectiveSpec
 from headrace.datasets.sources.base import Source
 from headrace.errors import some_of
 from headrace.tasks import metrics
@@ -55,11 +56,12 @@ class Multilabel(ClassTask):
         view.labels[np.arange(len(source)), source.labels] = 1
         return view
 
-    def loss(self, source: Source, smoothing: float, balance: bool, by_margin: bool) -> Loss:
+    def loss(self, source: Source, spec: ObjectiveSpec, balance: bool) -> Loss:
         """Balanced, a class's positives count as much as its negatives."""
         positives = source.label_counts()
         weights = np.maximum(len(source) - positives, 1) / np.maximum(positives, 1)
-        return BinaryCrossEntropy(smoothing, torch.tensor(weights).float() if balance else None)
+        balancing = torch.tensor(weights).float() if balance else None
+        return BinaryCrossEntropy(spec.label_smoothing, balancing)
 
     def fit_probe(
         self, features: Tensor, labels: np.ndarray, folds: np.ndarray, balance: bool

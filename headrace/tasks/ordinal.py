@@ -27,11 +27,11 @@ class OrderedCrossEntropy(CrossEntropy):
     """Cross-entropy, plus the squared gaps between the cumulative distributions: the ranked
     probability score. Both are proper scoring rules, so the outputs remain probabilities."""
 
-    def between(self, log_probabilities: Tensor, targets: Tensor) -> Tensor:
+    def log_loss(self, log_probabilities: Tensor, targets: Tensor) -> Tensor:
         grades = torch.arange(targets.shape[1], device=targets.device)
         at_most = (grades[:, None] <= grades).to(targets.dtype)
         gaps = ((log_probabilities.exp() - targets)[:, :, None] * at_most).sum(dim=1)
-        return super().between(log_probabilities, targets) + (gaps * gaps).sum(dim=1)
+        return super().log_loss(log_probabilities, targets) + (gaps * gaps).sum(dim=1)
 
 
 @dataclass

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from headrace.config.sections.objective import ObjectiveSpec
 from headrace.datasets.sources.base import Source, with_labels
 from headrace.errors import DatasetError, SettingsError, some_of
 from headrace.models.classifier import run_model
@@ -133,7 +134,7 @@ class Regression(Task):
     def in_label_units(self, model: nn.Module) -> nn.Module:
         return InLabelUnits(model, self.mean, self.std)
 
-    def loss(self, source: Source, smoothing: float, balance: bool, by_margin: bool) -> Loss:
+    def loss(self, source: Source, spec: ObjectiveSpec, balance: bool) -> Loss:
         return SquaredError()
 
     def fit_probe(

@@ -1,11 +1,11 @@
-"""The loss and the speed between one line of metrics and the next."""
+"""The loss and the speed between one line of metrics and the next, and a run's whole time."""
 
 from __future__ import annotations
 
 import contextlib
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
@@ -15,6 +15,24 @@ from headrace.errors import HeadraceError
 
 class Diverged(HeadraceError):
     pass
+
+
+class Stopwatch:
+    """Where a run's time has gone, over all of its launches."""
+
+    def __init__(self, device: Device, began: float, earlier: Mapping[str, float]) -> None:
+        self._device, self._began, self._earlier, self._updating = device, began, earlier, 0.0
+
+    @contextlib.contextmanager
+    def updating(self) -> Iterator[None]:
+        began, compiled = time.perf_counter(), self._device.compile_time
+        yield
+        self._updating += time.perf_counter() - began - (self._device.compile_time - compiled)
+
+    def read(self) -> dict[str, float]:
+        total = time.perf_counter() - self._began
+        own = {"total": total, "training": self._updating, "compiling": self._device.compile_time}
+        return {name: round(own[name] + self._earlier.get(name, 0), 3) for name in own}
 
 
 class Meter:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ from headrace.train.callbacks.signals import StopRequest
 from headrace.train.checkpoint.record import Record
 from headrace.train.checkpoint.run_lock import RunLock
 from headrace.train.linear_probe import fit_linear_probe
-from headrace.train.meter import Diverged
+from headrace.train.meter import Diverged, Stopwatch
 from headrace.train.setup.request import Overrides, Request
 from headrace.train.setup.training_setup import TrainingSetup, set_up
 from headrace.train.summary import summarise
@@ -51,6 +52,7 @@ class Run:
 
 def train(request: Request, overrides: Overrides) -> tuple[Run, int]:
     """Also returns the signal that stopped the run, or 0."""
+    began = time.perf_counter()
     with contextlib.ExitStack() as stack:
         device = stack.enter_context(open_device(request.config.spec(ExecutionSpec)))
         cluster, named = device.cluster, request.config.run_dir
@@ -77,7 +79,8 @@ def train(request: Request, overrides: Overrides) -> tuple[Run, int]:
             callback.on_start(view)
             stack.callback(callback.on_end, view)
 
-        ended = _train_to_the_end(Trainer(setup, record, callbacks, view, stop), path)
+        stopwatch = Stopwatch(device, began, setup.state.seconds)
+        ended = _train_to_the_end(Trainer(setup, record, callbacks, view, stop, stopwatch), path)
         if not ended:
             stopped = {"steps": view.step, "stopped": True, "best": record.best.summary()}
             number = max(cluster.gather(stop.signal_number))
@@ -113,7 +116,13 @@ def _train_to_the_end(
     """The summary and the metrics, or None if the run was stopped first."""
     try:
         if trainer.run():
-            return summarise(trainer.setup, trainer.record, trainer.scores, trainer.is_interrupted)
+            return summarise(
+                trainer.setup,
+                trainer.record,
+                trainer.scores,
+                trainer.is_interrupted,
+                trainer.stopwatch,
+            )
     except EvaluationStopped:
         pass
     except Diverged as error:

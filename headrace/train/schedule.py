@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from headrace.config.phases import Phase
 from headrace.config.sections.preprocessing import height_width
@@ -47,6 +47,12 @@ class Schedule:
         ramp = min((done + 1) / self.warmup, 1) if self.warmup else 1
         return self.phase.config.lr * ramp * self._decay(done)
 
+    def stem_learning_rate(self, step: int) -> float:
+        """The same schedule, fitted into `stem_epochs`."""
+        epochs = self.phase.config.stem_epochs
+        steps = min(math.ceil(epochs * self.steps_per_epoch), self.steps) if epochs else self.steps
+        return replace(self, steps=steps).learning_rate(step) * (step - self.first_step < steps)
+
     def loss_scale(self, step: int) -> float:
         c = self.phase.config
         start = c.initial_loss_scaling or c.loss_scaling
@@ -54,18 +60,24 @@ class Schedule:
         return min(start * 2 ** ((step - self.first_step) * stages // self.steps), c.loss_scaling)
 
     def image_size(self, epoch: int, multiple: int) -> tuple[int, int]:
-        """Under progressive resizing, the last of the phase's even stages is at its full size."""
         c = self.phase.config
         assert c.image_size
         height, width = height_width(c.image_size)
-        stages = min(self.epochs, RESIZING_STAGES)
-        stage = (epoch - self.first_epoch) * stages // max(self.epochs, 1)
-        if not c.initial_image_size or stage >= stages - 1:
+        grown, whole = self._growth(epoch - self.first_epoch)
+        if not c.initial_image_size or grown >= whole:
             return height, width
         first = min(c.initial_image_size / min(height, width), 1)
-        scale = first + (1 - first) * stage / (stages - 1)
+        scale = first + (1 - first) * grown / whole
         down, across = (max(round(side * scale / multiple), 1) for side in (height, width))
         return min(down * multiple, height), min(across * multiple, width)
+
+    def _growth(self, done: int) -> tuple[float, float]:
+        """How far progressive resizing has come, out of how far. The last epoch is at full size."""
+        if self.phase.config.resizing_span and done < self.epochs - 1:
+            start, end = self.phase.config.resizing_span
+            return max((done + 0.5) / self.epochs - start, 0), end - start
+        stages = min(self.epochs, RESIZING_STAGES)
+        return done * stages // max(self.epochs, 1), stages - 1
 
     def _decay(self, done: int) -> float:
         c = self.phase.config
@@ -76,10 +88,10 @@ class Schedule:
             return c.lr_decay**changes
         if c.lr_schedule == "step":
             return c.lr_decay ** sum(epochs >= milestone for milestone in c.lr_epoch_decay)
-        if c.lr_schedule == "cosine":
+        if c.lr_schedule in ("cosine", "linear"):
             start = self.warmup if c.decay_after_warmup else 0
             along = max(epochs * self.steps_per_epoch - start, 0) / max(self.steps - start, 1)
-            return (1 + math.cos(math.pi * along)) / 2
+            return 1 - along if c.lr_schedule == "linear" else (1 + math.cos(math.pi * along)) / 2
         return 1.0
 
 

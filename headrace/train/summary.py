@@ -11,13 +11,18 @@ from headrace.errors import first_line
 from headrace.reports.run import Results, render, suspects
 from headrace.tasks.base import Scores, warnings_about
 from headrace.train.checkpoint.record import Record
+from headrace.train.meter import Stopwatch
 from headrace.train.setup.training_setup import TrainingSetup
 
 log = logging.getLogger(__name__)
 
 
 def summarise(
-    setup: TrainingSetup, record: Record, last: Scores | None, should_stop: Callable[[], bool]
+    setup: TrainingSetup,
+    record: Record,
+    last: Scores | None,
+    should_stop: Callable[[], bool],
+    stopwatch: Stopwatch,
 ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """Every rank calls this, and gets the summary and the lines of metrics.
 
@@ -45,6 +50,7 @@ def summarise(
         "best": best and {**best, "chose_epoch": chose_epoch},
         "test": summaries.get("test"),
         "warnings": warnings,
+        "seconds": setup.device.cluster.broadcast(stopwatch.read()),
         **({"suspects": state.suspects} if state.suspects else {}),
     }
     text = json.dumps(summary, indent=1) + "\n"

@@ -19,7 +19,7 @@ from headrace.train.callbacks.signals import Aborted, StopRequest
 from headrace.train.checkpoint.record import Record
 from headrace.train.checkpoint.state import PhaseState, TrainState
 from headrace.train.ema import Averages
-from headrace.train.meter import Diverged, Meter
+from headrace.train.meter import Diverged, Meter, Stopwatch
 from headrace.train.schedule import Schedule
 from headrace.train.setup.training_setup import TrainingSetup
 
@@ -34,11 +34,13 @@ class Trainer:
         callbacks: Sequence[Callback],
         view: State,
         stop: StopRequest,
+        stopwatch: Stopwatch,
     ) -> None:
         """`view` is what the callbacks are shown."""
         self.setup, self.record, self.state = setup, record, setup.state
         self._device, self._run = setup.device, setup.config.spec(RunSpec)
         self._callbacks, self._view, self._stop = callbacks, view, stop
+        self.stopwatch = stopwatch
         self.scores: Scores | None = None
         """Of the weights as they are now, if they have been validated."""
 
@@ -59,9 +61,11 @@ class Trainer:
             while going and self._has_updates(schedule):
                 before = self.state.step
                 epoch, position = schedule.position(before)
-                if position == 0 or before == entry:
-                    self._device.start_epoch(self.setup.stream(schedule, epoch), epoch, position)
-                self._update(epoch)
+                with self.stopwatch.updating():
+                    if position == 0 or before == entry:
+                        stream = self.setup.stream(schedule, epoch)
+                        self._device.start_epoch(stream, epoch, position)
+                    self._update(epoch)
                 going = self._after_update(before)
         self._averages.apply_for_good(self.state.step)
         self._device.finish_phase()
@@ -82,7 +86,8 @@ class Trainer:
     def _update(self, epoch: int) -> None:
         schedule, state, before = self._schedule, self.state, self.state.step
         self._lr = schedule.learning_rate(before)
-        losses = self._device.train(self._lr, schedule.loss_scale(before))
+        scale, stem_lr = schedule.loss_scale(before), schedule.stem_learning_rate(before)
+        losses = self._device.train(self._lr, scale, stem_lr)
         self._is_sound = False  # until all that belongs to this update has been done
         state.step, state.epoch, self.scores = before + len(losses), epoch + 1, None
         self._device.after_update(state.step, self._view.steps)
@@ -185,6 +190,7 @@ class Trainer:
         averages, losses = self._averages.state_dict(self.state.step), self._meter.state_dict()
         return replace(
             self.state,
+            seconds=self.stopwatch.read(),
             objective=state_beside_model(self.setup.objective),
             callbacks={name: state for name, state in callbacks.items() if state},
             phase=PhaseState(device=self._device.state_dict(), losses=losses, **averages),

@@ -68,6 +68,8 @@ def test_batches_decoded_into_pinned_memory_arrive_whole_while_the_gpu_is_busy(p
         ("--momentum 0.9", 1e-3),
         ("--optimizer adamw --optimizer-eps 1e-3", 1e-3),
         ("--compile", 1e-3),
+        ("--compile reduce-overhead", 1e-3),
+        ("--optimizer muon --muon-lr 0.002 --stem-epochs 1 --tta flip_shift", 1e-3),
         ("--precision bfloat16", 3e-2),
         ("--precision 16.32 --loss-scaling 128", 1e-2),
     ],
@@ -98,6 +100,13 @@ def test_updates_do_not_wait_for_the_gpu(cli, photos, monkeypatch, precision):
     monkeypatch.setattr(CudaDevice, "train", strictly)
     cli("train", *tiny(photos), *GPU, "--precision", precision, "--optimizer", "adamw")
     assert len(calls) == 12 == metrics_of("run")[-1]["step"]
+
+
+def test_a_deterministic_run_resamples_a_vits_positions(cli, photos):
+    vit = ["--model", "test_vit", "--image-size", 64, "--initial-image-size", 32, "--deterministic"]
+    for name in ("first", "second"):
+        cli("train", *tiny(photos, name), *GPU, *vit)
+    assert_same_run("first", "second")
 
 
 def test_overflows_in_the_first_updates_leave_momentum_sound(cli, photos):

@@ -192,6 +192,35 @@ def test_two_torchrun_nodes_carry_on_after_a_killed_worker(photos, alone):
     assert_close_run("run", alone)
 
 
+@pytest.mark.parametrize(
+    "engine",
+    [pytest.param("ddp", marks=pytest.mark.slow), pytest.param("horovod", marks=needs_horovod)],
+)
+def test_synchronised_norms_on_two_ranks_equal_torchs_on_both_micro_batches(cli, photos, engine):
+    flags = ["--lr", 0.05, "--momentum", 0.9]
+    cli("train", *tiny(photos, "whole", "smooth"), *flags)
+    halves = "train", *tiny(photos, "run", "smooth"), *flags, "--micro-batch-size", 4, "--sync-bn"
+    assert "one process for each" in cli(*halves, "--replicas", 2, status=1).err
+    list(map(finish, ranks(2, *halves) if engine == "ddp" else [mpirun(2, *halves)]))
+    assert_close_run("run", "whole")
+
+
+@pytest.mark.slow
+def test_cifar10_fast_takes_one_processs_updates_on_two(cli, photos):
+    flags = ["train", "--config", "cifar10_fast", "--data-path", photos, "--device", "cpu"]
+    own = "--micro-batch-size 6 --epochs 2 --stem-epochs 1 --no-cpu-amp --lr 10 --muon-lr 0.01"
+    flags += own.split()
+    cli(*flags, "--run-dir", "one")
+    list(map(finish, ranks(2, *flags, "--run-dir", "run")))
+    losses = ([line["loss"] for line in history(run)] for run in ("run", "one"))
+    assert next(losses) == pytest.approx(next(losses), abs=1e-4)
+    found, expected = (
+        {k: v for k, v in read(run)["model"].items() if k.endswith(("weight", "bias"))}
+        for run in ("run", "one")
+    )
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+
+
 @needs_horovod
 def test_horovod_takes_one_processs_updates(photos, alone):
     assert (

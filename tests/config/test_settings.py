@@ -14,6 +14,7 @@ from headrace.config.settings import FIELDS
 
 BATCHES = {
     "cifar10": 128,
+    "cifar10_fast": 2000,
     "efficientnet_b0_g16_gn_pod16": 20 * 5 * 8,
     "efficientnet_b4_g16_gn_pod16": 4 * 64 * 8,
     "finetune": 16,
@@ -22,6 +23,7 @@ BATCHES = {
     "mobilenet_v3_large_pod16": 32 * 8 * 4,
     "mobilenet_v3_small_pod4": 32 * 8 * 4,
     "quickstart": 32,
+    "resnet50_fast": 2048,
     "resnet50_gpu": 1024,
     "resnet50_pod16": 16416,
     "resnet50_pod4": 18 * 228 * 4,

@@ -37,12 +37,21 @@ def test_schedules_equal_torchs():
     assert rates(warmup_steps=20, training_steps=45, decay_after_warmup=True) == pytest.approx(
         after
     )
+    falling = torch_rates(lambda o: kinds.LinearLR(o, 1, 0, total_iters=60), 60)
+    assert rates(lr_schedule="linear") == pytest.approx(falling)
     steps = torch_rates(lambda o: kinds.MultiStepLR(o, [20, 50], 0.1), 60)
     assert rates(lr_schedule="step", lr_epoch_decay=[2, 5], lr_decay=0.1) == pytest.approx(steps)
     decays = torch_rates(lambda o: kinds.StepLR(o, 25, 0.97), 60)
     assert rates(lr_schedule="exponential", lr_decay=0.97, lr_scheduler_freq=0.4) == pytest.approx(
         decays
     )
+
+
+def test_resnet50_fast_holds_half_its_size_then_grows_and_ends_at_the_whole():
+    (schedule,) = schedules_of(phases_of(headrace.load_config("resnet50_fast")), 1_281_167)
+    sides = [schedule.image_size(epoch, 8)[0] for epoch in range(36)]
+    published = np.interp((np.arange(36) + 0.5) / 36, [0.4, 0.8], [88, 176])
+    assert np.abs(sides - published).max() <= 4 and (sides[0], sides[-1]) == (88, 176)
 
 
 def test_the_loss_scale_doubles_in_even_stages():

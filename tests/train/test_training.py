@@ -338,8 +338,10 @@ def test_the_quickstart_learns(cli):
 
 @pytest.mark.slow
 def test_a_compiled_model_takes_the_same_updates(cli, photos):
-    for name, flags in (("plain", []), ("compiled", ["--compile"])):
-        cli("train", *tiny(photos, name), "--mixup-alpha", 0.3, *flags)
+    for name, flags in (("plain", []), ("compiled", ["--compile", "reduce-overhead"])):
+        mixing = "--mixup-alpha", 0.3, "--gradient-accumulation", 2
+        seconds = cli("train", *tiny(photos, name), *mixing, *flags, "--json").json["seconds"]
+        assert bool(seconds["compiling"]) == bool(flags)
     torch.testing.assert_close(
         read("compiled")["model"], read("plain")["model"], atol=1e-4, rtol=1e-4
     )

@@ -40,7 +40,7 @@ class Cluster:
     size = 1
 
     def sum(self, values: torch.Tensor) -> torch.Tensor:
-        """Of a CPU tensor over all ranks."""
+        """Over all ranks."""
         return values
 
     def gather(self, value: T) -> list[T]:

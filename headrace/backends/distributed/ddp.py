@@ -61,7 +61,7 @@ class DdpCluster(Cluster):
 
     def sum(self, values: torch.Tensor) -> torch.Tensor:
         total = values.clone()
-        distributed.all_reduce(total, group=self._host)
+        distributed.all_reduce(total, group=None if total.is_cuda else self._host)
         return total
 
     def gather(self, value: T) -> list[T]:

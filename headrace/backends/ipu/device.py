@@ -72,13 +72,15 @@ class IpuDevice(Device):
         self.finish_phase()
         check_training(spec, self._instances)
         self.cluster.broadcast_tensors(list(program.classifier.model.state_dict().values()))
+        began = time.perf_counter()
         with _explaining("compile the training program"):
             self._training = Training(program, spec, stream)
+        self.compile_time += time.perf_counter() - began
 
     def start_epoch(self, stream: Stream, epoch: int, position: int) -> None:
         self._inputs = self._phase.inputs(epoch, position)
 
-    def train(self, lr: float, loss_scale: float) -> torch.Tensor:
+    def train(self, lr: float, loss_scale: float, stem_lr: float = 0.0) -> torch.Tensor:
         began = time.perf_counter()
         inputs = next(self._inputs)
         self.data_wait += time.perf_counter() - began

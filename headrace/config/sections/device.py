@@ -1,17 +1,29 @@
 """Where and how a run computes."""
 
 from dataclasses import dataclass
-from typing import Tuple
+from typing import Any, Tuple, Union
 
-from headrace.config.sections.setting import setting
+from headrace.config.sections.setting import FALSE, TRUE, setting
+from headrace.errors import SettingsError
+
+COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+
+
+def _parse_compile(given: Any) -> Union[bool, str]:
+    word = str(given).strip().lower().replace("_", "-")
+    if word not in (*TRUE, *FALSE, *COMPILE_MODES):
+        raise SettingsError(
+            f"compile must be true, false or a mode ({', '.join(COMPILE_MODES)}), not '{given}'."
+        )
+    return word if word in COMPILE_MODES else word in TRUE
 
 
 @dataclass(frozen=True)
 class DeviceSpec:
     device: str = setting(
         "auto",
-        "device to run on; auto prefers an IPU, then a GPU",
-        choices=("auto", "cpu", "cuda", "ipu"),
+        "device to run on; auto prefers an IPU, then an NVIDIA GPU",
+        choices=("auto", "cpu", "cuda", "ipu", "mps"),
         free=True,
     )
     precision: str = setting(
@@ -20,7 +32,13 @@ class DeviceSpec:
         choices=("32.32", "16.32", "16.16", "bfloat16"),
     )
     cpu_amp: bool = setting(False, "train in bfloat16 on a CPU that supports it natively")
-    compile: bool = setting(False, "compile the model with torch.compile", free=True)
+    compile: Union[bool, str] = setting(
+        False,
+        "compile the model with torch.compile; reduce-overhead and max-autotune add CUDA graphs",
+        parse=_parse_compile,
+        free=True,
+    )
+    sync_batchnorm: bool = setting(False, "take batch norm's statistics over all the processes")
     deterministic: bool = setting(False, "use only deterministic GPU kernels", free=True)
     recompute_mode: str = setting(
         "none",

@@ -58,6 +58,7 @@ class ModelSettings:
     efficientnet_group_dim: int = setting(1, "channels per group in EfficientNet's convs", least=1)
     efficientnet_expand_ratio: int = setting(6, "expansion ratio of EfficientNet's blocks", least=1)
     small_stem: bool = setting(False, "CIFAR-style ResNet stem, with no downsampling")
+    blur_pool: bool = setting(False, "BlurPool: anti-alias max-pools and strided convolutions")
     dropout: Optional[float] = setting(
         None, "dropout before the classifier (default: the model's)", least=0, below=1
     )
@@ -92,6 +93,7 @@ ARCHITECTURE_SETTINGS = (
     "efficientnet_group_dim",
     "efficientnet_expand_ratio",
     "small_stem",
+    "blur_pool",
 )
 """Those that a checkpoint's weights depend on."""
 DROPOUTS = ("dropout", "drop_path", "hidden_dropout", "attention_dropout")

@@ -9,6 +9,9 @@ from headrace.config.sections.setting import setting
 @dataclass(frozen=True)
 class ObjectiveSpec:
     label_smoothing: float = setting(0.0, "label smoothing factor", least=0, below=1)
+    bce_loss: bool = setting(
+        False, "train a single-label classifier with binary cross-entropy, summed over the classes"
+    )
     logit_adjustment: bool = setting(
         False, "with class_balance loss, use logit adjustment instead of class weights"
     )

@@ -102,8 +102,16 @@ class PreprocessingSettings:
     )
     train_crop: str = setting(
         "resized",
-        "training crop: RandomResizedCrop, a random shift of up to 1/8, or the centre crop",
+        "training crop: RandomResizedCrop, a random shift, or the centre crop",
         choices=("resized", "shifted", "center"),
+    )
+    max_shift: Optional[int] = setting(
+        None, "padding of a shifted crop (default: 1/8 of the image)", least=0, most=LARGEST_SIDE
+    )
+    shift_padding: str = setting(
+        "constant",
+        "fill that padding with black, or by reflection",
+        choices=("constant", "reflect"),
     )
     min_crop_area: float = setting(
         0.08, "minimum scale of RandomResizedCrop, with resize_mode crop", above=0, most=1
@@ -116,6 +124,9 @@ class PreprocessingSettings:
     )
     use_bbox_info: bool = setting(False, "make each random crop cover 10% of a bounding box")
     horizontal_flip: bool = setting(True, "random horizontal flips in training")
+    alternating_flip: bool = setting(
+        False, "flip each image at random in the first epoch, and then in every other epoch"
+    )
     vertical_flip: bool = setting(False, "random vertical flips in training")
     quarter_turns: bool = setting(False, "random 90-degree rotations, for a square image_size")
     color_jitter: Tuple[float, ...] = setting(
@@ -131,6 +142,12 @@ class PreprocessingSettings:
     )
     rand_augment_magnitude: int = setting(9, "RandAugment magnitude", least=0, most=30)
     random_erasing: float = setting(0.0, "random erasing probability", least=0, most=1)
+    tta: str = setting(
+        "none",
+        "test-time augmentation: average over mirror images, and over shifts of one pixel too",
+        choices=("none", "flip", "flip_shift"),
+        free=True,
+    )
     reduced_decode: bool = setting(False, "decode large training JPEGs at 1/2, 1/4 or 1/8 scale")
     eight_bit_io: bool = setting(True, "send uint8 images to the device, and normalise there")
     normalization_location: str = setting(

@@ -11,7 +11,9 @@ class ScheduleSpec:
     epochs: int = setting(10, "number of training epochs", least=0)
     training_steps: Optional[int] = setting(None, "train for N steps instead of epochs", least=1)
     lr_schedule: str = setting(
-        "cosine", "learning rate schedule", choices=("cosine", "step", "exponential", "constant")
+        "cosine",
+        "learning rate schedule",
+        choices=("cosine", "linear", "step", "exponential", "constant"),
     )
     lr_decay: float = setting(0.5, "gamma of the step and exponential schedules", above=0, most=1)
     lr_epoch_decay: Tuple[float, ...] = setting((), "milestones of the step schedule", least=0)
@@ -20,7 +22,10 @@ class ScheduleSpec:
     )
     warmup_epochs: float = setting(0.0, "linear learning rate warm-up, in epochs", least=0)
     warmup_steps: Optional[int] = setting(None, "linear learning rate warm-up, in steps", least=0)
-    decay_after_warmup: bool = setting(False, "start the cosine decay after the warm-up")
+    decay_after_warmup: bool = setting(False, "start a cosine or linear decay after the warm-up")
+    stem_epochs: Optional[float] = setting(
+        None, "end the stem's own schedule after this many epochs, and then freeze it", above=0
+    )
     ema_decay: Optional[float] = setting(
         None, "validate and save an EMA of the weights, with this decay per step", above=0, below=1
     )
@@ -36,6 +41,12 @@ class ScheduleSpec:
     weight_avg_N: int = setting(-1, "SWA averages the last N epochs; -1 is all", least=-1)
     initial_image_size: Optional[int] = setting(
         None, "progressive resizing: the short side to start training at", least=8
+    )
+    resizing_span: Tuple[float, ...] = setting(
+        (),
+        "fractions of the run between which the size grows each epoch (default: four even stages)",
+        least=0,
+        most=1,
     )
     half_res_training: bool = setting(False, "train at half of image_size until fine-tuning")
     fine_tune_epoch: int = setting(0, "epochs of final fine-tuning, on validation's crops", least=0)

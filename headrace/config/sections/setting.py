@@ -3,6 +3,9 @@
 import dataclasses
 from typing import Any
 
+TRUE = ("true", "yes", "on", "1")
+FALSE = ("false", "no", "off", "0")
+
 
 def setting(default: Any, help: str, **rules: Any) -> Any:
     """A field with a line of help, and any of these rules:

@@ -61,6 +61,11 @@ class Stream:
         """The samples that come at these positions."""
         return self.sampler.indices(epoch, positions) if self.sampler else positions
 
+    def keys(self, epoch: int, positions: np.ndarray, indices: np.ndarray) -> np.ndarray:
+        """What each sample's random numbers follow from."""
+        keys = order.keys_for(positions, "sample", self.seed, epoch)
+        return order.with_turns(keys, indices, self.seed, epoch) if self.plan.alternates else keys
+
     def shapes(self, count: int) -> list[tuple[tuple[int, ...], np.dtype]]:
         """The NHWC shape and the type of each view."""
         return [((count, view.height, view.width, 3), view.dtype) for view in self.plan.views]
@@ -80,7 +85,7 @@ class Stream:
         out: Arrays,
     ) -> list[Corruption]:
         """Write the samples at `positions` into `out`, given what `read` gave."""
-        keys = order.keys_for(positions, "sample", self.seed, epoch)
+        keys = self.keys(epoch, positions, indices)
         out.labels[:], out.valid[:] = self.source.labels[indices], True
         corruptions = []
         for row, error in sorted(self._render(indices, stored, keys, out.views).items()):
@@ -102,7 +107,7 @@ class Stream:
     ) -> tuple[list[Any], Arrays, list[Corruption]]:
         """As `fill`, for a plan that runs in Python. A sample that is not valid is None."""
         at_hand = dict(zip(indices.tolist(), stored))
-        keys = order.keys_for(positions, "sample", self.seed, epoch)
+        keys = self.keys(epoch, positions, indices)
         samples: list[Any] = [None] * len(keys)
         out, corruptions = self.allocate(len(keys)), []
         out.labels[:] = SKIPPED
@@ -126,8 +131,7 @@ class Stream:
         """As `source.read`. A user's own dataset may draw random numbers, and is seeded."""
         if self.source.thread_safe:
             return self.source.read(indices)
-        keys = order.keys_for(positions, "sample", self.seed, epoch)
-        return list(map(self._read_one, indices.tolist(), keys))
+        return list(map(self._read_one, indices.tolist(), self.keys(epoch, positions, indices)))
 
     def _read_one(self, index: int, key: np.uint64) -> Any:
         if self.source.thread_safe:

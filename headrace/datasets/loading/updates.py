@@ -37,13 +37,15 @@ def require_one_update(spec: LoadingSpec, source: Source, updates_per_call: int 
         )
 
 
+def batch_sampler(spec: LoadingSpec, rank: int, world_size: int, drop_last: bool) -> BatchSampler:
+    return BatchSampler(spec.global_batch_size, spec.micro_batch_size, rank, world_size, drop_last)
+
+
 def make_loader(
     spec: LoadingSpec, stream: Stream, rank: int, world_size: int, drop_last: bool
 ) -> UpdateLoader:
     if drop_last:
         require_one_update(spec, stream.source)
-    sampler = BatchSampler(
-        spec.global_batch_size, spec.micro_batch_size, rank, world_size, drop_last
-    )
+    sampler = batch_sampler(spec, rank, world_size, drop_last)
     limit = corruption_limit(spec, train=stream.shuffle)
     return UpdateLoader(stream, sampler, spec.workers, limit, spec.dataloader_rebatch_size)

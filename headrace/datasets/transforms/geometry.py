@@ -65,6 +65,33 @@ def fill_margins(images: np.ndarray, placements: np.ndarray, colour: Sequence[in
         image[:top] = image[bottom:] = image[:, :left] = image[:, right:] = colour
 
 
+def origins(
+    placements: np.ndarray, size: tuple[int, int], reflect: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """For outputs of (width, height), the row of its resized image that each of their rows shows,
+    and the same for the columns. Unless they are reflected, some may lie outside it."""
+    columns, rows = (placements[:, CORNER][:, [i]] + np.arange(size[i]) for i in (0, 1))
+    columns = np.where(placements[:, [FLIP]], columns[:, ::-1], columns)
+    if not reflect:
+        return rows, columns
+    return _fold(rows, placements[:, [RESIZED_HEIGHT]]), _fold(
+        columns, placements[:, [RESIZED_WIDTH]]
+    )
+
+
+def _fold(places: np.ndarray, sides: np.ndarray) -> np.ndarray:
+    return sides - 1 - abs(places % np.maximum(2 * sides - 2, 1) - (sides - 1))
+
+
+def reflect_margins(images: np.ndarray, placements: np.ndarray) -> None:
+    """Fill the bare parts of NHWC outputs from the rest, which must hold what they reflect."""
+    size = images.shape[2], images.shape[1]
+    pairs = zip(origins(placements, size, False), origins(placements, size, True))
+    for lines, (shown, wanted) in zip((images, images.swapaxes(1, 2)), pairs):
+        image, line = np.nonzero(shown != wanted)
+        lines[image, line] = lines[image, abs(wanted[image, line] - shown[image, 0])]
+
+
 def random_crops(
     sizes: np.ndarray, scale: tuple[float, float], ratio: tuple[float, float], rng: SampleRng
 ) -> np.ndarray:

@@ -137,6 +137,7 @@ class Plan:
         self.transform = transform
         self.obstacle = next(filter(None, map(_obstacle, pipelines)), None)
         self.views = [] if self.obstacle else [_fuse(pipeline) for pipeline in pipelines]
+        self.alternates = any(steps.AlternatingFlip() in view.geometric for view in self.views)
 
     def say_if_not_native(self) -> None:
         if self.obstacle:
@@ -211,8 +212,8 @@ class Plan:
                 chunk.corrupt[row] = CorruptImage("it does not decode to the size that it states")
             chunk.images[row] = _BLACK
         for view, pixels, placed, out in zip(self.views, levels, placements, outputs):
-            if view.geometric and isinstance(view.geometric[0], steps.Border):
-                geometry.fill_margins(pixels, placed, view.geometric[0].fill)
+            for step in view.geometric:
+                step.pad(pixels, placed)
             for row in chunk.corrupt:
                 pixels[row] = 0
             colour.apply_all(view.photometric, pixels, rng)

@@ -72,14 +72,15 @@ def _training_crop(spec: PreprocessingSpec) -> list[Any]:
         letterbox = spec.resize_mode == "pad"
         return [steps.JitteredResize(size, letterbox, spec.interpolation, trim=spec.edge_trim)]
     if spec.train_crop == "shifted":
-        return [_validation_crop(spec)[0], steps.RandomCrop(size, min(spec.size) // 8)]
+        shift = min(spec.size) // 8 if spec.max_shift is None else spec.max_shift
+        return [_validation_crop(spec)[0], steps.RandomCrop(size, shift, spec.shift_padding)]
     area = spec.min_crop_area, 1.0
     return [steps.RandomResizedCrop(size, area, spec.interpolation, spec.use_bbox_info)]
 
 
 def _augmentation(spec: PreprocessingSpec) -> Iterator[steps.Step]:
     if spec.horizontal_flip:
-        yield steps.RandomHorizontalFlip()
+        yield steps.AlternatingFlip() if spec.alternating_flip else steps.RandomHorizontalFlip()
     if spec.vertical_flip:
         yield colour.RandomVerticalFlip()
     if spec.quarter_turns:

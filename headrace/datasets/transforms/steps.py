@@ -133,6 +133,9 @@ class Geometric(Step):
         """Change each image's placement to include this step."""
         raise NotImplementedError
 
+    def pad(self, images: np.ndarray, placements: np.ndarray) -> None:
+        """Fill what the placements leave black in these NHWC outputs."""
+
     def __call__(self, sample: Any) -> Image.Image:
         image = as_image(sample)
         given = sample[1] if isinstance(sample, (tuple, list)) else None
@@ -146,7 +149,9 @@ class Geometric(Step):
 
     def _draw(self, image: Image.Image, placement: np.ndarray) -> Image.Image:
         size, name = self.output_size or image.size, getattr(self, "interpolation", "bilinear")
-        return Image.fromarray(geometry.draw(np.asarray(image), placement, size, name))
+        pixels = np.array(geometry.draw(np.asarray(image), placement, size, name))
+        self.pad(pixels[None], placement[None])
+        return Image.fromarray(pixels)
 
 
 @dataclass(frozen=True, repr=False)
@@ -224,10 +229,8 @@ class Border(Sized):
         placements[:, RESIZED] = geometry.fit(placements[:, SIZE], self.within[::-1])
         placements[:, CORNER] = geometry.centre(placements[:, RESIZED], self.frame)
 
-    def _draw(self, image: Image.Image, placement: np.ndarray) -> Image.Image:
-        pixels = np.array(super()._draw(image, placement))
-        geometry.fill_margins(pixels[None], placement[None], self.fill)
-        return Image.fromarray(pixels)
+    def pad(self, images: np.ndarray, placements: np.ndarray) -> None:
+        geometry.fill_margins(images, placements, self.fill)
 
 
 @dataclass(frozen=True, repr=False)
@@ -315,19 +318,33 @@ class CenterCrop(Sized):
 
 @dataclass(frozen=True, repr=False)
 class RandomCrop(Sized):
-    """A crop from anywhere in the image and a black border of `padding` pixels."""
+    """A crop from anywhere in the image and a border of `padding` pixels, black or reflected."""
 
     padding: int = 0
+    padding_mode: str = "constant"
     stages = (1,)
     random = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_whole("RandomCrop's padding", self.padding, LARGEST_SIZE)
+        require_choice("RandomCrop's padding_mode", self.padding_mode, ("constant", "reflect"))
+        if self.padding_mode == "reflect" and 2 * self.padding >= min(self.frame):
+            raise SettingsError(
+                f"A reflected padding of {self.padding} is half or more of a crop of "
+                f"{min(self.frame)} pixels. Lower it."
+            )
+
+    def arguments(self) -> Sequence[object]:
+        return [each for each in super().arguments() if each != "constant"]
 
     def place(self, placements: np.ndarray, rng: SampleRng, boxes: Sequence[np.ndarray]) -> None:
         room = placements[:, RESIZED] + 2 * self.padding - np.array(self.frame)
         placements[:, CORNER] = np.floor(rng.uniform(2) * (room + 1)) - self.padding
+
+    def pad(self, images: np.ndarray, placements: np.ndarray) -> None:
+        if self.padding_mode == "reflect":
+            geometry.reflect_margins(images, placements)
 
 
 @dataclass(frozen=True, repr=False)
@@ -337,6 +354,14 @@ class RandomHorizontalFlip(Geometric):
 
     def place(self, placements: np.ndarray, rng: SampleRng, boxes: Sequence[np.ndarray]) -> None:
         placements[:, FLIP] = rng.uniform() < 0.5
+
+
+@dataclass(frozen=True, repr=False)
+class AlternatingFlip(RandomHorizontalFlip):
+    """Mirrors each image in every other epoch, so that any two epochs in a row show both sides."""
+
+    def place(self, placements: np.ndarray, rng: SampleRng, boxes: Sequence[np.ndarray]) -> None:
+        placements[:, FLIP] = rng.turns()
 
 
 # ---- From bytes to the model's numbers ----

@@ -52,6 +52,7 @@ from headrace.train.distillation import supervision_for
 from headrace.train.schedule import Schedule, schedules_of
 from headrace.train.setup.automatic import choose_settings, starting_settings
 from headrace.train.setup.data import RunData, open_run_data
+from headrace.train.setup.initialisation import start_at_prior, whiten_stem
 from headrace.train.setup.leaks import cautions_about_holdout
 from headrace.train.setup.pipeline import adopt_pipeline
 from headrace.train.setup.request import Overrides, Request
@@ -188,11 +189,16 @@ def set_up(
     for caution in state.cautions:
         log.warning(caution)
 
-    spec, model, has_head = config.spec(ModelSpec), overrides.model, bool(checkpoint)
+    spec, view = config.spec(ModelSpec), config.spec(PreprocessingSpec)
+    model, has_head = overrides.model, bool(checkpoint)
     if checkpoint:
         model = restored_model(spec, checkpoint, f"The checkpoint in {config.run_dir}", model)
     elif model is None:
         model, has_head = starting_model(spec, task, weights)
+        if not weights:
+            whiten_stem(model, data.train, view)
+        if config.bce_loss and not has_head:
+            start_at_prior(model)
     provenance.update(_architecture(model, is_given=overrides.model is not None))
     # A misspelt module should fail now, and not when its phase begins.
     kept_modules(model, config.recompute_mode, config.recompute_checkpoints)
@@ -201,11 +207,11 @@ def set_up(
             model, config.fine_tune_first_trainable_layer, "fine_tune_first_trainable_layer"
         )
 
-    balance, view = config.class_balance == "loss", config.spec(PreprocessingSpec)
+    balance = config.class_balance == "loss"
     if overrides.has_loss:
         objective = _own_objective(overrides, model, task, config.label_smoothing, balance)
     else:
-        loss = task.loss(data.train, config.label_smoothing, balance, config.logit_adjustment)
+        loss = task.loss(data.train, config.spec(ObjectiveSpec), balance)
         objective = supervision.objective(loss, len(task.classes), Classifier(model, view), view)
     if checkpoint:
         restore_objective(objective, state.objective)
