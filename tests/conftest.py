@@ -7,8 +7,11 @@ from dataclasses import dataclass
 
 import hypothesis
 import pytest
-from datasets_for_tests import write_folder, write_measurements
+from datasets_for_tests import write_blurred, write_folder, write_measurements
+from PIL import Image
+from runs_for_tests import quick
 
+import headrace
 from headrace.cli import main
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -41,6 +44,27 @@ def photos(tmp_path_factory):
 def measured(tmp_path_factory):
     """A table of numbers for 72 training and 24 validation images. Do not change it."""
     return write_measurements(tmp_path_factory.mktemp("measured"))
+
+
+@pytest.fixture(scope="session")
+def blurred(tmp_path_factory):
+    """Class folders with 96 training and 120 validation images, some too faint to be sure of."""
+    return write_blurred(tmp_path_factory.mktemp("blurred"), train=96, validation=120)
+
+
+@pytest.fixture(scope="session")
+def calibrated(blurred, tmp_path_factory):
+    """A run on `blurred`. Do not change it."""
+    settings = {"optimizer": "adam", "lr": 0.01, "epochs": 4, "label_smoothing": 0.3}
+    return headrace.fit(**quick(blurred, tmp_path_factory.mktemp("calibrated"), **settings))
+
+
+@pytest.fixture(scope="session")
+def foreign(tmp_path_factory):
+    """Of a colour that no class has."""
+    file = tmp_path_factory.mktemp("foreign") / "yellow.png"
+    Image.new("RGB", (18, 18), "yellow").save(file)
+    return file
 
 
 @dataclass

@@ -4,7 +4,9 @@ import csv
 import io
 import os
 import pickle
+import struct
 import tarfile
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -48,6 +50,17 @@ def encode(image, format="JPEG", **options):
     return buffer.getvalue()
 
 
+def deep_png(levels):
+    """Pillow does not write 16-bit colour."""
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in levels)
+    kind = {2: 4, 3: 2, 4: 6}[levels.shape[2]]
+    header = struct.pack(">IIBBBBB", *levels.shape[1::-1], 16, kind, 0, 0, 0)
+    chunks = b"IHDR" + header, b"IDAT" + zlib.compress(rows), b"IEND"
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks
+    )
+
+
 def samples(split, count):
     """(key, label, JPEG) in a folder's order. The classes differ in tint, and in size."""
     labels = sorted((0, 1, 2, 0, 1, 0)[i % 6] for i in range(count))
@@ -66,6 +79,17 @@ def write_folder(root, **counts):
     for split, count in (counts or {"train": 12, "validation": 6}).items():
         for key, label, jpeg in samples(split, count):
             write(root / split / CLASSES[label] / f"{key}.jpg", jpeg)
+    return root
+
+
+def write_blurred(root, **counts):
+    """Each image has more or less of its class's colour, down to none."""
+    for split, count in counts.items():
+        for i in range(count):
+            pixels = 0.6 * np.asarray(picture([len(split), i], (24, 20)))
+            pixels[..., i % 3] += min(100 * i / count, 70)
+            data = encode(Image.fromarray(pixels.astype(np.uint8)), "PNG")
+            write(root / split / CLASSES[i % 3] / f"{i:03d}.png", data)
     return root
 
 

@@ -93,6 +93,15 @@ def finish(process, status=0):
     return out, err
 
 
+def run_predict_py(folder, *arguments, status=0):
+    """The lines that an export's script prints, where it cannot import more than it needs."""
+    absent = dict.fromkeys(("headrace", "torch", "torchvision", "onnx", "tifffile", "pillow_heif"))
+    script = f"import runpy, sys; sys.modules.update({absent}); del sys.argv[0]"
+    script += "; runpy.run_path(sys.argv[0], run_name='__main__')"
+    command = sys.executable, "-c", script, Path(folder, "predict.py"), *arguments
+    return [json.loads(line) for line in finish(launch(command), status)[0].splitlines()]
+
+
 def wait_until(condition, process=None):
     deadline = time.monotonic() + 240
     while not condition():

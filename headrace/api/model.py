@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 from torch import Tensor, nn
 
+from headrace.api.prediction import assess
 from headrace.api.splits import as_trained
 from headrace.api.trained import open_trained, with_stated
 from headrace.api.validation import validate
@@ -21,8 +22,8 @@ from headrace.datasets.sources.base import Source
 from headrace.datasets.sources.map_style import MapSource
 from headrace.datasets.transforms.pipeline import Pipeline
 from headrace.datasets.transforms.presets import make_pipeline
-from headrace.errors import CorruptImage, DatasetError, SettingsError, counted
-from headrace.evaluation import inference
+from headrace.errors import CorruptImage, DatasetError, HeadraceError, SettingsError, counted
+from headrace.evaluation import answers, inference
 from headrace.evaluation.features import features_of
 from headrace.evaluation.heat_maps import HeatMap, explain
 from headrace.evaluation.trained import Trained
@@ -33,14 +34,16 @@ class Model:
     """`load_model` makes one. Its methods run in the calling process alone, even under a launcher.
 
     `images` is a list of paths, PIL images, uint8 arrays or encoded bytes; one of those; or a
-    dataset from `open_dataset`. A corrupt one raises an error, so a row is never a guess.
+    dataset from `open_dataset`. A corrupt one raises an error, so a row is never a guess; only
+    `classify` has a status for it.
     """
 
     def __init__(self, trained: Trained) -> None:
         self.trained = trained
         self.task, self.classes = trained.task.name, list(trained.task.classes)
         self.multi_label = trained.task.stored()["multi_label"]
-        self.threshold = trained.config.threshold
+        threshold = trained.threshold
+        self.threshold = np.array(threshold) if isinstance(threshold, list) else threshold
 
     @property
     def classifier(self) -> nn.Module:
@@ -80,6 +83,33 @@ class Model:
         with inference.device_for(self.trained, alone=True) as device:
             _, found = inference.infer(device, self._strict, source, predictions)
         return found["values"]
+
+    def classify(self, images: Any, min_precision: float | None = None) -> list[answers.Answer]:
+        """Each image's likeliest `label`, its `confidence`, and a `status`: "unreadable", "unknown"
+        if it is unlike the training images, "uncertain" if answers so confident are not shown to
+        be right `min_precision` of the time, or else "ok"."""
+        answers.require_classes(self.trained, "classify")
+        least, source = answers.least_confidence(self.trained, min_precision), self._source(images)
+        if source is None:
+            return []
+        found = assess(self.trained, source, least, alone=True)
+        rows = zip(*(found[name].tolist() for name in ("label", "confidence", "status")))
+        return [
+            answers.Answer(None, None, status)
+            if status == answers.UNREADABLE
+            else answers.Answer(self.classes[label], confidence, status)
+            for label, confidence, status in rows
+        ]
+
+    def novelty(self, images: Any) -> np.ndarray:
+        """(images,): higher is less like the training images."""
+        source = self._source(images)
+        if source is None:
+            return np.zeros(0, np.float32)
+        found = assess(self._strict, source, 0.0, alone=True)["novelty"]
+        if np.isnan(found).all():
+            raise HeadraceError(f"This model has no novelty score. {answers.NOT_CALIBRATED}")
+        return found
 
     def embed(self, images: Any) -> np.ndarray:
         """What the model's head sees, (images, features)."""

@@ -18,7 +18,7 @@ def require_room(path: str | os.PathLike[str]) -> None:
     if file.is_dir():
         raise HeadraceError(f"{file} is a folder. Give a file's name.")
     if not file.exists():
-        with _explained(file):
+        with explained(file):
             nearest = next(folder for folder in file.absolute().parents if folder.exists())
             tempfile.TemporaryFile(dir=nearest).close()
 
@@ -27,7 +27,7 @@ def require_room(path: str | os.PathLike[str]) -> None:
 def output_file(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
     """It appears whole or not at all. A pipe or a device is written to, and never replaced."""
     file = user_path(path)
-    with _explained(file):
+    with explained(file):
         file.parent.mkdir(parents=True, exist_ok=True)
         is_stream = file.exists() and not file.is_file()
         with open(file, "wb") if is_stream else replacing(file.resolve()) as stream:
@@ -40,7 +40,7 @@ def write_page(path: str | os.PathLike[str], page: str) -> None:
 
 
 @contextlib.contextmanager
-def _explained(file: object) -> Iterator[None]:
+def explained(file: object) -> Iterator[None]:
     try:
         yield
     except OSError as error:

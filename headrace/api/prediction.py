@@ -5,45 +5,96 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from headrace.api.outputs import output_file, require_room
 from headrace.datasets.parallel import progress
 from headrace.datasets.sources.base import Source
 from headrace.errors import CorruptImage, SettingsError
 from headrace.evaluation import inference
+from headrace.evaluation.answers import UNREADABLE, Assessor, statuses
 from headrace.evaluation.features import features_of
 from headrace.evaluation.heat_maps import explain
 from headrace.evaluation.trained import Trained
+from headrace.tasks.base import Columns
 
 
 class Predictions(NamedTuple):
     records: Iterator[dict[str, Any]]
-    """For each readable image, what `predict --json` prints. Each is made when it is asked for."""
+    """What `predict --json` prints for each image. Each is made when it is asked for."""
     unreadable: list[str]
+    columns: Columns
 
 
-def predict(trained: Trained, source: Source, count: int | None, with_ids: bool) -> Predictions:
-    """`count` is `--top-k`. A dataset's images come `with_ids`, and by default with one class."""
+def predict(
+    trained: Trained,
+    source: Source,
+    count: int | None,
+    with_ids: bool,
+    least: float | None = None,
+    in_full: bool = False,
+) -> Predictions:
+    """`count` is `--top-k`. A dataset's images come `with_ids`, and by default with one class.
+
+    With `least`, the confidence that an answer needs, each has a status, even if it is unreadable.
+    `in_full`, the columns have all of each image's `predictions`.
+    """
     task = trained.task
-    with inference.device_for(trained, alone=False) as device:
-        valid, answers = inference.infer(
-            device, trained, source, lambda outputs, _: task.answers(outputs, count, with_ids)
-        )
+
+    def answers(outputs: Tensor, _: object = None) -> Columns:
+        whole = {"predictions": task.predictions(outputs).numpy()} if in_full else {}
+        return {**task.answers(outputs, count, with_ids), **whole}
+
+    if least is None:
+        with inference.device_for(trained, alone=False) as device:
+            valid, found = inference.infer(device, trained, source, answers)
+    else:
+        found = assess(trained, source, least, alone=False, more=answers)
+        valid = found["status"] != UNREADABLE
 
     def record(index: int) -> dict[str, Any]:
-        row = {name: values[index] for name, values in answers.items()}
+        row = {name: values[index] for name, values in found.items()}
         return {
             **({"id": source.id(index)} if with_ids else {}),
             "file": source.name(index),
-            **task.record(row, count, trained.config.threshold),
+            **(task.record(row, count, trained.threshold) if valid[index] else {}),
+            **({} if least is None else {"status": row["status"]}),
         }
 
-    return Predictions(map(record, np.flatnonzero(valid).tolist()), _names(source, ~valid))
+    listed = np.flatnonzero(valid | (least is not None)).tolist()
+    return Predictions(map(record, listed), _names(source, ~valid), found)
+
+
+def assess(
+    trained: Trained,
+    source: Source,
+    least: float,
+    alone: bool,
+    more: Callable[[Tensor], Columns] = lambda outputs: {},
+) -> Columns:
+    """Each image's `label`, `confidence`, `novelty` and `status`, and `more` of its outputs."""
+    assessor = Assessor(trained)
+
+    def reduce(joined: Tensor, _: object) -> Columns:
+        outputs, novelty = assessor.split(joined)
+        confidence, label = trained.task.predictions(outputs).amax(dim=1), outputs.argmax(dim=1)
+        own = {"label": label.numpy(), "confidence": confidence.numpy(), "novelty": novelty}
+        return {**own, **more(outputs)}
+
+    with inference.device_for(trained, alone, python=True) as device:
+        valid, found = inference.infer(
+            device, replace(trained, classifier=assessor), source, reduce
+        )
+    cuts = least, trained.calibration.unknown_above
+    status = statuses(found["confidence"], found["novelty"], *cuts)
+    status[~valid] = UNREADABLE
+    return {**found, "status": status}
 
 
 def embed(trained: Trained, source: Source, output: str | os.PathLike[str]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +18,10 @@ from headrace.errors import SettingsError
 from headrace.export.folder import is_export
 
 if TYPE_CHECKING:
+    from headrace.evaluation.calibration import Calibration
     from headrace.evaluation.trained import Trained
+
+log = logging.getLogger(__name__)
 
 TRAINING_ONLY = (
     "device",
@@ -30,6 +34,7 @@ TRAINING_ONLY = (
     "cutmix_lambda_high",
 )
 """A checkpoint's values for these suited its own run and machine, and are not carried over."""
+FRAMING = ("image_size", "resize_mode", "crop_ratio", "crop_mode", "interpolation", "mean", "std")
 
 
 def open_trained(checkpoint: str | None, stated: Mapping[str, Any], module: Any = None) -> Trained:
@@ -63,6 +68,7 @@ def with_stated(trained: Trained, stated: Mapping[str, Any], name: str = "The mo
     config, classifier = trained.config, trained.classifier
     settings_for_task(trained.task.name, {**vars(config), **stated}, stated)
     exported = not isinstance(classifier, Classifier)
+    trained = replace(trained, calibration=_still_valid(trained, stated))
     built_in = ("mean", "std", "normalization_location", "tta") if exported else ()
     for setting in (*ARCHITECTURE_SETTINGS, "classes", *built_in):
         if setting in stated and stated[setting] != getattr(config, setting):
@@ -80,3 +86,15 @@ def with_stated(trained: Trained, stated: Mapping[str, Any], name: str = "The mo
             )
     on_cpu = {**stated, "device": "cpu", "precision": "32.32"}
     return replace(trained, config=with_settings(config, on_cpu))
+
+
+def _still_valid(trained: Trained, stated: Mapping[str, Any]) -> Calibration:
+    """Cuts that were fitted on images of one size and framing say nothing of another's."""
+    calibration, before = trained.calibration, trained.preprocessing
+    if "threshold" in stated:
+        calibration = replace(calibration, thresholds=None)
+    changed = [name for name in FRAMING if stated.get(name) not in (None, getattr(before, name))]
+    if not changed or (not calibration.levels and calibration.unknown_above is None):
+        return calibration
+    log.info(f"With another {changed[0]} than the run's, no image can be unknown or uncertain.")
+    return replace(calibration, levels=(), unknown_above=None)

@@ -7,7 +7,7 @@ accumulation and the update together and has a loader of its own.
 from __future__ import annotations
 
 import abc
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -122,3 +122,7 @@ class Device(abc.ABC):
     ) -> Iterator[Outputs]:
         """This rank's share of `stream`, under rank 0's weights. The classifier may share its
         model with the phase under way."""
+
+    def serving(self, classifier: nn.Module) -> Callable[[torch.Tensor], torch.Tensor]:
+        """From any batch on the host to its outputs there, on a device that runs Python."""
+        raise NotImplementedError

@@ -8,7 +8,7 @@ import itertools
 import logging
 import random
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -283,6 +283,16 @@ class TorchDevice(Device):
             classifier.to(home)
             for module, training in modes:
                 module.training = training
+
+    def serving(self, classifier: nn.Module) -> Callable[[torch.Tensor], torch.Tensor]:
+        self._move(classifier.eval())
+        compute = self._compute_type(training=False)
+
+        def run(images: torch.Tensor) -> torch.Tensor:
+            with torch.no_grad(), self._autocast(compute):
+                return classifier(images.to(self._device)).float().cpu()
+
+        return run
 
     def _move(self, module: nn.Module) -> None:
         module.to(self._device)

@@ -20,6 +20,7 @@ from headrace.cli import (
     pack,
     predict,
     recipes,
+    serve,
     train,
     validate,
 )
@@ -37,6 +38,7 @@ COMMANDS = {
     "embed": embed,
     "compare": compare,
     "export": export,
+    "serve": serve,
     "recipes": recipes,
     "check": check,
     "pack": pack,

@@ -104,6 +104,9 @@ def _print_report(report: Mapping[str, Any], target: Path) -> None:
         f", on which the original scores {report['original_top1']:{form}}" if labelled else ""
     )
     print(f"Verified on {report['verification_samples']:,} images{original}.")
+    chosen = next(row for row in report["candidates"] if row["name"] == report["chosen"])
+    if chosen["status_agreement"] is not None:
+        print(f"The export gives {chosen['status_agreement']:.1%} of them the original's status.")
     print(f"Chose {report['chosen']}. The export is in {target}")
 
 

@@ -37,6 +37,11 @@ def add_checkpoint(
     parser.add_argument("--checkpoint", metavar="PATH", help=text)
 
 
+def add_min_precision(parser: argparse.ArgumentParser) -> None:
+    text = "give the status ok only to answers that are right this often, such as 0.95"
+    parser.add_argument("--min-precision", type=float, metavar="P", help=text)
+
+
 def add_model_and_images(parser: argparse.ArgumentParser) -> None:
     """For a command that runs a model on files, or on a split of a dataset."""
     images = "image files or folders; with --split or a data setting, the path of one dataset"

@@ -49,7 +49,7 @@ def scores_of(trained: Trained, source: Source, valid: np.ndarray, columns: Colu
     kept = slice(None) if valid.all() else valid  # a slice copies nothing
     columns = {name: values[kept] for name, values in columns.items()}
     skipped = np.flatnonzero(~valid)
-    return Scores(trained.task, columns, source.labels[kept], skipped, trained.config.threshold)
+    return Scores(trained.task, columns, source.labels[kept], skipped, trained.threshold)
 
 
 def infer(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +17,12 @@ from headrace.config.sections.preprocessing import PreprocessingSpec
 from headrace.config.settings import Config
 from headrace.datasets.sources.corrections import RUN_COPY
 from headrace.errors import SettingsError
+from headrace.evaluation.calibration import Calibration, apply_temperature
 from headrace.models import checkpoint, weights
 from headrace.models.classifier import Classifier
 from headrace.models.zero_shot import not_zero_shot, zero_shot_model
 from headrace.tasks import stored_task
-from headrace.tasks.base import Task
+from headrace.tasks.base import Task, Threshold
 from headrace.tasks.classification import Classification
 
 
@@ -39,6 +40,12 @@ class Trained:
     """Whether they are simply a run's newest weights, and so were not chosen by a score."""
     validation_dataset: Mapping[str, Any] | None = None
     """The fingerprint of the images that its run was scored on."""
+    calibration: Calibration = field(default_factory=Calibration)
+    """Its temperature is already in `classifier`."""
+
+    @property
+    def threshold(self) -> Threshold:
+        return self.calibration.thresholds or self.config.threshold
 
     @property
     def preprocessing(self) -> PreprocessingSpec:
@@ -51,11 +58,12 @@ def load_trained(path: str | Path, module: nn.Module | None = None) -> Trained:
     config = stored_config(content, file)
     model = checkpoint.restored_model(config.spec(ModelSpec), content, path, module)
     weights.remember_input(model, vars(config))
+    calibration = Calibration.stored_in(content)
+    apply_temperature(model, calibration.temperature)
     classifier = Classifier(model, config.spec(PreprocessingSpec)).eval()
     facts = content.get("dataset"), content.get("step"), "training" in content
-    return Trained(
-        classifier, config, stored_task(content), *facts, content.get("validation_dataset")
-    )
+    scored = content.get("validation_dataset")
+    return Trained(classifier, config, stored_task(content), *facts, scored, calibration)
 
 
 def stored_config(content: Mapping[str, Any], file: Path) -> Config:

@@ -2,42 +2,70 @@
 
 from __future__ import annotations
 
+import json
 import logging
+import shutil
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from headrace.config.recipes import from_stored
 from headrace.errors import HeadraceError
+from headrace.evaluation.calibration import Calibration
+from headrace.evaluation.novelty import Novelty
 from headrace.evaluation.trained import Trained, load_trained
 from headrace.export import folder as folders
 from headrace.export.inputs.samples import Data
 from headrace.export.optimized import load_optimized
 from headrace.export.options import Options
 from headrace.export.scratch import scratch_folder
-from headrace.export.trials import run_trials
+from headrace.export.trials import ClassifierFacts, run_trials
 from headrace.models.checkpoint import preprocessing_of
+from headrace.models.features import Embedder
 from headrace.tasks import stored_task
 
 log = logging.getLogger(__name__)
+
+
+class _WithNovelty(nn.Module):
+    def __init__(self, classifier: Any, in_label_units: nn.Module, references: Tensor) -> None:
+        super().__init__()
+        self.embedder, self.in_label_units = Embedder(classifier), in_label_units
+        self.novelty = Novelty(references)
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        outputs, features = self.embedder.with_outputs(images)
+        return self.in_label_units(outputs), self.novelty(features)
 
 
 def export_classifier(
     trained: Trained, data: Data, options: Options, target: Path
 ) -> dict[str, Any]:
     preprocessing = preprocessing_of(trained.preprocessing, trained.config.as_dict())
+    task, calibration = trained.task, trained.calibration
     facts = {
-        **trained.task.stored(),
+        **task.stored(),
+        "calibration": calibration.facts(),
         # mean and std are inside the model, and must not tempt a reader to apply them.
         "preprocessing": {k: v for k, v in preprocessing.items() if k not in ("mean", "std")},
         "settings": trained.config.as_dict(),
         "dataset": trained.dataset,
         "validation_dataset": trained.validation_dataset,
     }
+    metadata = {
+        **{key: json.dumps(facts[key]) for key in ("classes", "preprocessing", "calibration")},
+        "threshold": json.dumps(trained.threshold),
+        "task": task.name,
+        "activation": task.activation,
+    }
+    model, references = task.in_label_units(trained.classifier), calibration.references
+    if references is not None:
+        model = _WithNovelty(trained.classifier, task.in_label_units(nn.Identity()), references)
     with scratch_folder() as folder:
-        model = trained.task.in_label_units(trained.classifier).eval()
-        report = run_trials(model, data, options, folder, trained.task, facts)
+        shutil.copyfile(Path(__file__).with_name("standalone.py"), folder / folders.SCRIPT)
+        known = ClassifierFacts(task, calibration, facts, metadata)
+        report = run_trials(model.eval(), data, options, folder, known)
         onnx = report["model_onnx"]
         if onnx["status"] == "rejected":
             raise HeadraceError(
@@ -65,5 +93,11 @@ def load_classifier(path: str | Path, module: nn.Module | None = None) -> Traine
     config = from_stored(manifest["settings"])
     task = stored_task(manifest)
     optimized.register_forward_hook(lambda _, inputs, values: task.standardised(values))
-    scored = manifest.get("validation_dataset")
-    return Trained(optimized, config, task, manifest.get("dataset"), validation_dataset=scored)
+    return Trained(
+        optimized,
+        config,
+        task,
+        manifest.get("dataset"),
+        validation_dataset=manifest.get("validation_dataset"),
+        calibration=Calibration.stored_in(manifest),
+    )

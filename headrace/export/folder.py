@@ -22,7 +22,7 @@ from headrace.files import sync, user_path
 EXPORT_VERSION = 3
 FIRST_VERSIONS = {"label_statistics": 3, "multi_label": 2, "batch_size": 2}
 """An export is written in the oldest version that has all of its facts."""
-MANIFEST, REPORT = "export.json", "report.json"
+MANIFEST, REPORT, SCRIPT = "export.json", "report.json", "predict.py"
 STAGING_PREFIX, PREVIOUS = ".headrace-partial-", ".headrace-previous"
 
 
@@ -50,7 +50,8 @@ def finish(
     """Remove the losers' files, and describe the rest."""
     chosen = CANDIDATES[report["chosen"]]
     is_wrong = report["model_onnx"]["status"] == "rejected"
-    kept = present(folder, dict.fromkeys([*(() if is_wrong else ONNX_FILES), *chosen.files]))
+    portable = () if is_wrong else (*ONNX_FILES, SCRIPT)
+    kept = present(folder, dict.fromkeys([*portable, *chosen.files]))
     for file in folder.iterdir():
         if file.name not in kept and file.is_file():
             file.unlink()
@@ -137,6 +138,11 @@ def install(source: Path, manifest: dict[str, Any], target: Path) -> None:
         stack.enter_context(locked(target))  # so that the leftovers are no running export's
         old = require_room(target)
         _put_back(target)
+        if SCRIPT in new and SCRIPT not in old and (target / SCRIPT).exists():
+            raise HeadraceError(
+                f"The export would overwrite your own {target / SCRIPT}. Rename that, or give "
+                "another folder."
+            )
         for leftover in (*target.glob(f"{STAGING_PREFIX}*"), target / PREVIOUS):
             shutil.rmtree(leftover, ignore_errors=True)
         with tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=target) as name:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import logging
 import os
 import threading
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, ContextManager, NoReturn
 
 import torch
 from torch import nn
@@ -33,7 +34,8 @@ class OptimizedModel(nn.Module):
         super().__init__()
         self._folder = folders.intact_copy(folder)
         self.manifest = folders.read_manifest(self._folder)
-        self._lock = threading.Lock()  # OpenVINO, TVM and TensorRT each reuse one set of buffers
+        # OpenVINO, TVM and TensorRT each reuse one set of buffers.
+        self._lock: ContextManager[Any] = threading.Lock()
         self.runtime, self._run = self._open(threads or default_threads())
         self.eval()
 
@@ -43,12 +45,23 @@ class OptimizedModel(nn.Module):
         return json.loads((self._folder / folders.REPORT).read_bytes())
 
     def forward(self, *inputs: torch.Tensor) -> Any:
+        return nest(iter(self.every_output(*inputs)), self.manifest["outputs"])
+
+    def every_output(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
+        """A classifier's export also gives the novelty, which the original did not."""
         self._check(inputs)
         arrays = [as_array(tensor, "The input") for tensor in inputs]
         with self._lock:
             outputs = self._run(arrays)
-        tensors = (torch.as_tensor(output).to(inputs[0].device) for output in outputs)
-        return nest(tensors, self.manifest["outputs"])
+        return [torch.as_tensor(output).to(inputs[0].device) for output in outputs]
+
+    def allow_two_callers(self) -> bool:
+        """If the runtime can take them. Each computes too, so it gives up one of its threads."""
+        if not CANDIDATES[self.runtime].is_reentrant:
+            return False
+        self._run = self._load(self.runtime, max(default_threads() - 1, 1))
+        self._lock = contextlib.nullcontext()
+        return True
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write a folder that `headrace.load_optimized` reads."""

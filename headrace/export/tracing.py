@@ -13,7 +13,7 @@ import re
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -48,6 +48,7 @@ def trace(
     folder: Path,
     input_names: Sequence[str],
     output_names: Sequence[str],
+    metadata: Mapping[str, str],
 ) -> None:
     import_quietly()  # before the ONNX exporter has a chance to import it
     with _quiet():
@@ -59,6 +60,7 @@ def trace(
     for node in graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths in them
     _cast_first(graph)
+    converted.model.metadata_props.update(metadata)
     converted.save(folder / ONNX_FILE)
 
 

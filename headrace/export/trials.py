@@ -6,27 +6,40 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import nn
 
 from headrace.errors import HeadraceError
+from headrace.evaluation.calibration import Calibration
 from headrace.export import folder as folders
 from headrace.export import report
 from headrace.export.inputs.samples import Data, Samples, probes, sweep
 from headrace.export.isolation import Job, Result, run_isolated
 from headrace.export.machine import default_threads
 from headrace.export.options import Options, for_each_output
-from headrace.export.runtimes import CANDIDATES, PORTABLE, select
+from headrace.export.runtimes import CANDIDATES, NOVELTY, PORTABLE, select
 from headrace.export.scratch import scratch_folder
 from headrace.export.tracing import TRACED_BATCH, trace, trace_batch_of_one
 from headrace.export.verification.detections import DetectionJudge, row_groups, stated_limits
 from headrace.export.verification.judge import Judge
 from headrace.export.verification.original import run_original
+from headrace.export.verification.statuses import StatusJudge
 from headrace.tasks.base import Task
 
 log = logging.getLogger(__name__)
+
+
+class ClassifierFacts(NamedTuple):
+    """What a trained model of images has, and any other module lacks."""
+
+    task: Task
+    calibration: Calibration
+    manifest: dict[str, Any]
+    """What `predict` and `validate` need to know."""
+    metadata: dict[str, str]
+    """What a reader of the ONNX file alone needs to know."""
 
 
 def run_trials(
@@ -34,14 +47,11 @@ def run_trials(
     data: Data,
     options: Options,
     folder: Path,
-    task: Task | None = None,
-    facts: dict[str, Any] | None = None,
+    classifier: ClassifierFacts | None = None,
     batch_of_one: bool = False,
 ) -> dict[str, Any]:
-    """Turn the empty `folder` into an export, and return its report.
-
-    A trained model of images has a `task`, and `facts` that `predict` and `validate` need to know.
-    """
+    """Turn the empty `folder` into an export, and return its report."""
+    task, calibration, facts, metadata = classifier or (None, Calibration(), {}, {})
     samples, sizes = data.verification, list(dict.fromkeys(options.batch_sizes))
     swept, probed = sweep(samples.size), probes(samples.size, sizes)
     if batch_of_one:
@@ -50,14 +60,19 @@ def run_trials(
     input_names = [f"input_{index}" for index in range(len(samples.inputs))]
     output_names = [f"output_{index}" for index in range(len(names))]
     if task:
-        input_names, names, output_names = ["images"], [task.output_name], [task.output_name]
+        input_names, output_names = ["images"], [task.output_name, NOVELTY][: len(names)]
+        names, layout = [task.output_name], "tensor"  # as a module, it gives only the first
     tolerances = for_each_output("tolerance", options.tolerance, names)
     drops = for_each_output("metric_drop", options.metric_drop, names)
-    judge: Judge | DetectionJudge
+    judge: Judge | DetectionJudge | StatusJudge
     if batch_of_one and row_groups(expected, names):
         judge = DetectionJudge(expected, names, tolerances, drops, *stated_limits(model))
     else:
-        judge = Judge(expected, swept, probed, samples.labels, names, tolerances, drops, task)
+        judged = [batch[: len(names)] for batch in expected]
+        judge = Judge(judged, swept, probed, samples.labels, names, tolerances, drops, task)
+        if task and (calibration.levels or NOVELTY in output_names):
+            limits = tolerances[0], drops[0]
+            judge = StatusJudge(judge, expected, samples, task, calibration, limits)
     log.info("Tracing the model.")
     if batch_of_one:  # a trace follows only the path that its example takes
         richest = max(range(samples.size), key=lambda row: sum(each.size for each in expected[row]))
@@ -65,7 +80,7 @@ def run_trials(
             model, samples.rows(swept[richest]).inputs, folder, input_names, output_names
         )
     else:
-        trace(model, samples.batch(TRACED_BATCH), folder, input_names, output_names)
+        trace(model, samples.batch(TRACED_BATCH), folder, input_names, output_names, metadata)
 
     threads, wanted = options.threads or default_threads(), select(options.candidates)
     with scratch_folder() as scratch:
@@ -105,9 +120,7 @@ def run_trials(
     }
     report.warn_of_weak_evidence(result)
     inputs = [{"shape": array.shape[1:], "dtype": array.dtype.name} for array in samples.inputs]
-    folders.finish(
-        folder, result, inputs, layout, {"batch_size": 1} if batch_of_one else facts or {}
-    )
+    folders.finish(folder, result, inputs, layout, {"batch_size": 1} if batch_of_one else facts)
     return result
 
 
@@ -120,7 +133,9 @@ def _store(samples: Samples, stem: Path) -> list[Path]:
     return files
 
 
-def _try(job: Job, judge: Judge | DetectionJudge, time_limit: float) -> dict[str, Any]:
+def _try(
+    job: Job, judge: Judge | DetectionJudge | StatusJudge, time_limit: float
+) -> dict[str, Any]:
     candidate, missing = job.candidate, job.candidate.missing()
     if missing:
         return report.row(candidate.name, Result("unavailable", missing))

@@ -20,19 +20,31 @@ class Embedder(nn.Module):
         logit_layers(classifier.model)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
+        with torch.autocast("cpu", torch.bfloat16, enabled=self._bfloat16):
+            return self.with_outputs(images, tta=False)[1]
+
+    def with_outputs(
+        self, images: torch.Tensor, tta: bool = True
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The classifier's outputs, and the features of the image as it is."""
+        classifier = self.classifier
         seen: dict[nn.Module, torch.Tensor] = {}
-        layers = logit_layers(self.classifier.model)
+        layers = logit_layers(classifier.model)
         hooks = [
             layer.register_forward_pre_hook(lambda layer, inputs: seen.update({layer: inputs[0]}))
             for layer in layers
         ]
         try:
-            with torch.autocast("cpu", torch.bfloat16, enabled=self._bfloat16):
-                self.classifier.logits(self.classifier.prepare(images))
+            outputs = classifier(images) if tta else classifier.logits(classifier.prepare(images))
         finally:
             for hook in hooks:
                 hook.remove()
-        return torch.cat([_pooled(layer, seen[layer]) for layer in layers], dim=1)
+        if len(seen) < len({*layers}):
+            raise SettingsError(
+                f"{type(classifier.model).__name__} does not call its last linear layer, so "
+                "its features cannot be found. Give it a get_classifier() that names one it calls."
+            )
+        return outputs, torch.cat([_pooled(layer, seen[layer]) for layer in layers], dim=1)
 
 
 def logit_layers(model: nn.Module) -> list[nn.Linear | nn.Conv2d]:

@@ -8,7 +8,7 @@ import typing
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, ClassVar, Dict, NamedTuple, Union
+from typing import Any, ClassVar, Dict, List, NamedTuple, Union
 
 import numpy as np
 from torch import Tensor, nn
@@ -22,6 +22,8 @@ Summary = typing.Mapping[str, Any]
 """What `Scores.summary` gave. Release 0.1 stored only the counts, top-1, top-5 and the loss."""
 Columns = Dict[str, np.ndarray]
 """Arrays with a row for each image."""
+Threshold = Union[float, List[float]]
+"""The probability at which a multi-label class is predicted: one for all, or one for each."""
 
 
 class Choice(NamedTuple):
@@ -55,6 +57,17 @@ class Scatter(NamedTuple):
     baseline: float
 
 
+class Plot(NamedTuple):
+    """One share against another."""
+
+    title: str
+    axes: tuple[str, str]
+    x: np.ndarray
+    y: np.ndarray
+    counts: np.ndarray | None = None
+    """Of the images behind each point, where the points ought to lie on the diagonal."""
+
+
 Section = Union[Table, Curve, Scatter]
 
 
@@ -83,8 +96,12 @@ class Task(ABC):
     title: ClassVar[str]
     has_shares: ClassVar[bool] = True
     """Whether the metrics of its `curves` are fractions."""
+    has_classes: ClassVar[bool] = False
+    """Whether its predictions are probabilities. Its `score` then gives `confidence` and `top1`."""
     output_name: ClassVar[str] = "logits"
     """In an export."""
+    activation: ClassVar[str] = "none"
+    """What a reader of an export applies to that output, to get `predictions`."""
     errors_title: ClassVar[str] = "Worst mistakes"
     errors_order: ClassVar[str] = "by loss, which is highest where the label was thought unlikely"
     """How `errors` ranks the images. `error_text` gives one image's value."""
@@ -144,6 +161,14 @@ class Task(ABC):
         each with its `label` and `prediction` in words, the `doubt` that ranks it, and whether it
         is `likely` enough to be wrong to be worth a look, as only some first ones are."""
 
+    def fit_temperature(self, outputs: Tensor, labels: Tensor) -> float:
+        """From held-out images, what to divide the outputs by."""
+        return 1.0
+
+    def fit_thresholds(self, columns: Columns, labels: np.ndarray) -> list[float] | None:
+        """From the `score` of held-out images."""
+        return None
+
     # Predictions
 
     @abstractmethod
@@ -171,8 +196,14 @@ class Task(ABC):
         """All that `record` needs. `count` is `--top-k`, and `brief` asks for a short default."""
 
     @abstractmethod
-    def record(self, row: Mapping[str, Any], count: int | None, threshold: float) -> dict[str, Any]:
+    def record(
+        self, row: Mapping[str, Any], count: int | None, threshold: Threshold
+    ) -> dict[str, Any]:
         """An image's entry in `predict --json`."""
+
+    @abstractmethod
+    def reply(self, predictions: np.ndarray, threshold: Threshold) -> dict[str, Any]:
+        """An image's entry in the answer of `serve`, which leaves out no class."""
 
     @abstractmethod
     def headings(self, csv: bool) -> list[str]: ...
@@ -257,6 +288,9 @@ class Task(ABC):
     def sections(self, scores: Scores) -> list[Section]:
         """Those of the report, besides the breakdown."""
 
+    def confidence_plots(self, scores: Scores) -> list[Plot]:
+        return []
+
     @abstractmethod
     def errors(self, scores: Scores) -> np.ndarray:
         """How bad each image's answer is: above 0 for one that is worth showing."""
@@ -276,7 +310,7 @@ class Scores:
     """What `Task.score` gave and each `index`, for the readable images in the dataset's order."""
     labels: np.ndarray
     skipped_indices: np.ndarray
-    threshold: float = 0.5
+    threshold: Threshold = 0.5
 
     def summary(self) -> dict[str, Any]:
         """Plain values, fit for JSON. docs/evaluation.md describes each."""

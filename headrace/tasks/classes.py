@@ -4,24 +4,39 @@ from __future__ import annotations
 
 import functools
 import logging
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
+from torch.nn import functional
 
 from headrace.datasets.sources.base import Source, relabelled
 from headrace.errors import DatasetError, some_of
 from headrace.models.labels import are_synsets, is_unnamed, readable_names, same_classes
 from headrace.tasks import metrics
-from headrace.tasks.base import Columns, Curve, Scores, Section, Summary, Table, Task
+from headrace.tasks.base import (
+    Columns,
+    Curve,
+    Plot,
+    Scores,
+    Section,
+    Summary,
+    Table,
+    Task,
+    Threshold,
+)
 
 log = logging.getLogger(__name__)
 
 CLASSES_AT_A_GLANCE = 20
+FEWEST_FOR_A_TEMPERATURE, MOST_TEMPERATURE = 20, 20
 
 
 class ClassTask(Task):
+    has_classes = True
     class_metrics: Mapping[str, str] = {"Precision": "precision", "Recall": "recall", "F1": "f1"}
     """The breakdown's columns. The last orders it."""
 
@@ -65,13 +80,39 @@ class ClassTask(Task):
     def can_reuse_head(self, earlier: Task) -> bool:
         return isinstance(earlier, ClassTask) and same_classes(earlier.classes, self.classes)
 
+    def fit_temperature(self, outputs: Tensor, labels: Tensor) -> float:
+        """That with the least log loss, which is convex in its inverse. The labels are smoothed
+        as Platt's are, so that a few images without a mistake do not claim certainty."""
+        if len(labels) < FEWEST_FOR_A_TEMPERATURE:
+            return 1.0
+        logits = outputs.double()
+        targets = labels if labels.ndim > 1 else functional.one_hot(labels.long(), logits.shape[1])
+        chance = self.predictions(torch.zeros_like(logits[:1]))
+        targets = targets.double().lerp(chance, 2 / (len(labels) + 2))
+        log_temperature = 0.0
+        for halving in range(1, 15):
+            slope = (
+                (self.predictions(logits / math.exp(log_temperature)) - targets) * logits
+            ).sum()
+            log_temperature += float(slope.sign()) * math.log(MOST_TEMPERATURE) / 2**halving
+        return math.exp(log_temperature)
+
     def answers(self, outputs: Tensor, count: int | None, brief: bool) -> Columns:
         top = self.predictions(outputs).topk(min(count or (1 if brief else 3), len(self.classes)))
         return {"probabilities": top.values.numpy(), "labels": top.indices.numpy()}
 
-    def record(self, row: Mapping[str, Any], count: int | None, threshold: float) -> dict[str, Any]:
+    def record(
+        self, row: Mapping[str, Any], count: int | None, threshold: Threshold
+    ) -> dict[str, Any]:
         top = zip(row["labels"][:count].tolist(), row["probabilities"].tolist())
         return {"top": [{"class": self.names[label], "probability": p} for label, p in top]}
+
+    def reply(self, predictions: np.ndarray, threshold: Threshold) -> dict[str, Any]:
+        return {
+            "label": self.classes[predictions.argmax()],
+            "confidence": metrics.finite(predictions.max()),
+            "probabilities": dict(zip(self.classes, map(metrics.finite, predictions.tolist()))),
+        }
 
     def headings(self, csv: bool) -> list[str]:
         return ["rank", "class", "probability"] if csv else ["Class", "Probability"]
@@ -114,6 +155,13 @@ class ClassTask(Task):
         f1 = sorted(row["f1"] for row in self.metrics(scores)["per_class"] if row["samples"])
         spread = Curve("F1 across classes", "Classes, worst to best", f1)
         return [spread] if len(f1) > CLASSES_AT_A_GLANCE else []
+
+    def confidence_plots(self, scores: Scores) -> list[Plot]:
+        correct = scores.columns["top1"][np.argsort(-scores.columns["confidence"], kind="stable")]
+        answered = np.arange(1, len(correct) + 1)
+        axes = "Share answered, most confident first", "Precision"
+        shares = answered / len(correct), correct.cumsum() / answered
+        return [Plot("Precision against the share answered", axes, *shares)]
 
     def _against_baseline(self, summary: Summary, key: str, what: str, more: str) -> Iterator[str]:
         baseline, score = summary[key], summary[self.metric]

@@ -15,7 +15,7 @@ from headrace.config.sections.objective import ObjectiveSpec
 from headrace.datasets.sources.base import Source
 from headrace.errors import DatasetError
 from headrace.tasks import metrics
-from headrace.tasks.base import Choice, Columns, Loss, Scores, Section, Summary, Table
+from headrace.tasks.base import Choice, Columns, Loss, Plot, Scores, Section, Summary, Table
 from headrace.tasks.classes import ClassTask
 from headrace.tasks.label_noise import count_wrong_labels
 from headrace.tasks.logistic_regression import Fit, fit_logistic
@@ -71,7 +71,7 @@ class OneVersusRest(CrossEntropy):
 
 
 class Classification(ClassTask):
-    metric, title = "top1", "top-1"
+    metric, title, activation = "top1", "top-1", "softmax"
     criterion = CrossEntropy
 
     def align(self, source: Source) -> Source:
@@ -166,7 +166,8 @@ class Classification(ClassTask):
 
     def metrics(self, scores: Scores) -> dict[str, Any]:
         found = metrics.single_label_metrics(self.classes, scores.labels, scores.columns["output"])
-        return {**super().metrics(scores), **found}
+        ece = metrics.calibration_error(scores.columns["confidence"], scores.columns["top1"])
+        return {**super().metrics(scores), "ece": ece, **found}
 
     def counts(self, summary: Summary) -> str:
         return f"{summary['top1_correct']:,} of {summary['samples']:,}"
@@ -174,6 +175,10 @@ class Classification(ClassTask):
     def other_metrics(self, summary: Summary) -> dict[str, str]:
         top5 = {"top-5": "top5"} if len(self.classes) > 5 else {}
         return {**top5, "balanced accuracy": "balanced_accuracy", "macro F1": "macro_f1"}
+
+    def details(self, summary: Summary) -> dict[str, str]:
+        ece = {} if summary.get("ece") is None else {"ECE": f"{summary['ece']:.3f}"}
+        return {**super().details(summary), **ece}
 
     def baselines(self, summary: Summary) -> dict[str, str]:
         return {"by always answering the largest class": f"{summary['largest_class_top1']:.1%}"}
@@ -199,6 +204,11 @@ class Classification(ClassTask):
         note = f"The {len(rows)} commonest of {len(counts):,}." if len(rows) < len(counts) else ""
         confused = Table("Most confused pairs", ("Labelled", "Predicted", "Images"), rows, 2, note)
         return [confused, *super().sections(scores)]
+
+    def confidence_plots(self, scores: Scores) -> list[Plot]:
+        bins = metrics.reliability(scores.columns["confidence"], scores.columns["top1"])
+        diagram = Plot("Reliability diagram", ("Confidence", "Accuracy"), bins[1], bins[2], bins[0])
+        return [diagram, *super().confidence_plots(scores)]
 
     def errors(self, scores: Scores) -> np.ndarray:
         return np.where(scores.columns["top1"], 0, scores.columns["loss"])

@@ -9,13 +9,26 @@ from typing import Any
 import numpy as np
 
 Z_95 = 1.959963984540054
+CONFIDENCE_BINS = 15
 
 
-def wilson_interval(correct: float, samples: int) -> list[float]:
-    """The 95% confidence interval of an accuracy. It stays sound at 0%, 100% and few samples."""
-    middle = correct + Z_95**2 / 2
-    reach = Z_95 * math.sqrt(correct * max(samples - correct, 0) / samples + Z_95**2 / 4)
-    return _clipped(middle / (samples + Z_95**2), reach / (samples + Z_95**2))
+def wilson_interval(correct: float, samples: int, z: float = Z_95) -> list[float]:
+    """The confidence interval of an accuracy. It stays sound at 0%, 100% and few samples."""
+    middle = correct + z**2 / 2
+    reach = z * math.sqrt(correct * max(samples - correct, 0) / samples + z**2 / 4)
+    return _clipped(middle / (samples + z**2), reach / (samples + z**2))
+
+
+def reliability(confidence: np.ndarray, correct: np.ndarray) -> np.ndarray:
+    """Each occupied bin's count, mean confidence and accuracy, as three rows."""
+    bins = np.digitize(confidence, np.linspace(0, 1, CONFIDENCE_BINS + 1)[1:-1], right=True)
+    counts, *sums = (np.bincount(bins, weights) for weights in (None, confidence, correct))
+    return np.stack([counts, *(_share(each, counts) for each in sums)])[:, counts > 0]
+
+
+def calibration_error(confidence: np.ndarray, correct: np.ndarray) -> float | None:
+    counts, claimed, accuracy = reliability(confidence, correct)
+    return finite(counts @ np.abs(claimed - accuracy) / len(confidence))
 
 
 def single_label_metrics(
@@ -34,15 +47,15 @@ def single_label_metrics(
 
 
 def multi_label_metrics(
-    classes: Sequence[str], targets: np.ndarray, probabilities: np.ndarray, threshold: float
+    classes: Sequence[str], targets: np.ndarray, probabilities: np.ndarray, threshold: Any
 ) -> dict[str, Any]:
-    """`targets` and `probabilities` are (samples, classes)."""
-    total = len(targets)
+    """`targets` and `probabilities` are (samples, classes). Each class may have a `threshold`."""
+    total, thresholds = len(targets), np.broadcast_to(threshold, len(classes)).tolist()
     samples, predicted, hits = np.zeros((3, len(classes)), np.int64)
     precisions, exact = np.zeros(len(classes)), np.ones(total, bool)
     for label in range(len(classes)):
         present, column = targets[:, label] > 0, np.nan_to_num(probabilities[:, label])
-        found = column >= threshold
+        found = column >= thresholds[label]
         samples[label], predicted[label] = present.sum(), found.sum()
         hits[label], precisions[label] = (present & found).sum(), average_precision(present, column)
         exact &= present == found
@@ -97,7 +110,7 @@ def finite(value: float) -> float | None:
 
 
 def at_threshold(
-    targets: np.ndarray, probabilities: np.ndarray, threshold: float
+    targets: np.ndarray, probabilities: np.ndarray, threshold: Any
 ) -> tuple[float, ...]:
     """Micro precision, micro recall, micro F1 and macro F1."""
     found, present = probabilities >= threshold, targets > 0
@@ -105,6 +118,15 @@ def at_threshold(
     samples, predicted, hits = (each.sum() for each in counts)
     micro = _share(hits, predicted), _share(hits, samples), _f1(samples, predicted, hits)
     return tuple(map(float, (*micro, _f1(*counts).mean())))
+
+
+def best_threshold(present: np.ndarray, probabilities: np.ndarray) -> float:
+    """For one class, that with the best F1: 0.5 if none beats it, or else midway across a gap."""
+    values, own = np.sort(probabilities.astype(np.float64)), np.sort(probabilities[present])
+    distinct = np.unique([0, *values])
+    cuts = np.concatenate([[0.5], (distinct[1:] + distinct[:-1]) / 2])
+    predicted, hits = (len(each) - each.searchsorted(cuts) for each in (values, own))
+    return float(cuts[_f1(present.sum(), predicted, hits).argmax()])
 
 
 def average_precision(present: np.ndarray, probabilities: np.ndarray) -> float:

@@ -14,13 +14,15 @@ from headrace.config.sections.objective import ObjectiveSpec
 from headrace.datasets.sources.base import Source
 from headrace.errors import some_of
 from headrace.tasks import metrics
-from headrace.tasks.base import Columns, Loss, Scores, Section, Summary, Table
+from headrace.tasks.base import Columns, Loss, Scores, Section, Summary, Table, Threshold
 from headrace.tasks.classes import ClassTask
 from headrace.tasks.logistic_regression import Fit, fit_logistic
 
 THRESHOLDS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 SURE = 0.9
 """A probability that makes a label which denies it likely to be wrong."""
+FEWEST_FOR_A_THRESHOLD = 10
+"""Held-out images of a class. With fewer, the best threshold is mostly luck."""
 
 
 class BinaryCrossEntropy(Loss):
@@ -44,7 +46,7 @@ class BinaryCrossEntropy(Loss):
 
 
 class Multilabel(ClassTask):
-    metric, title = "mean_average_precision", "mAP"
+    metric, title, activation = "mean_average_precision", "mAP", "sigmoid"
     class_metrics: Mapping[str, str] = {**ClassTask.class_metrics, "AP": "average_precision"}
 
     def align(self, source: Source) -> Source:
@@ -88,22 +90,39 @@ class Multilabel(ClassTask):
     def likeliest(self, outputs: Tensor) -> np.ndarray:
         return (outputs > 0).numpy()
 
+    def fit_thresholds(self, columns: Columns, labels: np.ndarray) -> list[float] | None:
+        found = [
+            metrics.best_threshold(present, probabilities)
+            if present.sum() >= FEWEST_FOR_A_THRESHOLD
+            else 0.5
+            for present, probabilities in zip(labels.T > 0, columns["probabilities"].T)
+        ]
+        return None if set(found) == {0.5} else found
+
     def predictions(self, outputs: Tensor) -> Tensor:
         return outputs.sigmoid()
 
     def answers(self, outputs: Tensor, count: int | None, brief: bool) -> Columns:
         return super().answers(outputs, len(self.classes), brief)
 
-    def record(self, row: Mapping[str, Any], count: int | None, threshold: float) -> dict[str, Any]:
-        present = row["labels"][row["probabilities"] >= threshold]
-        top = super().record(row, count or len(present), threshold)
-        return {**top, "labels": [self.names[label] for label in present]}
+    def record(
+        self, row: Mapping[str, Any], count: int | None, threshold: Threshold
+    ) -> dict[str, Any]:
+        found = row["probabilities"] >= np.broadcast_to(threshold, len(self.classes))[row["labels"]]
+        present = {name: row[name][found] for name in ("labels", "probabilities")}
+        top = super().record(row if count else present, count, threshold)
+        return {**top, "labels": [self.names[label] for label in present["labels"]]}
+
+    def reply(self, predictions: np.ndarray, threshold: Threshold) -> dict[str, Any]:
+        labels = [self.classes[label] for label in np.flatnonzero(predictions >= threshold)]
+        return {**super().reply(predictions, threshold), "labels": labels}
 
     def score(self, outputs: Tensor, labels: Tensor) -> Columns:
         said, five = outputs.argmax(dim=1), outputs.topk(min(5, outputs.shape[1])).indices
         first = labels.gather(1, said[:, None])[:, 0] > 0
         return {
             "output": said.numpy(),
+            "confidence": outputs.amax(dim=1).sigmoid().numpy(),
             "probabilities": outputs.sigmoid().numpy(),
             "loss": bce(outputs, labels.float(), reduction="none").mean(dim=1).numpy(),
             "top1": first.numpy(),
@@ -115,7 +134,7 @@ class Multilabel(ClassTask):
         return {**super().metrics(scores), **metrics.multi_label_metrics(*given)}
 
     def other_metrics(self, summary: Summary) -> dict[str, str]:
-        micro = f"micro F1 at threshold {summary['threshold']:g}"
+        micro = f"micro F1 at {_in_words(summary['threshold'])}"
         return {micro: "micro_f1", "macro F1": "macro_f1", "exact match": "exact_match"}
 
     def baselines(self, summary: Summary) -> dict[str, str]:
@@ -123,7 +142,7 @@ class Multilabel(ClassTask):
 
     def warnings(self, summary: Summary) -> Iterator[str]:
         yield from self._against_baseline(summary, "chance_average_precision", "chance", "")
-        yield from self._never_predicted(summary, f" at threshold {summary['threshold']:g}")
+        yield from self._never_predicted(summary, f" at {_in_words(summary['threshold'])}")
         absent = [row["name"] for row in summary["per_class"] if not row["samples"]]
         if 0 < len(absent) < len(self.classes):
             others = summary[self.metric] * len(self.classes) / (len(self.classes) - len(absent))
@@ -136,10 +155,12 @@ class Multilabel(ClassTask):
         return {"mAP": self.metric, "macro F1": "macro_f1"}
 
     def sections(self, scores: Scores) -> list[Section]:
-        thresholds, rows = sorted({*THRESHOLDS, scores.threshold}), []
+        own, rows = scores.threshold, []
+        thresholds = [own, *THRESHOLDS] if isinstance(own, list) else sorted({*THRESHOLDS, own})
         for threshold in thresholds:
             found = metrics.at_threshold(scores.labels, scores.columns["probabilities"], threshold)
-            rows.append([f"{threshold:g}", *(f"{value:.1%}" for value in found)])
+            name = "Fitted" if isinstance(threshold, list) else f"{threshold:g}"
+            rows.append([name, *(f"{value:.1%}" for value in found)])
         headings = "Threshold", "Precision", "Recall", "Micro F1", "Macro F1"
         note = (
             "Set one with --threshold. Chosen on these images, it scores a little less on others."
@@ -156,6 +177,10 @@ class Multilabel(ClassTask):
     def caption(self, scores: Scores, row: int) -> tuple[str, str]:
         found = scores.columns["probabilities"][row] >= scores.threshold
         return _listed(self.names, scores.labels[row]), f"taken for {_listed(self.names, found)}"
+
+
+def _in_words(threshold: Threshold) -> str:
+    return "fitted thresholds" if isinstance(threshold, list) else f"threshold {threshold:g}"
 
 
 def _listed(names: list[str], flags: np.ndarray) -> str:

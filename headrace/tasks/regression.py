@@ -30,6 +30,7 @@ from headrace.tasks.base import (
     Summary,
     Table,
     Task,
+    Threshold,
 )
 from headrace.tasks.logistic_regression import Fit
 from headrace.tasks.ridge_regression import fit_ridge
@@ -166,8 +167,13 @@ class Regression(Task):
             )
         return {"values": self.predictions(outputs).numpy()}
 
-    def record(self, row: Mapping[str, Any], count: int | None, threshold: float) -> dict[str, Any]:
-        return {"values": dict(zip(self.classes, map(metrics.finite, row["values"])))}
+    def record(
+        self, row: Mapping[str, Any], count: int | None, threshold: Threshold
+    ) -> dict[str, Any]:
+        return self.reply(row["values"], threshold)
+
+    def reply(self, predictions: np.ndarray, threshold: Threshold) -> dict[str, Any]:
+        return {"values": dict(zip(self.classes, map(metrics.finite, predictions)))}
 
     def headings(self, csv: bool) -> list[str]:
         return self.classes

@@ -18,6 +18,7 @@ from headrace.errors import DatasetError
 from headrace.models.features import logit_layers
 from headrace.tasks.base import Task
 from headrace.tasks.logistic_regression import Fit, assign_folds
+from headrace.train.calibration import probe_evidence
 from headrace.train.setup.training_setup import TrainingSetup
 
 log = logging.getLogger(__name__)
@@ -45,6 +46,7 @@ def fit_linear_probe(setup: TrainingSetup) -> None:
     assert fit
     if not (setup.has_trained_head and setup.schedules[-1].end):
         _set_head(logit_layers(setup.model), fit, len(task.classes))
+        setup.state.probe = probe_evidence(setup, features, labels, fit.held_out)
     log.info(
         f"Fitted a linear probe: {features.shape[1]:,} features, L2 strength {fit.strength:.2g}."
     )

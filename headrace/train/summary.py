@@ -5,11 +5,13 @@ from __future__ import annotations
 import json
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from headrace.errors import first_line
 from headrace.reports.run import Results, render, suspects
 from headrace.tasks.base import Scores, warnings_about
+from headrace.train.calibration import calibrate
 from headrace.train.checkpoint.record import Record
 from headrace.train.meter import Stopwatch
 from headrace.train.setup.training_setup import TrainingSetup
@@ -29,24 +31,33 @@ def summarise(
     `last` is the final weights' score, if that is known.
     """
     data, state = setup.data, setup.state
-    weights, metrics, scored = record.best_weights(), record.metrics(), {}
+    weights, metrics, step = record.best_weights(), record.metrics(), record.best.step
+    validated = None
     if data.validation is not None:
         last = last or setup.score(data.validation, None, should_stop)
-        known = last if record.best.step == state.step else record.best_scores
-        scored["validation"] = (
-            data.validation,
-            known or setup.score(data.validation, weights, should_stop),
-        )
-    if data.test is not None:
-        scored["test"] = data.test, setup.score(data.test, weights, should_stop)
+        known = last if step == state.step else record.best_scores
+        validated = known or setup.score(data.validation, weights, should_stop)
+    calibration, weights, validated = calibrate(setup, weights, step, validated, should_stop)
+    trained = replace(setup.trained, calibration=calibration)
+    if calibration.levels or calibration.references is not None:
+        record.store_calibration(dict(vars(calibration)))
+    tested = None if data.test is None else setup.score(data.test, weights, should_stop)
+    splits = {"validation": (data.validation, validated), "test": (data.test, tested)}
+    scored = {
+        name: (source, replace(scores, threshold=trained.threshold))
+        for name, (source, scores) in splits.items()
+        if source is not None and scores
+    }
     summaries = {name: scores.summary() for name, (_, scores) in scored.items()}
     best, chose_epoch = record.best.summary(), sum("validation" in line for line in metrics) > 1
-    warnings = []
+    warnings, final = [], last and last.summary()
     if "validation" in summaries:
+        best = best and {**summaries["validation"], "step": step}
+        final = summaries["validation"] if step == state.step else final
         warnings = [*state.cautions, *warnings_about(setup.task, summaries["validation"])]
     summary = {
         "steps": state.step,
-        "validation": last and last.summary(),
+        "validation": final,
         "best": best and {**best, "chose_epoch": chose_epoch},
         "test": summaries.get("test"),
         "warnings": warnings,
@@ -58,12 +69,12 @@ def summarise(
         log.warning(warning)
     if record.folder:
         record.folder.write("summary.json", text)
-        trained, others = setup.trained, setup.supervision.models
+        others = setup.supervision.models
         results = Results(
             trained,
             scored,
             metrics,
-            record.best.step,
+            step,
             chose_epoch,
             state.cautions,
             data.train,

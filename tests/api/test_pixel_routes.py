@@ -2,14 +2,12 @@
 
 import io
 import json
-import struct
-import zlib
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from datasets_for_tests import encode, picture, write
+from datasets_for_tests import deep_png, encode, picture, write
 from PIL import Image
 from runs_for_tests import quick, read
 from torch.utils.data import Subset
@@ -25,16 +23,6 @@ CASES = [
     *(pytest.param(k, marks=pytest.mark.slow) for k in ("background", "unturned")),
 ]
 STEPS = {"train_steps": [f"Resize({SIDE})"]}
-
-
-def deep_png(levels):
-    """Pillow does not write 16-bit colour."""
-    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in levels)
-    header = struct.pack(">IIBBBBB", SIDE, SIDE, 16, 2, 0, 0, 0)
-    chunks = b"IHDR" + header, b"IDAT" + zlib.compress(rows), b"IEND"
-    return b"\x89PNG\r\n\x1a\n" + b"".join(
-        struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks
-    )
 
 
 def png(pixels, **options):

@@ -15,6 +15,7 @@ import pytest
 import torch
 from datasets_for_tests import CLASSES, TESTS, encode, picture, write, write_folder
 from PIL import Image
+from runs_for_tests import read, run_predict_py
 
 import headrace
 from headrace.evaluation.trained import load_trained
@@ -95,20 +96,31 @@ def test_plain_onnx_runtime_gives_the_same_logits_alone_and_in_a_batch_of_five(e
     assert str(TESTS).encode() not in (exported[0] / "model.onnx").read_bytes()
 
 
-@pytest.mark.parametrize(("size", "turn"), [((97, 61), 1), ((58, 83), 1), ((90, 50), 6)])
-def test_the_documented_lines_reproduce_our_predictions(exported, run, cli, size, turn):
-    lines = re.search(r"(?s)```python\n(.*?)```", (TESTS.parent / "docs/export.md").read_text())[1]
+def test_predict_py_agrees_with_classify_without_torch_or_headrace(exported, photos):
     exif = Image.Exif()
-    exif[0x112] = turn
-    write(Path("photo.jpg"), encode(picture(3, size), exif=exif))
-    Path("exported").symlink_to(exported[0])
-    absent = "import sys; sys.modules.update(headrace=None, torch=None, onnx=None)\n"
-    script = f"{absent}{lines}print(logits[0].tolist())"
-    out = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
-    top = cli("predict", "--checkpoint", run, "photo.jpg", "--json").json["predictions"][0]["top"]
-    assert out[0] == top[0]["class"]
-    odds = dict(zip(CLASSES, torch.tensor(json.loads(out[1])).softmax(0).tolist()))
-    assert odds == pytest.approx({each["class"]: each["probability"] for each in top}, abs=1e-4)
+    exif[0x112] = 6
+    files = [write(Path("photo.jpg"), encode(picture(3, (90, 50)), exif=exif))]
+    files += [*sorted(photos.glob("validation/*/*")), write(Path("empty.jpg"), b"")]
+    found = run_predict_py(exported[0], *files, "--min-precision", 0.5, status=1)
+    answers = headrace.load_model(exported[0]).classify(files, 0.5)
+    assert [(each["label"], each["status"]) for each in found] == [each[::2] for each in answers]
+    confidences = [each["confidence"] for each in found]
+    assert confidences == pytest.approx([each.confidence for each in answers], abs=1e-4)
+
+
+def test_the_onnx_file_carries_its_classes_calibration_and_novelty(exported, run):
+    session = import_quietly().InferenceSession(exported[0] / "model.onnx")
+    metadata, model = session.get_modelmeta().custom_metadata_map, headrace.load_model(run)
+    assert json.loads(metadata["classes"]) == list(CLASSES)
+    stored = read(run, "best")["calibration"]
+    assert json.loads(metadata["calibration"]) == {k: stored[k] for k in {*stored} - {"references"}}
+    assert [each.name for each in session.get_outputs()] == ["logits", "novelty"]
+    pictures = [picture(i, (40, 40)) for i in range(5)]
+    images = torch.stack([headrace.load_model(exported[0]).pipeline(each) for each in pictures])
+    (novelty,) = session.run(["novelty"], {"images": images.numpy()})
+    np.testing.assert_allclose(novelty, model.novelty(pictures), atol=1e-5)
+    assert headrace.load_optimized(exported[0])(images).shape == (5, 3)
+    assert all(row["status_agreement"] == 1 for row in exported[1]["candidates"][:2])
 
 
 def test_validate_and_predict_take_the_export(exported, cli, photos):

@@ -22,7 +22,17 @@ def _parse_classes(given: Any) -> Tuple[str, ...]:
 @dataclass(frozen=True)
 class PredictionSpec:
     threshold: float = setting(
-        0.5, "probability at which a multi-label class is predicted", above=0, below=1, free=True
+        0.5,
+        "probability at which a multi-label class is predicted; if given, none is fitted",
+        above=0,
+        below=1,
+        free=True,
+    )
+    calibrate: bool = setting(
+        True,
+        "end a run by fitting a temperature, confidence cuts and a novelty score",
+        free=True,
+        released=False,
     )
     classes: Tuple[str, ...] = setting(
         (), "class names, for a zero-shot model such as SigLIP or CLIP", parse=_parse_classes

@@ -27,6 +27,8 @@ SCRIPT_FILE = "eager.torchscript"
 """In place of PROGRAM_FILE, for a model that takes only a batch of 1."""
 ONNX_FILES = (ONNX_FILE, f"{ONNX_FILE}.data")
 """ONNX keeps weights of over 2 GB in a second file."""
+NOVELTY = "novelty"
+"""The name of a classifier's second output."""
 BASELINE, PORTABLE = "eager", "onnxruntime"
 
 
@@ -55,6 +57,10 @@ class Candidate:
     slow: bool = False
     native: bool = False
     """Its files hold instructions that another processor may lack."""
+
+    @property
+    def is_reentrant(self) -> bool:
+        return self.package == "onnxruntime"
 
     def missing(self) -> str | None:
         if importlib.util.find_spec(self.package):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace.export.machine import processor_features
-from headrace.export.runtimes import ONNX_FILE, BuildContext, Runner, Unavailable
+from headrace.export.runtimes import NOVELTY, ONNX_FILE, BuildContext, Runner, Unavailable
 from headrace.export.runtimes.onnxruntime import import_quietly, open_session
 
 FILE = "int8.onnx"
@@ -41,23 +41,33 @@ def build(context: BuildContext) -> None:
         fused = Path(scratch, "fused.onnx")
         quantization.quant_pre_process(context.folder / ONNX_FILE, fused, skip_symbolic_shape=True)
         graph = onnx.load(fused).graph
-        names, kinds = [each.name for each in graph.input], [node.op_type for node in graph.node]
+        names, exact = [each.name for each in graph.input], _only_for_novelty(graph)
+        kinds = [node.op_type for node in graph.node if node.name not in exact]
+        options = {"per_channel": True, "reduce_range": saturates, "nodes_to_exclude": exact}
         if kinds.count("MatMul") > kinds.count("Conv"):
             # A transformer's activations have outliers that no range fixed in advance can hold.
-            quantization.quantize_dynamic(
-                fused, context.folder / FILE, ["MatMul"], per_channel=True, reduce_range=saturates
-            )
+            quantization.quantize_dynamic(fused, context.folder / FILE, ["MatMul"], **options)
             return
         quantization.quantize_static(
             fused,
             context.folder / FILE,
             _Reader(names, context.calibration),
             quant_format=quantization.QuantFormat.QDQ,
-            per_channel=True,
-            reduce_range=saturates,
             activation_type=quantization.QuantType.QUInt8,
             weight_type=quantization.QuantType.QInt8,
+            **options,
         )
+
+
+def _only_for_novelty(graph: Any) -> list[str]:
+    """These nodes stay in float32: they cost little, and 8 bits would blur close distances."""
+    needed, others = {each.name for each in graph.output if each.name != NOVELTY}, []
+    for node in reversed(graph.node):
+        if needed.intersection(node.output):
+            needed.update(node.input)
+        else:
+            others.append(node.name)
+    return others if graph.output[-1].name == NOVELTY else []
 
 
 def load(folder: Path, threads: int) -> Runner:

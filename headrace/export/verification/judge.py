@@ -33,6 +33,7 @@ class Verdict(NamedTuple):
     top1: float | None = None
     agreement: float | None = None
     max_error: float | None = None
+    status_agreement: float | None = None
 
 
 class Judge:

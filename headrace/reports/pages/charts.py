@@ -65,6 +65,28 @@ def line_chart(
     return chart(title, figure)
 
 
+def share_chart(
+    title: str, names: tuple[str, str], x: np.ndarray, y: np.ndarray, counts: np.ndarray | None
+) -> Markup:
+    """A line; or with `counts`, points of that area beside the diagonal."""
+    figure = Figure((4.2, 3.2), layout="constrained")
+    axes = figure.add_subplot()
+    if counts is None:
+        shown = np.linspace(0, len(x) - 1, min(len(x), MOST_POINTS)).round().astype(int)
+        axes.plot(x[shown], y[shown], color=COLOURS[0], clip_on=False)
+    else:
+        axes.plot([0, 1], [0, 1], color=COLOURS[2], linewidth=1, label="calibrated")
+        areas = 10 + 300 * counts / counts.sum()
+        axes.scatter(x, y, areas, COLOURS[0], linewidths=0, clip_on=False, zorder=3)
+        axes.legend(frameon=False, loc="upper left")
+    axes.set(xlabel=names[0], ylabel=names[1], xlim=(0, 1), ylim=(max(axes.get_ylim()[0], 0), 1))
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(PercentFormatter(1))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(axis="y", color=RULE)
+    return chart(title, figure)
+
+
 def scatter_chart(
     title: str, labels: np.ndarray, predictions: np.ndarray, baseline: float
 ) -> Markup:

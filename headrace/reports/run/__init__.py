@@ -5,7 +5,15 @@ from __future__ import annotations
 import os
 
 from headrace.reports import pages
-from headrace.reports.run import curves, examples, scores, settings, side_by_side, suspects
+from headrace.reports.run import (
+    confidence,
+    curves,
+    examples,
+    scores,
+    settings,
+    side_by_side,
+    suspects,
+)
 from headrace.reports.run.results import Results
 from headrace.urls import without_secrets
 
@@ -21,6 +29,7 @@ def render(results: Results) -> str:
         scores.headlines(results),
         side_by_side.models(results),
         scores.breakdowns(results),
+        confidence.section(results),
         examples.mistakes(results),
         examples.heat_maps(results),
         suspects.section(results),

@@ -142,9 +142,15 @@ class RunFolder:
             file_to_drop.unlink()
 
     def save_best(self, content: Mapping[str, Any]) -> None:
-        with self._writing(), replacing(self._prepared(self.best)) as file:
+        self._save(self.best, content)
+
+    def amend(self, checkpoint: Path, **keys: Any) -> None:
+        self._save(checkpoint, {**read_checkpoint(checkpoint), **keys})
+
+    def _save(self, checkpoint: Path, content: Mapping[str, Any]) -> None:
+        with self._writing(), replacing(self._prepared(checkpoint)) as file:
             file.write(_serialised(content))
-        self._publish(self.best)
+        self._publish(checkpoint)
 
     def write(self, name: str, text: str) -> None:
         with self._writing():

@@ -40,6 +40,8 @@ class TrainState:
     """Why its validation scores may be too high."""
     suspects: list[dict[str, Any]] = field(default_factory=list)
     """Images whose labels the linear probe doubts, the most doubtful first."""
+    probe: Mapping[str, Any] = field(default_factory=dict)
+    """The linear probe's out-of-fold outputs and reference features, to calibrate it with."""
     seconds: Mapping[str, float] = field(default_factory=dict)
     """What its earlier launches took, as `Stopwatch.read` gives it."""
     objective: Mapping[str, Any] = field(default_factory=dict)

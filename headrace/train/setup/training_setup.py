@@ -117,13 +117,17 @@ class TrainingSetup:
         classifier = Classifier(self.model, self.config.spec(PreprocessingSpec))
         return Trained(classifier, self.config, self.task)
 
+    @property
+    def python_device(self) -> Device:
+        """The run's own, if it can run any module."""
+        if self.device.capabilities.python:
+            return self.device
+        return CpuDevice(self.config.spec(ExecutionSpec), self.device.cluster)
+
     @functools.cached_property
     def frozen(self) -> FrozenModel:
-        """The model before any update, on a device that can run Python."""
-        device = self.device
-        if not device.capabilities.python:
-            device = CpuDevice(self.config.spec(ExecutionSpec), device.cluster)
-        return FrozenModel(device, self.trained, self.data.train)
+        """The model before any update."""
+        return FrozenModel(self.python_device, self.trained, self.data.train)
 
     def score(
         self, source: Source, weights: Mapping[str, Tensor] | None, should_stop: Callable[[], bool]

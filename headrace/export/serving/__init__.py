@@ -1,0 +1,1 @@
+"""`headrace serve`: a run or an export behind HTTP."""
