@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from headrace.api.model import load_model
     from headrace.api.pack import pack
     from headrace.api.settings import load_config
+    from headrace.api.suggesting import suggest
     from headrace.datasets.factory import open_dataset
     from headrace.datasets.loading.loader import Loader
     from headrace.datasets.sources.base import Source
@@ -49,6 +50,7 @@ __all__ = [
     "open_dataset",
     "optimize_model",
     "pack",
+    "suggest",
     "transforms",
 ]
 
@@ -72,6 +74,7 @@ _HOMES = {
     "open_dataset": "datasets.factory",
     "optimize_model": "export.optimize",
     "pack": "api.pack",
+    "suggest": "api.suggesting",
 }
 
 

@@ -1,6 +1,9 @@
 """Opens a page in a real browser, offline, and finds what a reader would see wrong with it."""
 
 import contextlib
+import html
+import json
+import re
 import shutil
 from pathlib import Path
 
@@ -96,3 +99,9 @@ def check_page(path, screenshots=None):
         faults += ["has a script"] * page.evaluate("document.scripts.length")
         faults += visible_faults(page, screenshots)
         return page.inner_text("body")
+
+
+def cards_of(path):
+    """What a review page shows, with no browser."""
+    values = re.search('data-json="(.*?)"', Path(path).read_text("utf-8"))[1]
+    return json.loads(html.unescape(values))["cards"]

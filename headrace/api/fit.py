@@ -65,7 +65,7 @@ def fit(
         settings["model"] = model
     if train_set is not None:
         settings.update(data="auto", data_path=None)
-    with guarded_streams(), _showing_messages():
+    with guarded_streams(), showing_messages():
         request = request_for(recipe, config_file, settings, resume, train_set is not None)
         if module is not None:  # a recipe can only suppose that it has been trained
             supposed = {"pretrained", "frozen_batchnorm"} - parse_settings(settings).keys()
@@ -85,7 +85,7 @@ def fit(
 
 def launch(request: Request, overrides: Overrides) -> tuple[Run, int]:
     """Also returns the signal that stopped the run, or 0."""
-    with _leaving_the_process_as_it_was():
+    with leaving_the_process_as_it_was():
         share_cores()
         with torch.enable_grad():
             return train(request, overrides)
@@ -117,7 +117,7 @@ def _check(overrides: Overrides, model: object, settings: dict[str, Any]) -> Non
 
 
 @contextlib.contextmanager
-def _showing_messages() -> Iterator[None]:
+def showing_messages() -> Iterator[None]:
     """Unless the program has set up logging."""
     if logging.getLogger("headrace").hasHandlers():
         yield
@@ -127,7 +127,7 @@ def _showing_messages() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _leaving_the_process_as_it_was() -> Iterator[None]:
+def leaving_the_process_as_it_was() -> Iterator[None]:
     threads, tuned = torch.get_num_threads(), torch.backends.cudnn.benchmark
     repeatable = torch.are_deterministic_algorithms_enabled()
     gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []

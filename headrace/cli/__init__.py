@@ -11,6 +11,7 @@ import time
 from collections.abc import Sequence
 
 import headrace
+from headrace import errors
 from headrace.cli import (
     bench,
     check,
@@ -21,13 +22,14 @@ from headrace.cli import (
     predict,
     recipes,
     serve,
+    suggest,
     train,
     validate,
 )
 from headrace.cli.console import print_error
 from headrace.cli.flags import Parser
 from headrace.config.launch import detect_launch
-from headrace.errors import HeadraceError, first_line, suggest
+from headrace.errors import HeadraceError, first_line
 from headrace.messages import logging_to_stderr
 from headrace.streams import discard_unwritable, guarded_streams
 
@@ -36,6 +38,7 @@ COMMANDS = {
     "validate": validate,
     "predict": predict,
     "embed": embed,
+    "suggest": suggest,
     "compare": compare,
     "export": export,
     "serve": serve,
@@ -124,7 +127,7 @@ def _run(argv: list[str], rank: int) -> int:
         command.add_argument("--json", action="store_true", help="print the result as JSON")
         module.add_arguments(command)
     if argv and not argv[0].startswith("-") and argv[0] not in COMMANDS:
-        parser.error(f"There is no command '{argv[0]}'.{suggest(argv[0], COMMANDS)}")
+        parser.error(f"There is no command '{argv[0]}'.{errors.suggest(argv[0], COMMANDS)}")
     if not argv or argv[0] not in COMMANDS:
         parser.parse_args(argv)
         parser.print_help()

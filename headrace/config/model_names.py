@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
+ZERO_SHOT_MODEL = "google/siglip-base-patch16-224"
 SHORT_NAMES = {
     "resnext50": "resnext50_32x4d",
     "resnext101": "resnext101_32x8d",

@@ -249,7 +249,7 @@ def require_trainable(source: Source, resuming: bool = False) -> None:
         raise DatasetError(
             f"{source.path} has {found}, so there is nothing to learn. Give the folder that holds "
             "a folder of images for each class, or say where the classes are: with labels, "
-            "label_pattern or class_depth."
+            "label_pattern or class_depth. If there are no labels yet, `headrace suggest` helps."
         )
 
 

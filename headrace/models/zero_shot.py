@@ -10,12 +10,12 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from headrace.config.model_names import ZERO_SHOT_MODEL
 from headrace.errors import SettingsError
 from headrace.models import transformers_format
 from headrace.models.labels import are_synsets, readable_names
 from headrace.models.transformers_format import TransformersClassifier
 
-EXAMPLE = "google/siglip-base-patch16-224"
 PROMPT = "a photo of a {}."
 PROMPTS_AT_ONCE = 64
 
@@ -61,7 +61,7 @@ def zero_shot_model(name: str, classes: Sequence[str]) -> ZeroShot:
 def not_zero_shot(name: str) -> SettingsError:
     return SettingsError(
         f"classes is for a model that reads text as well as images, and {name} is not one. Give "
-        f"a SigLIP or CLIP model, such as {EXAMPLE}, or leave classes out."
+        f"a SigLIP or CLIP model, such as {ZERO_SHOT_MODEL}, or leave classes out."
     )
 
 

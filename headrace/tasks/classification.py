@@ -17,7 +17,7 @@ from headrace.errors import DatasetError
 from headrace.tasks import metrics
 from headrace.tasks.base import Choice, Columns, Loss, Plot, Scores, Section, Summary, Table
 from headrace.tasks.classes import ClassTask
-from headrace.tasks.label_noise import count_wrong_labels
+from headrace.tasks.label_noise import count_wrong_labels, under_label_shares
 from headrace.tasks.logistic_regression import Fit, fit_logistic
 
 UNEVEN = 1.5
@@ -119,21 +119,18 @@ class Classification(ClassTask):
 
     def doubts(self, labels: np.ndarray, held_out: Tensor) -> Iterator[tuple[int, dict[str, Any]]]:
         """A wrong label may have several rivals, so it is ranked by its own probability."""
-        own, whole = (
-            held_out[np.arange(len(labels)), labels.astype(np.int64)],
-            held_out.logsumexp(1),
-        )
-        best, rivals = held_out.max(dim=1)
-        odds = torch.expm1((whole - own).double().clamp_max(700)).log()
+        own = np.arange(len(labels)), labels.astype(np.int64)
+        (best, rivals), logs = held_out.max(dim=1), under_label_shares(held_out, labels)
+        odds = torch.expm1(-logs[own].double().clamp_min(-700)).log()
         ranked = odds.argsort(descending=True, stable=True)
-        likely = count_wrong_labels(held_out, labels)
-        for rank, row in enumerate(ranked[(best > own)[ranked]].tolist()):
+        likely = count_wrong_labels(logs, labels)
+        for rank, row in enumerate(ranked[(best > held_out[own])[ranked]].tolist()):
             yield (
                 row,
                 {
                     "label": self.classes[labels[row]],
                     "prediction": self.classes[rivals[row]],
-                    "probability": round(float((best[row] - whole[row]).exp()), 4),
+                    "probability": round(float(held_out[row].softmax(dim=0).max()), 4),
                     "doubt": round(float(odds[row]), 4),
                     "likely": rank < likely,
                 },

@@ -13,6 +13,16 @@ WORTH_A_LOOK = 0.25
 """The least probability that a label is wrong."""
 
 
+def under_label_shares(logits: Tensor, labels: np.ndarray) -> Tensor:
+    """Log-probabilities under which each class is about as common as its label. Those of a balanced
+    fit would cast doubt on the labels of the large classes."""
+    counts = torch.from_numpy(np.bincount(labels, minlength=logits.shape[1])).clamp_min(1)
+    logs = logits.log_softmax(dim=1)
+    for _ in range(2):
+        logs = logs.add_(counts.log() - logs.logsumexp(dim=0)).log_softmax(dim=1)
+    return logs
+
+
 def count_wrong_labels(logits: Tensor, labels: np.ndarray) -> int:
     """Each label is taken to be drawn from the softmax, or at some rate to be a random other class.
 

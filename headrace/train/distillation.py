@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from headrace.backends.device import Device
+from headrace.config.model_names import ZERO_SHOT_MODEL
 from headrace.config.sections.data import DataSpec
 from headrace.config.sections.objective import ObjectiveSpec
 from headrace.config.sections.pixels import PixelSpec
@@ -27,7 +28,7 @@ from headrace.evaluation.trained import load_pretrained
 from headrace.export.classifier import load_classifier
 from headrace.export.optimized import OptimizedModel
 from headrace.models.classifier import Classifier
-from headrace.models.zero_shot import EXAMPLE, ZeroShot
+from headrace.models.zero_shot import ZeroShot
 from headrace.objectives.base import Objective
 from headrace.objectives.distillation import Distillation
 from headrace.tasks.base import Loss, Task
@@ -45,8 +46,8 @@ def supervision_for(
     """With `classes`, the teacher is a zero-shot model."""
     if classes and not spec.teacher:
         raise SettingsError(
-            f"classes is for a zero-shot teacher, such as --teacher {EXAMPLE}. Give one, or leave "
-            "classes out: a dataset names its own."
+            f"classes is for a zero-shot teacher, such as --teacher {ZERO_SHOT_MODEL}. Give one, "
+            "or leave classes out: a dataset names its own."
         )
     if not spec.teacher and (spec.unlabeled_path or spec.teacher_weight):
         raise SettingsError(

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from browser_for_tests import cards_of
 from datasets_for_tests import CLASSES, picture
 from runs_for_tests import StopAt, assert_same_run, quick, read
 
@@ -126,3 +127,12 @@ def test_it_and_its_student_can_be_exported(clip, loose, cli):
     headrace.fit(**quick("loose", teacher="teacher", epochs=1))
     cli("export", "--checkpoint", "run", "--output", "student", *brief)
     assert headrace.load_model("student").classes == list(CLASSES)
+
+
+def test_suggest_proposes_its_answers_and_does_without_them_if_it_must(clip, loose, caplog):
+    small = {"model": quick("")["model"], "pretrained": False, "image_size": 16, "output": "p.html"}
+    files = headrace.suggest("loose", 6, classes=CLASSES, zero_shot_model=str(clip), **small)
+    answers = headrace.load_model(clip, classes=CLASSES).predict(files).argmax(axis=1)
+    assert [card["proposal"] for card in cards_of("p.html")] == [[CLASSES[n]] for n in answers]
+    headrace.suggest("loose", 6, classes=CLASSES, zero_shot_model="loose", **small)
+    assert "No labels are proposed" in caplog.text and len(cards_of("p.html")) == 6

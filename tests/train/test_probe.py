@@ -60,8 +60,6 @@ def test_the_suspects_worth_reading_are_about_those_that_were_flipped(flipped):
     task, folds = Classification(list("abcdefgh")), assign_folds(labels, None, np.arange(400))
     held_out = task.fit_probe(torch.tensor(features), labels, folds, False).held_out
     rows, doubts = zip(*task.doubts(labels, held_out))
-    own = held_out.softmax(1)[np.array(rows), labels[np.array(rows)]]
-    assert (own.diff() > -1e-6).all()
     likely = [row for row, doubt in zip(rows, doubts) if doubt["likely"]]
     assert sum(row < flipped for row in likely) >= 0.85 * flipped
     assert len(likely) <= 1.3 * flipped + 3 and len(likely) < len(rows)

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import logging
 import re
+import shlex
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -393,8 +394,10 @@ def _no_classes(
     if example:
         given = f", as in --label-pattern '{pattern}'" if pattern else ""
         advice += [
+            f"If the images have no labels yet, `headrace suggest {shlex.quote(str(folder))}` "
+            "picks the ones to label first.",
             f"If a name such as {example} holds the class, set label_pattern{given}. If a table "
-            "does, give it as labels, and for measurements --task regression."
+            "does, give it as labels, and for measurements --task regression.",
         ]
         reader = Tables(folder, listing.images, spec or DataSpec(), [])
         advice += unused.notes(reader, folder, listing.others, (), spec or DataSpec())
