@@ -109,7 +109,9 @@ def _check(overrides: Overrides, model: object, settings: dict[str, Any]) -> Non
         raise SettingsError("The objective has a model of its own. Leave model out.")
     if overrides.train_set is not None and settings.get("data_path"):
         raise SettingsError("train_set and data_path each give the images. Leave one out.")
-    for name in ("weights", "pretrained"):
+    if overrides.train_set is not None and settings.get("continue_from"):
+        raise SettingsError("continue_from adds the images of data_path. Give that, not train_set.")
+    for name in ("weights", "pretrained", "continue_from"):
         if overrides.model is not None and settings.get(name):
             raise SettingsError(
                 f"{name} is for a model that is given by name. Load the module's weights yourself."

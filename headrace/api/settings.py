@@ -7,12 +7,17 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from headrace.config.recipes import combine, layers_of
+from headrace.config.recipes import ShippedLayer, combine, layers_of
+from headrace.config.sections.data import SELECTING
 from headrace.config.sections.model import ARCHITECTURE_SETTINGS
 from headrace.config.settings import Config
+from headrace.errors import SettingsError
 
 if TYPE_CHECKING:
     from headrace.models.weights import WeightsFile
+
+NOT_A_RECIPE = {*SELECTING, "run_dir", "earlier_data"} - {"holdout"}
+"""A run that is continued with no recipe lends all its settings but these."""
 
 
 def load_config(
@@ -36,6 +41,13 @@ def combine_with_weights(
     Also returns those weights if that took reading them, so that nobody reads them again.
     """
     own = [copy.copy(layer) for layer in layers]  # a shipped recipe's stays one
+    for each in own:
+        run = each.get("continue_from")
+        if run and (each.get("weights") or run) != run:
+            raise SettingsError(
+                "continue_from and weights each name the starting weights. Drop one."
+            )
+        each.update({"weights": run} if run else {})
     named = (layer for layer in reversed(own) if "weights" in layer or layer.get("pretrained"))
     layer: dict[str, Any] = next(named, {})
     # A run's own config.yaml says it all, and must outlast the weights that it began with.
@@ -46,4 +58,7 @@ def combine_with_weights(
 
     weights = WeightsFile(layer["weights"])
     layer.update({**inherited_settings(weights, layer.get("model")), **layer})
+    if layer.get("continue_from") and weights.settings and len(own) == 1 and not beneath:
+        recipe = {n: v for n, v in weights.settings.items() if n not in NOT_A_RECIPE}
+        own.insert(0, ShippedLayer(recipe))
     return combine(own, beneath), weights

@@ -8,9 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from headrace.config.sections.data import DataSpec
+from headrace.config.sections.data import READING, SELECTING, DataSpec
 from headrace.config.sections.pixels import PixelSpec
-from headrace.config.sections.storage import StorageSpec
 from headrace.config.settings import FIELDS, names_in
 from headrace.datasets import factory
 from headrace.datasets.sources.base import Source, with_pixels
@@ -23,24 +22,6 @@ from headrace.evaluation.trained import Trained
 from headrace.storage import is_url, locate
 
 log = logging.getLogger(__name__)
-
-SELECTING = tuple(
-    name
-    for name in names_in(DataSpec)
-    if name not in (*names_in(PixelSpec), *names_in(StorageSpec))
-)
-"""The settings that decide which images a dataset has, and their labels."""
-READING = (
-    "encoding",
-    "image_column",
-    "label_column",
-    "label_separator",
-    "uncertain",
-    "label_pattern",
-    "class_depth",
-    "include",
-)
-"""Those that may well suit another dataset of the same making."""
 
 
 def dataset_for(trained: Trained, stated: Mapping[str, Any]) -> factory.Dataset:
@@ -159,7 +140,7 @@ def _moved(trained: Trained, stated: Mapping[str, Any]) -> factory.Dataset | Non
 
 
 def _another_dataset(trained: Trained, stated: Mapping[str, Any]) -> factory.Dataset:
-    defaults = {name: FIELDS[name].default for name in SELECTING}
+    defaults = {name: FIELDS[name].default for name in (*SELECTING, "earlier_data")}
     plain = replace(
         trained.config, **{**defaults, **trained.task.data_settings(), **_data_settings(stated)}
     )

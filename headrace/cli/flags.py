@@ -19,7 +19,7 @@ from headrace.errors import SettingsError, printable
 METAVARS = {
     "FILE": "labels|corrections",
     "DIR": ".*_dir|model_cache_path",
-    "PATH": "(?!drop).*_path|weights|teacher",
+    "PATH": "(?!drop).*_path|weights|teacher|continue_from",
     "COLUMN": ".*_column",
     "CLASS": ".*classes|class_order",
     "SEPARATOR": ".*_separator",

@@ -63,7 +63,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any] | None:
 
 
 def _show(task: Task, summary: Mapping[str, Any]) -> None:
-    from headrace.reports.run.scores import CHOSE_EPOCH
+    from headrace.reports.run.scores import CHOSE_EPOCH, before_and_after
     from headrace.reports.run.suspects import PAGE, verdict
 
     def in_full(score: Mapping[str, Any]) -> str:
@@ -78,6 +78,8 @@ def _show(task: Task, summary: Mapping[str, Any]) -> None:
         print(f"The best checkpoint, from {origin}, has {in_full(best)}. `predict` uses that.")
     if best and best["chose_epoch"]:
         print(CHOSE_EPOCH)
+    if "continued" in summary:
+        print(before_and_after(task, summary["continued"]))
     if test:
         print(f"On the test split, scored once, it has {in_full(test)}.")
     if summary.get("suspects"):

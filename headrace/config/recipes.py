@@ -163,6 +163,8 @@ def _implied_by(layer: Mapping[str, Any], below: Mapping[str, Any]) -> dict[str,
         implied["data"] = "auto"
     if layer.get("data") in NO_PATH_DATA:
         implied["data_path"] = None
+    if layer.get("weights") or layer.get("pretrained"):
+        implied["continue_from"] = None
     if layer.get("weights"):
         implied["pretrained"] = False
     if layer.get("pretrained"):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import logging
 import os
 from collections.abc import Callable, Mapping
@@ -14,13 +15,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from headrace.config.phases import with_preprocessing
-from headrace.config.sections.data import SYNTHETIC_DATA, DataSpec
+from headrace.config.sections.data import SELECTING, SYNTHETIC_DATA, DataSpec
 from headrace.config.sections.loading import LoadingSpec
 from headrace.config.sections.pixels import PixelSpec
 from headrace.config.sections.preprocessing import PreprocessingSpec
 from headrace.config.settings import Config, names_in
 from headrace.config.values import parse_settings
 from headrace.datasets.sources.base import Source, Splits, with_pixels
+from headrace.datasets.sources.combined import combined, not_yet_in
 from headrace.datasets.sources.corrections import Corrections, Part
 from headrace.datasets.sources.detection import FORMATS, detect, open_split
 from headrace.datasets.sources.duplicates import distinct_samples
@@ -56,9 +58,14 @@ class Dataset:
     """A dataset, detected once. Each split is opened when it is first asked for."""
 
     def __init__(
-        self, spec: DataSpec, synthetic_shape: tuple[int, int] = (0, 0), format: str | None = None
+        self,
+        spec: DataSpec,
+        synthetic_shape: tuple[int, int] = (0, 0),
+        format: str | None = None,
+        openers: Splits | None = None,
     ) -> None:
-        """`synthetic_shape` is the number of images in a host call, and their side."""
+        """`synthetic_shape` is the number of images in a host call, and their side. `openers`
+        stand in for what is at the spec's path."""
         if spec.fold and not spec.folds:
             raise SettingsError("fold picks one of the folds, and folds is not set. Set that too.")
         self.spec, self.path = spec, without_secrets(spec.data_path or spec.data)
@@ -67,8 +74,10 @@ class Dataset:
         self._unfiltered: dict[str, Source] = {}
         self._parts: dict[str, Source] = {}
         self.corrections = Corrections(spec) if spec.corrections else None
-        if spec.data in SYNTHETIC_DATA:
-            self._openers: Splits = {
+        if openers:
+            self._openers = openers
+        elif spec.data in SYNTHETIC_DATA:
+            self._openers = {
                 name: functools.partial(_synthetic, spec, name, *synthetic_shape)
                 for name in ("train", "validation")
             }
@@ -103,6 +112,11 @@ class Dataset:
         if word not in self._parts:
             self._parts.update(self._make(word))
         return self._corrected[word] if corrected and self.corrections else self._parts[word]
+
+    def parts(self, corrected: bool = True) -> dict[str, Source]:
+        """Each split, with no image in two of them."""
+        names = [n for n in self.splits if not (n == "test" and self.test_is_validation)]
+        return {name: self.split(name, corrected) for name in names}
 
     def withheld(self) -> list[Source]:
         """What the dataset keeps from training: the other splits, the images that it excludes or
@@ -253,7 +267,39 @@ def require_trainable(source: Source, resuming: bool = False) -> None:
         )
 
 
+def has_data(spec: DataSpec) -> bool:
+    return bool(spec.data_path) or spec.data != "auto"
+
+
+def open_earlier(link: Mapping[str, Any], like: DataSpec) -> Dataset | None:
+    """The dataset of a run that is continued. `link` has that run's data settings, and as
+    `earlier` the link of any that it continued in turn."""
+    own = parse_settings({name: link.get(name, getattr(DataSpec, name)) for name in SELECTING})
+    spec = replace(like, **own)
+    if link["earlier"]:
+        return _continued(spec, link["earlier"])
+    return Dataset(spec) if has_data(spec) else None
+
+
+def _continued(spec: DataSpec, link: Mapping[str, Any]) -> Dataset | None:
+    """Each of the two is split on its own. The settings that are about classes apply to both."""
+    earlier, added = open_earlier(link, spec), {}
+    if has_data(spec):
+        task = "classification" if spec.label_kind == "grade" else spec.task
+        own = replace(spec, task=task, class_order=(), exclude_classes=(), corrections=None)
+        added = Dataset(own).parts()
+    if earlier:
+        added = not_yet_in(earlier.parts(corrected=False), added)
+    parts = combined(earlier.parts() if earlier else {}, added, link.get("classes", ()))
+    unsplit = replace(spec, holdout=0, folds=None, fold=0, include=(), drop_duplicates=False)
+    openers: Splits = {name: functools.partial(parts.__getitem__, name) for name in parts}
+    return Dataset(unsplit, openers=openers) if parts else None
+
+
 def open_data(config: Config) -> Dataset:
+    link = config.earlier_data and json.loads(config.earlier_data)
+    if both := link and _continued(config.spec(DataSpec), link):
+        return both
     size = max(with_preprocessing(config).spec(PreprocessingSpec).size)
     return Dataset(
         config.spec(DataSpec), (config.device_iterations * config.global_batch_size, size)

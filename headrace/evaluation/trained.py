@@ -112,5 +112,6 @@ def starting_model(
     spec: ModelSpec, task: Task, file: weights.WeightsFile | None
 ) -> tuple[nn.Module, bool]:
     """Also returns whether its head was trained for this task."""
-    fits = not (file and file.settings) or task.can_reuse_head(stored_task(file.content))
-    return weights.starting_model(spec, task.classes, file, fits)
+    earlier = stored_task(file.content) if file and file.settings else None
+    rows = task.shared_outputs(earlier) if earlier and not task.can_reuse_head(earlier) else None
+    return weights.starting_model(spec, task.classes, file, rows)

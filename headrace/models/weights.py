@@ -28,6 +28,7 @@ from headrace.models.factory import (
     head_of,
     published_settings,
 )
+from headrace.models.features import logit_layers
 from headrace.models.labels import same_classes
 from headrace.models.layers import head_parameters
 from headrace.models.state_dicts import state_dict_in
@@ -176,11 +177,14 @@ def stored_architecture(weights: WeightsFile | None, model: str) -> Mapping[str,
 
 
 def starting_model(
-    spec: ModelSpec, classes: Sequence[str], weights: WeightsFile | None, keep_head: bool = True
+    spec: ModelSpec,
+    classes: Sequence[str],
+    weights: WeightsFile | None,
+    rows: Mapping[int, int] | None = None,
 ) -> tuple[nn.Module, bool]:
     """Also returns whether its head was trained for these classes. Any other head is replaced.
 
-    Without `keep_head`, that of `weights` is known to be for something else.
+    With `rows`, that of `weights` is for other outputs, and has these of ours at these places.
     """
     name = spec.model
     if spec.pretrained and is_user_model(name):
@@ -190,8 +194,13 @@ def starting_model(
         )
     model = create_model(spec, len(classes), spec.pretrained, stored_architecture(weights, name))
     if weights:
-        has_head = _load(model, name, weights, keep_head)
-        if not has_head:
+        has_head = _load(model, name, weights, rows)
+        if rows:
+            log.info(
+                f"The head keeps its rows for the {len(rows):,} of {len(classes):,} classes that "
+                "the weights know."
+            )
+        elif not has_head:
             log.info(f"The weights were trained on other labels, so {name} gets a new head.")
         return model, has_head
     has_head = spec.pretrained and same_classes(published_classes(name), classes)
@@ -219,8 +228,10 @@ def published_classes(name: str) -> list[str]:
     return list(ImageNetInfo(subset).label_names()) if subset else []
 
 
-def _load(model: nn.Module, name: str, weights: WeightsFile, keep_head: bool) -> bool:
-    """Returns whether the weights' own head was kept."""
+def _load(
+    model: nn.Module, name: str, weights: WeightsFile, rows: Mapping[int, int] | None
+) -> bool:
+    """Returns whether all of the head is the weights' own."""
     content = weights.content
     own = model.state_dict()
     given = state_dict_in(content, own, weights.path)
@@ -228,9 +239,12 @@ def _load(model: nn.Module, name: str, weights: WeightsFile, keep_head: bool) ->
         given = transformers_format.with_current_names(model, given)
     head = head_parameters(model)
     head_keys = {key for key, parameter in model.named_parameters() if id(parameter) in head}
-    keep_head &= all(key in given and given[key].shape == own[key].shape for key in head_keys)
-    if not keep_head:
-        given.update({key: own[key] for key in head_keys})
+    if rows:
+        keep_head = _keep_rows(model, given, rows)
+    else:
+        fits = all(key in given and given[key].shape == own[key].shape for key in head_keys)
+        keep_head = fits and rows is None
+        given.update({} if keep_head else {key: own[key] for key in head_keys})
     _resample_positions(model, given)
     counters = {key: own[key] for key in own if key.endswith("num_batches_tracked")}
     given = {**counters, **given}
@@ -250,6 +264,18 @@ def _load(model: nn.Module, name: str, weights: WeightsFile, keep_head: bool) ->
         )
     model.load_state_dict(given)
     return keep_head
+
+
+def _keep_rows(model: nn.Module, given: dict[str, torch.Tensor], rows: Mapping[int, int]) -> bool:
+    """The other rows stay fresh. Returns whether there are none."""
+    layers = logit_layers(model)
+    last = {id(parameter) for layer in layers for parameter in layer.parameters()}
+    for key, parameter in model.named_parameters():
+        if id(parameter) in last and key in given and given[key].shape[1:] == parameter.shape[1:]:
+            values = parameter.detach().clone()
+            values[list(rows)] = given[key][list(rows.values())]
+            given[key] = values
+    return len(rows) == len(layers[0].weight)
 
 
 def _resample_positions(model: Any, given: dict[str, torch.Tensor]) -> None:

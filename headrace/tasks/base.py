@@ -139,6 +139,10 @@ class Task(ABC):
     @abstractmethod
     def can_reuse_head(self, earlier: Task) -> bool: ...
 
+    def shared_outputs(self, earlier: Task) -> dict[int, int]:
+        """For each output that a head for `earlier` has too, its place there."""
+        return {}
+
     def automatic_settings(self, source: Source) -> Iterator[Choice]:
         return iter(())
 

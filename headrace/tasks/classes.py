@@ -80,6 +80,11 @@ class ClassTask(Task):
     def can_reuse_head(self, earlier: Task) -> bool:
         return isinstance(earlier, ClassTask) and same_classes(earlier.classes, self.classes)
 
+    def shared_outputs(self, earlier: Task) -> dict[int, int]:
+        known = earlier.classes if isinstance(earlier, ClassTask) else []
+        places = {name: place for place, name in enumerate(known)}
+        return {own: places[name] for own, name in enumerate(self.classes) if name in places}
+
     def fit_temperature(self, outputs: Tensor, labels: Tensor) -> float:
         """That with the least log loss, which is convex in its inverse. The labels are smoothed
         as Platt's are, so that a few images without a mistake do not claim certainty."""

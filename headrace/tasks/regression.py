@@ -120,7 +120,7 @@ class Regression(Task):
         return view
 
     def can_reuse_head(self, earlier: Task) -> bool:
-        return earlier == self
+        return isinstance(earlier, Regression) and replace(earlier, median=self.median) == self
 
     def automatic_settings(self, source: Source) -> Iterator[Choice]:
         if len(self.classes) > 1:

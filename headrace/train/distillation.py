@@ -18,7 +18,7 @@ from headrace.config.sections.objective import ObjectiveSpec
 from headrace.config.sections.pixels import PixelSpec
 from headrace.config.sections.preprocessing import PreprocessingSpec, size_text
 from headrace.config.settings import Config, names_in
-from headrace.datasets.sources.base import Source
+from headrace.datasets.sources.base import Source, relabelled
 from headrace.datasets.sources.fingerprints import differences
 from headrace.datasets.sources.pixel_range import resolve_pixels
 from headrace.datasets.unlabelled import UnlabelledFolder, unlabelled_folder, with_unlabelled
@@ -111,7 +111,7 @@ class Teacher(Supervision):
             "The labels are the teacher's own, so the score says how well the student agrees with "
             "it. To learn how often it is right, validate it on labelled images."
         ]
-        return images
+        return relabelled(images, task.classes, range(len(task.classes)))  # in a source's types
 
     def task(self, training_set: Source) -> Task:
         task = self._teacher.task

@@ -26,6 +26,7 @@ from headrace.train.checkpoint.record import Record
 from headrace.train.checkpoint.run_lock import RunLock
 from headrace.train.linear_probe import fit_linear_probe
 from headrace.train.meter import Diverged, Stopwatch
+from headrace.train.setup.continuing import score_before
 from headrace.train.setup.request import Overrides, Request
 from headrace.train.setup.training_setup import TrainingSetup, set_up
 from headrace.train.summary import summarise
@@ -67,6 +68,10 @@ def train(request: Request, overrides: Overrides) -> tuple[Run, int]:
         setup = replace(setup, config=replace(setup.config, run_dir=lock.acquire()))
 
         show_banner(setup, saved_step)
+        earlier, data = setup.config.continue_from, setup.data
+        if earlier and data.validation is not None and saved_step is None:
+            given = setup.trained, data.train, data.validation
+            setup.state.continued = score_before(device, earlier, *given)
         if setup.config.linear_probe and saved_step is None:
             fit_linear_probe(setup)
         record = Record(lock.folder, cluster, setup.config.spec(RunSpec), setup.task, saved_step)

@@ -14,6 +14,7 @@ from headrace.tasks.base import Scores, warnings_about
 from headrace.train.calibration import calibrate
 from headrace.train.checkpoint.record import Record
 from headrace.train.meter import Stopwatch
+from headrace.train.setup.continuing import with_score_after
 from headrace.train.setup.training_setup import TrainingSetup
 
 log = logging.getLogger(__name__)
@@ -55,7 +56,7 @@ def summarise(
         best = best and {**summaries["validation"], "step": step}
         final = summaries["validation"] if step == state.step else final
         warnings = [*state.cautions, *warnings_about(setup.task, summaries["validation"])]
-    summary = {
+    summary: dict[str, Any] = {
         "steps": state.step,
         "validation": final,
         "best": best and {**best, "chose_epoch": chose_epoch},
@@ -64,6 +65,8 @@ def summarise(
         "seconds": setup.device.cluster.broadcast(stopwatch.read()),
         **({"suspects": state.suspects} if state.suspects else {}),
     }
+    if state.continued and "validation" in scored:
+        summary["continued"] = with_score_after(state.continued, *scored["validation"])
     text = json.dumps(summary, indent=1) + "\n"
     for warning in warnings:
         log.warning(warning)
@@ -81,6 +84,7 @@ def summarise(
             state.suspects,
             {**others, setup.supervision.role: trained} if others else {},
             state.stated,
+            continued=summary.get("continued"),
         )
         try:
             if state.suspects:

@@ -170,3 +170,18 @@ class DataSpec(PixelSpec, StorageSpec):
     def label_kind(self) -> Optional[str]:
         """The labels that `task` asks for, if it is given."""
         return None if self.task == "auto" else TASKS[self.task].labels
+
+
+SELECTING = tuple(DataSpec.__annotations__)
+"""The settings that decide which images a dataset has, and their labels."""
+READING = (
+    "encoding",
+    "image_column",
+    "label_column",
+    "label_separator",
+    "uncertain",
+    "label_pattern",
+    "class_depth",
+    "include",
+)
+"""Those that may well suit another dataset of the same making."""

@@ -29,6 +29,14 @@ class ModelSettings:
     weights: Optional[str] = setting(
         None, "load weights from a file, a checkpoint or a run folder", free=True
     )
+    continue_from: Optional[str] = setting(
+        None,
+        "a run whose weights, classes and data are the start; data_path holds what is added",
+        free=True,
+    )
+    earlier_data: Optional[str] = setting(
+        None, "that run's data settings, as JSON; continue_from fills it in", verbatim=True
+    )
     linear_probe: bool = setting(
         False, "first fit the head alone, as a linear model of the frozen backbone's features"
     )

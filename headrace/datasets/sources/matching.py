@@ -36,7 +36,8 @@ def samples_named(cells: Iterable[str], splits: Mapping[str, Source]) -> dict[st
             for spelling in map(printable, {name, own_id}):
                 for cell, parts in wanted.get(_stem(spelling), ()):
                     own = _parts(spelling)
-                    inside = own[len(_parts(source.path)) :] if spelling == name else own
+                    is_below = spelling.startswith(f"{source.path}/")
+                    inside = own[len(_parts(source.path)) :] if is_below else own
                     is_whole = spelling == name or len(own) > 1  # and not a bare id
                     was_moved = is_whole and inside and parts[-len(inside) :] == inside
                     if own[-len(parts) :] == parts or was_moved:

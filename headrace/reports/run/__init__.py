@@ -27,6 +27,7 @@ def render(results: Results) -> str:
         os.path.basename(without_secrets(config.run_dir or config.model).rstrip("/")),
         _subtitle(results),
         scores.headlines(results),
+        scores.earlier_run(results),
         side_by_side.models(results),
         scores.breakdowns(results),
         confidence.section(results),

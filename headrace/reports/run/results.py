@@ -40,6 +40,8 @@ class Results:
     """By title, models to score and time side by side. `trained` may be among them."""
     stated: Sequence[str] = ()
     """The settings that the user gave, as opposed to a recipe or a default."""
+    continued: Mapping[str, Any] | None = None
+    """As in summary.json."""
 
     @functools.cached_property
     def splits(self) -> list[Split]:

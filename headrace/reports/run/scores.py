@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 from headrace.reports import pages
 from headrace.reports.run.results import Results, Split
-from headrace.tasks.base import Curve, Scatter, Section, warnings_about
+from headrace.tasks.base import Curve, Scatter, Section, Task, warnings_about
 
 CHOSE_EPOCH = (
     "The validation images also chose the best epoch, so their score is a little too high. A test "
@@ -16,6 +19,21 @@ def headlines(results: Results) -> str:
     if not results.splits:
         return pages.notice("This run was not validated, so how good the model is is not known.")
     return pages.join(*(_headline(results, split) for split in results.splits))
+
+
+def before_and_after(task: Task, continued: Mapping[str, Any]) -> str:
+    before, after = (task.describe(continued[when]) for when in ("before", "after"))
+    return (
+        f"On the validation images with no new class, {continued['run']} had {before} before, and "
+        f"this run has {after} after."
+    )
+
+
+def earlier_run(results: Results) -> str:
+    if not results.continued:
+        return ""
+    text = before_and_after(results.trained.task, results.continued)
+    return pages.section("Before and after", pages.paragraph(text))
 
 
 def breakdowns(results: Results) -> str:

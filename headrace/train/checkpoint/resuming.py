@@ -32,7 +32,7 @@ def continued_settings(
         own += ["pretrained", "weights"]
     if config.data == "auto" and not config.data_path:
         own += ["data", "data_path"]
-    movable = "teacher", "unlabeled_path", "encoding", "corrections"
+    movable = "teacher", "unlabeled_path", "encoding", "corrections", "continue_from"
     own += [name for name in movable if not getattr(config, name)]
     config = replace(config, **{name: getattr(first, name) for name in own})
     if timm_name(config.model) == timm_name(first.model):

@@ -45,12 +45,14 @@ from headrace.objectives.base import Objective, restore_objective
 from headrace.objectives.mixing import Mixing
 from headrace.objectives.program import Program
 from headrace.objectives.supervised import Supervised
+from headrace.tasks import stored_task
 from headrace.tasks.base import Scores, Task
 from headrace.train.checkpoint import resuming
 from headrace.train.checkpoint.state import TrainState
 from headrace.train.distillation import supervision_for
 from headrace.train.schedule import Schedule, schedules_of
 from headrace.train.setup.automatic import choose_settings, starting_settings
+from headrace.train.setup.continuing import earlier_settings
 from headrace.train.setup.data import RunData, open_run_data
 from headrace.train.setup.initialisation import start_at_prior, whiten_stem
 from headrace.train.setup.leaks import cautions_about_holdout
@@ -60,7 +62,7 @@ from headrace.train.supervision import Supervision
 
 log = logging.getLogger(__name__)
 
-PATH_SETTINGS = ("data_path", "weights", "run_dir", "unlabeled_path")
+PATH_SETTINGS = ("data_path", "weights", "continue_from", "run_dir", "unlabeled_path")
 SIZE_MULTIPLE = 8
 
 
@@ -162,6 +164,7 @@ class Inputs(NamedTuple):
     task: Task
     supervision: Supervision
     weights: WeightsFile | None
+    cautions: list[str]
 
 
 def set_up(
@@ -173,7 +176,7 @@ def set_up(
     if checkpoint:
         state.load_state_dict(checkpoint)
         resuming.require_same_overrides(overrides.given(), state.overrides)
-    config, overrides, data, task, supervision, weights = resolve(
+    config, overrides, data, task, supervision, weights, cautions = resolve(
         request, overrides, device, checkpoint
     )
 
@@ -185,12 +188,12 @@ def set_up(
         ),
         **supervision.fingerprints(checkpoint),
     }
-    if supervision.cautions:
-        state.cautions = list(supervision.cautions)
+    if cautions:
+        state.cautions = cautions
     elif data.held_out and not checkpoint:
         seen = task.classes, provenance["dataset"], weights, supervision.models
         state.cautions = list(cautions_about_holdout(config.spec(DataSpec), *seen))
-    for caution in state.cautions:
+    for caution in (each for each in state.cautions if each not in cautions):
         log.warning(caution)
 
     spec, view = config.spec(ModelSpec), config.spec(PreprocessingSpec)
@@ -262,6 +265,10 @@ def resolve(
         {} if checkpoint else starting_settings(config.spec(ModelSpec), stated, overrides, weights)
     )
     imposed.update({} if checkpoint else supervision.settings(stated))
+    cautions: list[str] = []
+    if config.continue_from and weights:
+        earlier, cautions = earlier_settings(config.spec(DataSpec), request.stated, weights)
+        imposed.update(earlier)
     automatic = tuple(name for name in config.auto_settings if name not in imposed)
     config = replace(config, auto_settings=automatic, **imposed)
 
@@ -269,10 +276,16 @@ def resolve(
     is_synthetic = config.data in SYNTHETIC_DATA
     sized = device.resolve(with_weights_preprocessing(config, weights)) if is_synthetic else config
     given = overrides.train_set
-    if given is None:
+    if given is None and not config.earlier_data:
         given = supervision.training_set(config.spec(DataSpec), device, checkpoint)
+    cautions += supervision.cautions
+    for caution in cautions:  # before any error that they explain
+        log.warning(caution)
     data = open_run_data(sized, replace(overrides, train_set=given), resuming=bool(checkpoint))
     task = supervision.task(data.train)
+    start = checkpoint or (weights.content if weights and weights.settings else None)
+    if start and config.earlier_data and not config.teacher:  # its head keeps its units
+        task = stored_task(start).with_baseline_of(data.train)
     data, found = data.aligned(task), dict(data.resolved)
     found.update(settings_for_task(task.name, vars(config), request.stated))
     if overrides.pipeline is not None:
@@ -285,7 +298,7 @@ def resolve(
     known = data.train, task, overrides, supervision, weights
     chosen = {} if checkpoint else choose_settings(config, *known)
     final = device.resolve(replace(config, auto_settings=(), fallback_model=None, **chosen))
-    return Inputs(final, overrides, data, task, supervision, weights)
+    return Inputs(final, overrides, data, task, supervision, weights, cautions)
 
 
 def _absolute_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
