@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,20 +14,22 @@ from headrace.backends.cpu import CpuDevice, has_bfloat16
 from headrace.backends.device import Device
 from headrace.datasets.sources.base import Source
 from headrace.evaluation.features import Features, features_of
-from headrace.evaluation.inference import evaluate, infer, scores_of
+from headrace.evaluation.inference import evaluate, scores_of
 from headrace.evaluation.trained import Trained
-from headrace.models.features import head_weights
+from headrace.models.features import Embedder, head_weights
 from headrace.tasks.base import Scores
 
 log = logging.getLogger(__name__)
 
 TRIED = 4
-"""Images on which a shortcut is compared with the plain model."""
+"""Images on which bfloat16 is compared with float32."""
 FEWEST_FOR_BFLOAT16 = 100
 MOST_ROUNDING = 0.1
-"""A shortcut's RMS error, over the standard deviation of the true values."""
+"""The features' RMS error, over their standard deviation among those images."""
 CLOSE_CALL = 8
 """A margin of fewer RMS errors than this could be the rounding's."""
+HEAD_ROUNDING = 0.05
+"""A GPU may multiply in fewer bits than the host."""
 
 
 class FrozenModel:
@@ -34,6 +37,7 @@ class FrozenModel:
         """The training `images` decide the precision."""
         self._device, self._trained = device, trained
         self._latest: tuple[Source, Features] | None = None
+        self._exact: dict[tuple[Source, bytes], Features] = {}
         is_faster = isinstance(device, CpuDevice) and has_bfloat16()
         is_wanted = trained.config.probe_amp and len(images) >= FEWEST_FOR_BFLOAT16
         self._bfloat16 = is_faster and is_wanted and self._survives_bfloat16(images)
@@ -45,30 +49,33 @@ class FrozenModel:
         return self._latest[1]
 
     def evaluate(self, source: Source, should_stop: Callable[[], bool] | None = None) -> Scores:
-        """Under the head as it is now. Close calls go through the whole model, as in `predict`."""
-        trained, head = self._trained, head_weights(self._trained.classifier.get_submodule("model"))
-        valid, features = self.features(source, should_stop)
-        batches = torch.from_numpy(features).split(trained.config.micro_batch_size)
-        outputs = torch.cat([functional.linear(batch, *head) for batch in batches])
-        outputs = self._device.cluster.broadcast(outputs)  # so that all ranks choose alike
-        tried = np.flatnonzero(valid)[:TRIED]
-        true = self._outputs(source, tried) if len(tried) else outputs[:0]
-        error = _rms(outputs[tried] - true)
-        is_linear = error < MOST_ROUNDING * _rms(true - true.mean())  # or more follows the head
-        if not is_linear or trained.config.tta != "none":
+        """Under the head as it is now. Close calls are decided in float32, as `predict` does."""
+        trained, cluster = self._trained, self._device.cluster
+        if trained.config.tta != "none" or not cluster.broadcast(ends_in_its_head(trained)):
             return evaluate(self._device, trained, source, should_stop)
-        close = np.flatnonzero(valid & (trained.task.margins(outputs) < CLOSE_CALL * error).numpy())
-        if len(close):
-            outputs[close] = self._outputs(source, close, should_stop)
+        valid, features = self.features(source, should_stop)
+        outputs = self._head(features)
+        if self._bfloat16 and valid.any():
+            tried = np.flatnonzero(valid)[:TRIED]
+            error = _rms(outputs[tried] - self._head(self._in_float32(source, tried)))
+            is_close = valid & (trained.task.margins(outputs) < CLOSE_CALL * error).numpy()
+            if len(close := cluster.broadcast(np.flatnonzero(is_close))):
+                outputs[close] = self._head(self._in_float32(source, close))
         columns = trained.task.score(outputs, torch.from_numpy(np.array(source.labels)))
         return scores_of(trained, source, valid, columns)
 
-    def _outputs(
-        self, source: Source, indices: np.ndarray, should_stop: Callable[[], bool] | None = None
-    ) -> torch.Tensor:
-        work = self._device, self._trained, source.subset(indices)
-        _, found = infer(*work, lambda outputs, _: {"outputs": outputs.numpy()}, should_stop)
-        return torch.from_numpy(found["outputs"])
+    def _head(self, features: np.ndarray) -> torch.Tensor:
+        """In the model's own batches, since their size can change the last bit."""
+        head = head_weights(self._trained.classifier.get_submodule("model"))
+        batches = torch.from_numpy(features).split(self._trained.config.micro_batch_size)
+        return torch.cat([functional.linear(batch, *head) for batch in batches])
+
+    def _in_float32(self, source: Source, indices: np.ndarray) -> np.ndarray:
+        """Remembered, since a head is scored again once it has been calibrated."""
+        key = source, indices.tobytes()
+        if key not in self._exact:
+            self._exact[key] = features_of(self._device, self._trained, source.subset(indices))
+        return self._exact[key].values
 
     def _survives_bfloat16(self, images: Source) -> bool:
         """The first images tend to be of one class, which makes the test a strict one."""
@@ -82,6 +89,21 @@ class FrozenModel:
             else "Computing features in float32, since bfloat16 is too coarse for these images."
         )
         return holds
+
+
+@torch.no_grad()
+def ends_in_its_head(trained: Trained) -> bool:
+    """Whether its logits are its last layer's."""
+    classifier: Any = trained.classifier
+    head, home = head_weights(classifier.model), next(classifier.parameters()).device
+    noise = np.random.RandomState(0).randint(256, size=(1, 3, *trained.preprocessing.size))
+    embedder = Embedder(classifier).to(home).eval()
+    found = embedder.with_outputs(torch.tensor(noise).byte().to(home), tta=False)
+    outputs, features = (each.cpu() for each in found)
+    if outputs.shape != (1, len(head[0])):
+        return False
+    own, true = map(trained.task.predictions, (functional.linear(features, *head), outputs))
+    return torch.allclose(own, true, rtol=HEAD_ROUNDING, atol=1e-12)
 
 
 def _rms(values: torch.Tensor) -> float:

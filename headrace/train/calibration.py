@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -20,8 +19,8 @@ from headrace.evaluation import novelty
 from headrace.evaluation.abstention import precision_levels
 from headrace.evaluation.calibration import Calibration, apply_temperature
 from headrace.evaluation.features import Features, features_of
-from headrace.evaluation.trained import Trained
-from headrace.models.features import Embedder, head_weights
+from headrace.evaluation.frozen import ends_in_its_head
+from headrace.models.features import head_weights
 from headrace.models.weights import open_weights
 from headrace.tasks.base import Scores
 from headrace.train.setup.training_setup import TrainingSetup
@@ -29,8 +28,6 @@ from headrace.train.setup.training_setup import TrainingSetup
 log = logging.getLogger(__name__)
 
 MOST_HELD_OUT, MOST_STORED_OUTPUTS = 5000, 1_000_000
-ROUNDING = 0.05
-"""A GPU may multiply in fewer bits than the host."""
 
 
 def probe_evidence(
@@ -90,7 +87,7 @@ def _from_features(
     """The temperature and the novelty score, of the model as it is now."""
     data, seed = setup.data, setup.config.seed
     try:
-        is_linear = _ends_in_its_head(setup.trained)
+        is_linear = ends_in_its_head(setup.trained)
     except SettingsError as error:
         log.info(f"There is no temperature and no novelty score. {error}")
         return Calibration()
@@ -135,21 +132,6 @@ def _features(
         return setup.frozen.features(source, should_stop)
     uncached = replace(setup.trained, config=replace(setup.config, feature_cache=False))
     return features_of(setup.python_device, uncached, source, should_stop=should_stop)
-
-
-@torch.no_grad()
-def _ends_in_its_head(trained: Trained) -> bool:
-    """Whether its logits are its last layer's, so that dividing that layer divides them."""
-    classifier: Any = trained.classifier
-    head, home = head_weights(classifier.model), next(classifier.parameters()).device
-    noise = np.random.RandomState(0).randint(256, size=(1, 3, *trained.preprocessing.size))
-    embedder = Embedder(classifier).to(home).eval()
-    found = embedder.with_outputs(torch.tensor(noise).byte().to(home), tta=False)
-    outputs, features = (each.cpu() for each in found)
-    if outputs.shape != (1, len(head[0])):
-        return False
-    own, true = map(trained.task.predictions, (functional.linear(features, *head), outputs))
-    return torch.allclose(own, true, rtol=ROUNDING, atol=1e-12)
 
 
 def _sample(count: int, most: int, seed: int) -> np.ndarray:
