@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import itertools
 import tempfile
 import time
 from pathlib import Path
@@ -17,11 +18,13 @@ from comparison import Row, in_turn, write_cifar
 
 import headrace
 
+EPOCHS = itertools.count()
 GEOMETRY = {"micro_batch_size": 500, "gradient_accumulation": 1, "replicas": 1, "workers": 1}
 
 
 def rate(loader: Any) -> float:
     """Images per second of CPU time, over one epoch."""
+    loader.set_epoch(next(EPOCHS))
     began = time.process_time()
     return sum(len(labels) for _, labels in loader) / (time.process_time() - began)
 

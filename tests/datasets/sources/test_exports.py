@@ -71,7 +71,7 @@ def choices(labels):
 def task(file, *answers):
     results = [[{"from_name": "kind", "value": {"choices": each}}] for each in answers]
     annotations = [{"completed_by": n, "result": each} for n, each in enumerate(results)]
-    return {"data": {"photo": file}, "annotations": annotations}
+    return {"data": {"photo": file, "label": "a guess"}, "annotations": annotations}
 
 
 def cvat(rows):
@@ -96,6 +96,7 @@ SEVERAL_LABELS = {
         ]
     ),
     "ragged.csv": table((f"{k}.jpg", *v) for k, v in SEVERAL.items()),
+    "split first.csv": table((f"{k}.jpg", "train", *v) for k, v in SEVERAL.items()),
     "padded.csv": table((f"{k}.jpg", *v, *[""] * (3 - len(v))) for k, v in SEVERAL.items()),
     "overflowing.csv": table([("image", "labels"), *((k, *v) for k, v in SEVERAL.items())]),
     "numbered.csv": table(
@@ -307,6 +308,14 @@ def test_lists_divide_class_folders(layout, top):
     assert list(map(sorted, members())) == EXPECTED
     assert read() == {name: ONE[name] for name in EXPECTED[0]}
     assert sorted(open_dataset("set").classes) == sorted(NUMBERS) and not notes()
+
+
+def test_a_list_that_contradicts_the_split_folders_is_mentioned():
+    images("train/a/1.jpg", "train/b/2.jpg", "train/b/3.jpg", "val/a/1.jpg", "val/b/4.jpg")
+    write(Path("set/val.txt"), "1.jpg\n4.jpg\n")
+    assert not notes()
+    write(Path("set/val.txt"), "2.jpg\n3.jpg\n")
+    assert "not used: val.txt" in notes()
 
 
 def test_lists_of_patients_divide_their_images():

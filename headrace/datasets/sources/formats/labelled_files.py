@@ -175,9 +175,11 @@ def _joined(
     """The tables that name images or their folders, and those of them whose labels count."""
     candidates = [table] if table else nearby
     tables = list(reader.join(candidates, bool(table)))
-    if not tables and (table or spec.label_column or spec.data == "table"):
-        tables = list(reader.join_by_folder(candidates))
     labelled = reader.with_labels(tables)
+    if not labelled and (table or spec.label_column or spec.data == "table"):
+        joined = {each.file for each in tables}
+        by_folder = list(reader.join_by_folder([f for f in candidates if f not in joined]))
+        tables, labelled = [*tables, *by_folder], reader.with_labels(by_folder)
     if labelled and not any(each.has_splits for each in tables):
         joined = {each.file for each in tables}
         tables += reader.split_lists([file for file in nearby if file not in joined])

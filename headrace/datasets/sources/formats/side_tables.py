@@ -48,7 +48,7 @@ def read(
     prefix = str(folder)[len(str(root)) :].strip("/") + "/" if folder != root else ""
     beside = _files_beside(root, base, folders, build)
     names = list(dict.fromkeys([*beside, *(prefix + name for name in inside)]))
-    names = [name for name in names if split_in(name) not in {*folders} - {"train"}]
+    names = _without_other_splits(root, folders, names, spec, build)
     tables = [root / name for name in tables_among(names, spec)]
     tables.sort(key=lambda table: (table.name.lower().endswith(".txt"), table.key.count("/")))
     tables = tables[: unused.MOST_TRIED]
@@ -96,6 +96,22 @@ def _files_beside(
     return dict.fromkeys(name for name in found if not tree.is_image(name))
 
 
+def _without_other_splits(
+    root: Location, folders: Mapping[str, Location], names: list[str], spec: DataSpec, build: Build
+) -> list[str]:
+    """val.csv is about val/, even if train/ has such images, unless it names none there."""
+    for split in {*folders} - {"train"}:
+        own = [name for name in names if split_in(name) == split]
+        if tables := tables_among(own, spec)[: unused.MOST_TRIED]:
+            for name in tables:
+                build.watch(root / name)
+            files = tree.walk(folders[split], Build(build.home)).images
+            reader = Tables(root, files, spec, []).without_settings()
+            own = list({*own} - {name for name in tables if not reader.mentions(root / name)})
+        names = [name for name in names if name not in own]
+    return names
+
+
 def _listed(
     lists: Sequence[Joined], files: Sequence[str], own_folders: Collection[str], notes: list[str]
 ) -> str:
@@ -138,7 +154,8 @@ def _compared(
             len({*cells}) > 1
             and agree({(classes[f], c) for f, c in zip(each.files, cells) if f is not None})
             for each in joined
-            for cells in each.columns.table.columns
+            for n, cells in enumerate(each.columns.table.columns)
+            if n != each.columns.image
         )
     if not found.labels:
         return joined, None

@@ -14,6 +14,7 @@ from headrace.config.sections.data import DataSpec
 from headrace.datasets.sources.numbers import readings
 from headrace.datasets.sources.splits import SPLIT_WORDS, SPLITS, split_in, split_named
 from headrace.datasets.sources.tables.flags import is_flag
+from headrace.datasets.sources.tables.json_records import TASK_DATA
 from headrace.datasets.sources.tables.reading import (
     IMAGE_WORDS,
     LABEL_WORDS,
@@ -36,7 +37,7 @@ FLAG_TITLES = {
 """The splits that false and true stand for."""
 NO_SPLIT = ("", "unassigned", "default")
 """As Vertex AI and CVAT say it."""
-PRESENCE_TITLES = ("confidence", "present", "presence", "ispresent")
+PRESENCE_TITLES = ("confidence", "conf", "score", "probability", "present", "ispresent", "value")
 BOOKKEEPING = ("annotationid", "annotator", "createdat", "updatedat", "leadtime", "agreement")
 """Label Studio adds these to every table."""
 NOT_CLASSES = ("fold", "kfold", "split", "partition", "width", "height", "md5", "url", "license")
@@ -95,11 +96,14 @@ class Columns:
         self._taken = {self.image, self.group, *map(table.find, self._stated)}
         self.split, self.splits = self._splits(stated("split_column"))
         free = [n for n in range(len(table.columns)) if n not in self._taken and self._is_current]
-        has_rows = len(table) and not self._wants_numbers and len(table.columns) > 2
-        self.presence = next(iter(table.titled(PRESENCE_TITLES, free)), None) if has_rows else None
+        is_long = len({*table.columns[self.image]}) < len(table) and table.titled(LABEL_WORDS)
+        titled = table.titled(PRESENCE_TITLES if is_long else PRESENCE_TITLES[:1], free)
+        has_labels = len(table) and not self._wants_numbers and len(table.columns) > 2
+        self.presence = titled[0] if titled and has_labels else None
         """The column that says whether a row's label is present."""
         self.has_annotators = bool(table.titled(("annotator",), free))
         self._ignored = table.titled((*BOOKKEEPING, "sheet"), free)
+        self._ignored += [n for n in free if table.title(n).startswith(TASK_DATA)]
 
     def labels(
         self,

@@ -15,7 +15,7 @@ START_BYTES = 1 << 16
 
 
 def read_records(file: Location) -> list[dict[str, Any]]:
-    """None for other XML."""
+    """There are none in other XML. Where all have one tag, its attributes hold the labels."""
     start = file.read_start(START_BYTES).replace(b"\0", b"")
     if b"<!ENTITY" in start:
         raise _has_entities(file)
@@ -36,6 +36,8 @@ def read_records(file: Location) -> list[dict[str, Any]]:
         raise DatasetError(
             f"{file} gives no image a tag. Boxes and other shapes are not read as classes."
         )
+    if len({tuple(record["labels"]) for record in records}) == 1 and len(records[0]) > 3:
+        return [{k: v for k, v in record.items() if k != "labels"} for record in records]
     return records
 
 

@@ -230,7 +230,7 @@ class Tables:
             if rival and not _agree(rival, each):
                 raise DatasetError(
                     f"{rival.file} and {each.file} both label the same images. Say which with "
-                    f"labels, as in --labels {rival.file.name}."
+                    f"labels, as in --labels {self._path(rival.file)}."
                 )
             if not (rival and each.found <= rival.found):
                 chosen.append(each)
@@ -313,9 +313,12 @@ class Tables:
             self._whole[file] = table  # it has no start that can be read alone
         return table
 
-    def _joined(self, table: Table, images: Sequence[int], spec: DataSpec) -> Joined:
+    def _path(self, file: Location) -> str:
         top = str(self._root).rstrip("/") + "/"
-        path = str(table.file)[len(top) :] if str(table.file).startswith(top) else table.file.name
+        return str(file)[len(top) :] if str(file).startswith(top) else file.name
+
+    def _joined(self, table: Table, images: Sequence[int], spec: DataSpec) -> Joined:
+        path = self._path(table.file)
         stem = table.file.name.rpartition(".")[0].lower()
         words = SPLIT_LIST.sub(r"\1 ", stem) if self.is_current else stem
         named = {*map(split_in, re.findall("[a-z]+", words.replace("trainval", "train")))} - {None}

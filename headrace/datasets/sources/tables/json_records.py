@@ -4,6 +4,7 @@ by Label Studio or Vertex AI."""
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, Dict
 
@@ -14,6 +15,9 @@ Record = Dict[Any, Any]
 """By title, or by position where there are no titles."""
 
 VERTEX_SPLIT = "aiplatform.googleapis.com/ml_use"
+LABEL_KEY = re.compile(r"(?i)label|class|categor|target|tag")
+"""In a task's data, such a key came before the annotators did, and must not outrank them."""
+TASK_DATA = "task.data."
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
 
 
@@ -120,7 +124,8 @@ def _rows(record: Record) -> list[Record]:
     answers = record.get("annotations", record.get("completions"))
     if isinstance(record.get("data"), dict) and isinstance(answers, list):
         kept = [each for each in answers if not (each.get("was_cancelled") or each.get("skipped"))]
-        return [{**record["data"], **_answer(each)} for each in kept] or [record["data"]]
+        data = {TASK_DATA + k if LABEL_KEY.match(k) else k: v for k, v in record["data"].items()}
+        return [{**data, **_answer(each)} for each in kept] or [data]
     return [_flattened(record)]
 
 

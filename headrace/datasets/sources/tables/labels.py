@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from headrace.config.sections.data import DataSpec
-from headrace.datasets.sources.numbers import parse_numbers, target_names
+from headrace.datasets.sources.numbers import parse_numbers, readings, target_names
 from headrace.datasets.sources.tables import flags
 from headrace.datasets.sources.tables.json_records import choices_in
 from headrace.datasets.sources.tables.reading import MARKS, NUMBER, TRUTHS, Table
@@ -61,7 +61,10 @@ def read_labels(table: Table, columns: Sequence[int], spec: DataSpec) -> Labels:
         printed = _printed_lists(table, columns[0], separator, kind == "flags")
         if printed:
             return printed
-    labels = _in_cells(table, columns[0], separator, kind == "flags")
+    # In a list that spaces separate, words that also stand alone are labels.
+    values, is_spaced = {*table.columns[columns[0]]}, table.separator not in ("", *MARKS)
+    are_labels = is_spaced and spec.data_version > 2 and {*" ".join(values).split()} <= values
+    labels = _in_cells(table, columns[0], separator, kind == "flags", are_labels)
     is_guess = labels.multi_label and labels.note  # and not a list, or a stated separator
     return (
         _in_cells(table, columns[0], "never") if is_guess and kind in ("class", "grade") else labels
@@ -87,6 +90,11 @@ def without_denied(labels: Labels, table: Table, presence: int) -> Labels:
     cells = table.columns[presence]
     denying = {cell for cell in set(cells) if cell and flags.is_denial(cell)}
     rows = [() if cell in denying else own for cell, own in zip(cells, labels.rows)]
+    doubted = (cell for cell in set(cells) if 0 < min(readings(cell).values(), default=1) < 0.5)
+    if example := min(doubted, default=""):
+        title = table.title(presence)
+        note = f"Every label of {table.file} counts unless its {title} is 0, even at {example}."
+        return labels._replace(rows=rows, note=note)
     return labels._replace(rows=rows)
 
 
@@ -177,13 +185,15 @@ def _in_json(table: Table, number: int, separator: str | None) -> Labels | None:
     return Labels(rows, any(len(own) > 1 for own in lists.values()), column=table.title(number))
 
 
-def _in_cells(table: Table, number: int, stated: str | None, is_multi: bool = False) -> Labels:
+def _in_cells(
+    table: Table, number: int, stated: str | None, is_multi: bool = False, has_words: bool = False
+) -> Labels:
     values, note = set(table.columns[number]) - {""}, ""
     mark = _stated_mark(stated)
     if not mark and values and all(value[0] + value[-1] == "[]" for value in values):
         meant = {value: tuple(dict.fromkeys(_items(value[1:-1], ","))) for value in values}
     else:
-        mark = mark or _separator(values, "labels" if is_multi else table.word(number))
+        mark = mark or _separator(values, "labels" if is_multi or has_words else table.word(number))
         parts = {
             value: value.split(mark) if mark and mark != "never" else [value] for value in values
         }

@@ -164,14 +164,15 @@ def _of_rows(
     header, start = _header(rows[:SAMPLE_ROWS], width, names_image, {*map(word, stated)})
     rows, lines, width = rows[start:], lines[start:], len(header) if header else width
     if is_current and separator in MARKS and spec.label_kind != "numbers":
-        width = _join_further_labels(rows, header, names_image) or width
+        width = _join_further_labels(rows, header, names_image, spec.label_kind == "flags") or width
     for line, row in zip(lines, rows):
         if len(row) > width and separator not in MARKS:  # the last cell has spaces in it
             row[width - 1 :] = [" ".join(row[width - 1 :])]
         elif len(row) > width and any(row[width:]) and whole:
             raise DatasetError(
                 f"{file}, line {line}, has {len(row)} cells, where the others have {width}: "
-                f"{separator.join(row)[:80]}. Put quotes around a cell that holds a '{separator}'."
+                f"{separator.join(row)[:80]}. Put quotes around a cell that holds a '{separator}'. "
+                "If they are further labels, give --task multilabel."
             )
     columns = [[row[i].strip() if i < len(row) else "" for row in rows] for i in range(width)]
     kept = [i for i in range(width) if any(columns[i]) or (header and header[i].strip())]
@@ -247,7 +248,10 @@ def _add_omitted_title(
 
 
 def _join_further_labels(
-    rows: list[list[str]], header: list[str] | None, names_image: Callable[[str], float]
+    rows: list[list[str]],
+    header: list[str] | None,
+    names_image: Callable[[str], float],
+    is_multi: bool,
 ) -> int | None:
     """If the rows end in a varying number of labels, make those one cell, and give the width.
 
@@ -258,6 +262,7 @@ def _join_further_labels(
     else:
         naming = ([names_image(cell.strip()) for cell in row] for row in rows[:SAMPLE_ROWS])
         start = 1 + max((row.index(max(row)) for row in naming if any(row)), default=0)
+        start += all(split_named("".join(row[start : start + 1])) for row in rows)
     if not any(any(row[start + 1 :]) for row in rows):
         return None
     tails = [list(itertools.takewhile(bool, map(str.strip, row[start:]))) for row in rows]
@@ -266,7 +271,7 @@ def _join_further_labels(
     is_vertex = all(row[start - 1].startswith("gs://") for row in rows if len(row) >= start > 0)
     varies = len({*map(len, filter(None, tails))}) > 1 and not has_gaps
     are_flags = all(label.lower() in (*TRUTHS, "-1") for label in firsts | further)
-    if are_flags or not ((is_vertex and not header) or (varies and firsts & further)):
+    if are_flags or not ((varies or is_vertex) and (is_multi or firsts & further)):
         return None
     for row, tail in zip(rows, tails):
         row[start:] = [_as_cell(tail)]
@@ -289,7 +294,8 @@ def text_of(file: Location, spec: DataSpec, whole: bool = True) -> tuple[str, st
 def _start_of(file: Location) -> bytes:
     data = file.read_start(SAMPLE_BYTES)
     if len(data) == SAMPLE_BYTES:  # whole lines, and whole characters of UTF-16
-        data = data[: data.rfind(b"\n") // 2 * 2 if b"\0" in data else data.rfind(b"\n") + 1]
+        end = data.rfind(b"\n" if b"\n" in data else b"\r")
+        data = data[: end // 2 * 2 if b"\0" in data else end + 1]
     return bytes(data)
 
 

@@ -6,7 +6,13 @@ import collections
 from collections.abc import Collection, Sequence
 
 from headrace.config.sections.data import DataSpec
-from headrace.datasets.sources.tables.joining import NOT_LABELS, TEMPLATE, Tables, tables_among
+from headrace.datasets.sources.tables.joining import (
+    NAMES_NAME,
+    NOT_LABELS,
+    TEMPLATE,
+    Tables,
+    tables_among,
+)
 from headrace.datasets.sources.tables.reading import FINDINGS_SUFFIX
 from headrace.datasets.sources.unsupported import UNREAD_TABLES, extension_of
 from headrace.errors import some_of
@@ -30,7 +36,7 @@ def notes(
     names = [name for name in names if not (NOT_LABELS.search(name) or TEMPLATE.search(name))]
     tried = [*tables_among(names, spec), *(n for n in names if extension_of(n) in TEXTS)]
     naming = [name for name in tried[:MOST_TRIED] if _says_something(reader, folder / name)]
-    found = [f"{error} It is not used." for error in reader.unread.values()]
+    found = [f"{file.name} is not used. {error}" for file, error in reader.unread.items()]
     if naming := [name for name in naming if folder / name not in reader.unread]:
         found.append(
             f"These files name images or their folders, and are not used: {some_of(naming)}."
@@ -45,13 +51,16 @@ def notes(
 
 
 def _says_something(reader: Tables, file: Location) -> bool:
-    """A bare list of all the folders does not."""
+    """A list of all the folders does not, nor one that numbers them as classes."""
     if reader.mentions(file):
         return True
-    return any(
-        len(each.found) < len(reader.lookup.files) or len(each.columns.table.columns) > 1
-        for each in reader.without_settings().join_by_folder([file])
-    )
+    for each in reader.without_settings().join_by_folder([file]):
+        others = [c for n, c in enumerate(each.columns.table.columns) if n != each.columns.image]
+        folders = {reader.lookup.files[image or 0].rpartition("/")[0] for image in each.found}
+        numbers = [{*cells} for cells in others if all(map(str.isdecimal, cells))]
+        is_key = NAMES_NAME.search(file.name) and list(map(len, numbers)) == [len(folders)]
+        return len(each.found) < len(reader.lookup.files) or len(others) > bool(is_key)
+    return False
 
 
 def _note_on_sidecars(reader: Tables, names: Sequence[str]) -> list[str]:
