@@ -190,6 +190,19 @@ def tar_of(members, format=tarfile.GNU_FORMAT):
     return buffer.getvalue()
 
 
+def dicom(values, kind="MONOCHROME2", bits=12, syntax=None, **fields):
+    pydicom = pytest.importorskip("pydicom", "3")
+    file, data = pydicom.Dataset(), io.BytesIO()
+    file.SOPClassUID = pydicom.uid.SecondaryCaptureImageStorage
+    file.set_pixel_data(values, kind, bits)
+    file.update(fields)
+    if syntax == pydicom.uid.RLELossless:
+        file.compress(syntax)
+    file.file_meta.TransferSyntaxUID = syntax or file.file_meta.TransferSyntaxUID
+    file.save_as(data, enforce_file_format=True)
+    return data.getvalue()
+
+
 class Trap:
     def __reduce__(self):
         return os.mkdir, ("sprung",)

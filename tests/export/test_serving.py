@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 from browser_for_tests import ARGUMENTS
-from datasets_for_tests import TESTS, encode, picture
+from datasets_for_tests import TESTS, dicom, encode, picture
 from PIL import Image
 from runs_for_tests import HEADRACE, launch, read, wait_until
 
@@ -56,6 +56,15 @@ def client(checkpoint):
 @pytest.fixture(scope="module")
 def images(blurred, foreign):
     return [file.read_bytes() for file in (*sorted(blurred.glob("validation/*/*"))[::2], foreign)]
+
+
+def test_dicom_is_served_as_it_is_classified(client, checkpoint):
+    grey = picture(0).convert("L")
+    scan = dicom(255 - np.asarray(grey), "MONOCHROME1", 8)
+    replies = [client.post("/predict", content=each).json() for each in (scan, encode(grey, "PNG"))]
+    assert replies[0] == replies[1]
+    (answer,) = headrace.load_model(checkpoint).classify([scan])
+    assert replies[0]["predictions"][0]["confidence"] == pytest.approx(answer.confidence, abs=1e-4)
 
 
 def test_concurrent_requests_are_batched_and_each_gets_its_own_answer(client, checkpoint, images):

@@ -20,7 +20,8 @@ from headrace.datasets.sources.matching import Sample, samples_named
 from headrace.datasets.sources.numbers import readings
 from headrace.datasets.sources.splits import split_in
 from headrace.datasets.sources.tables.labels import Labels, read_targets
-from headrace.datasets.sources.tables.reading import IMAGE_WORDS, LABEL_WORDS, read_table
+from headrace.datasets.sources.tables.reading import read_table
+from headrace.datasets.sources.tables.table import IMAGE_WORDS, LABEL_WORDS
 from headrace.datasets.sources.tasks import for_task
 from headrace.datasets.sources.tree import is_image
 from headrace.errors import DatasetError, counted, printable, some_of, suggest

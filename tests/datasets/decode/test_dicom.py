@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from datasets_for_tests import picture, write
+from datasets_for_tests import dicom, picture, write
 from runs_for_tests import quick
 
 import headrace
@@ -16,18 +16,6 @@ pydicom = pytest.importorskip("pydicom", "3")
 STORED = np.arange(4096, dtype=np.uint16).reshape(64, 64)
 CT = {"RescaleSlope": 2, "RescaleIntercept": -1024}
 WINDOW = {"WindowCenter": [40, 600], "WindowWidth": [400, 2800]}
-
-
-def dicom(values, kind="MONOCHROME2", bits=12, syntax=None, **fields):
-    file, data = pydicom.Dataset(), io.BytesIO()
-    file.SOPClassUID = pydicom.uid.SecondaryCaptureImageStorage
-    file.set_pixel_data(values, kind, bits)
-    file.update(fields)
-    if syntax == pydicom.uid.RLELossless:
-        file.compress(syntax)
-    file.file_meta.TransferSyntaxUID = syntax or file.file_meta.TransferSyntaxUID
-    file.save_as(data, enforce_file_format=True)
-    return data.getvalue()
 
 
 def shown(*files, **settings):
@@ -103,6 +91,8 @@ def test_every_route_reads_it_as_training_does(cli):
     expected = headrace.load_model(runs[0].path).predict(["plain/0/0.png"])
     for run, image in zip(runs[1:], (file, file.read_bytes())):
         assert np.array_equal(headrace.load_model(run.path).predict([image]), expected)
+    answers = headrace.load_model(runs[1].path).classify([file, "plain/0/0.png"])
+    assert answers[0] == answers[1]
     printed = [
         cli("predict", "--checkpoint", run.path, image, "--json").json["predictions"][0]
         for run, image in zip(runs, ("plain/0/0.png", file))

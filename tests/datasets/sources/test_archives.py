@@ -1,6 +1,7 @@
 """Tars of folders, and tars of tars."""
 
 import bz2
+import functools
 import gzip
 import io
 import lzma
@@ -10,9 +11,12 @@ import tarfile
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 from datasets_for_tests import CLASSES, contents, expected_contents, samples, table, tar_of, write
+from servers_for_tests import Quiet, serving
 
+import headrace
 from headrace import HeadraceError, open_dataset
 from headrace.datasets.sources.files import FileList
 
@@ -94,6 +98,20 @@ def test_a_tar_beside_what_it_unpacked_to_is_not_read_twice():
     for name, data in members:
         write(Path("set", name), data)
     assert contents(open_dataset("set")) == expected_contents()
+
+
+@pytest.mark.slow
+def test_tars_and_arrays_on_a_web_server(tmp_path):
+    pytest.importorskip("obstore")
+    write(Path("a.tar"), tar_of(by_class()))
+    write(Path("a.tgz"), gzip.compress(tar_of(in_folders("photos/"))))
+    np.savez("a.npz", x=np.arange(48, dtype="u1").reshape(3, 4, 4), y=[2, 0, 1])
+    with serving(functools.partial(Quiet, directory=tmp_path)) as server:
+        for name in ("a.tar", "a.tgz", "a.npz"):
+            source = open_dataset(f"{server.url}/{name}")
+            assert contents(source) == contents(open_dataset(name))
+            pipeline = headrace.get_preprocessing_pipeline(False)
+            assert sum(len(y) for _, y in headrace.Loader(source, pipeline, 3)) == len(source)
 
 
 def test_a_changed_tar_is_read_again_and_a_cut_one_refused():

@@ -23,7 +23,7 @@ from headrace.datasets.sources.numbers import target_names
 from headrace.datasets.sources.splits import UNLABELLED, split_in, visible
 from headrace.datasets.sources.tables.columns import Columns
 from headrace.datasets.sources.tables.labels import read_labels, read_targets
-from headrace.datasets.sources.tables.reading import NUMBER
+from headrace.datasets.sources.tables.table import NUMBER
 from headrace.errors import DatasetError, some_of
 from headrace.storage import Location, is_url, locate
 

@@ -25,7 +25,8 @@ from headrace.datasets.sources.tables.joining import Joined, Tables, tables_amon
 from headrace.datasets.sources.tables.labels import note_on_look_alikes
 from headrace.datasets.sources.tables.lookup import Lookup, split_of
 from headrace.datasets.sources.tables.merging import LEFT_OUT, Annotations, merge
-from headrace.datasets.sources.tables.reading import NUMBER, is_table
+from headrace.datasets.sources.tables.reading import is_table
+from headrace.datasets.sources.tables.table import NUMBER
 from headrace.errors import DatasetError, some_of
 from headrace.storage import Location, is_url, locate
 

@@ -13,7 +13,7 @@ from headrace.config.sections.data import DataSpec
 from headrace.datasets.sources.base import unreadable_shard
 from headrace.datasets.sources.numbers import LARGEST, parse_numbers
 from headrace.datasets.sources.tables.columns import Columns
-from headrace.datasets.sources.tables.reading import Table
+from headrace.datasets.sources.tables.table import Table
 from headrace.errors import DatasetError, first_line, some_of
 from headrace.extras import import_extra
 from headrace.storage import Location

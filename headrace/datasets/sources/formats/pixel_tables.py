@@ -15,7 +15,9 @@ import numpy as np
 from headrace.config.sections.data import DataSpec
 from headrace.datasets.sources.formats.array_files import Mapped
 from headrace.datasets.sources.index import Build, Rows, cached_index
-from headrace.datasets.sources.tables.reading import MARKS, NUMBER, SAMPLE_BYTES, Table, read_table
+from headrace.datasets.sources.tables.reading import read_table
+from headrace.datasets.sources.tables.rows import MARKS, SAMPLE_BYTES
+from headrace.datasets.sources.tables.table import NUMBER, Table
 from headrace.datasets.sources.tree import is_image
 from headrace.errors import DatasetError, first_line
 from headrace.files import encoding_of, replacing

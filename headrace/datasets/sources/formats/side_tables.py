@@ -49,7 +49,7 @@ def read(
     beside = _files_beside(root, base, folders, build)
     names = list(dict.fromkeys([*beside, *(prefix + name for name in inside)]))
     names = _without_other_splits(root, folders, names, spec, build)
-    tables = [root / name for name in tables_among(names, spec)]
+    tables = [root / name for name in tables_among(names, spec) if (root / name).is_file()]
     tables.sort(key=lambda table: (table.name.lower().endswith(".txt"), table.key.count("/")))
     tables = tables[: unused.MOST_TRIED]
     for table in tables:

@@ -15,15 +15,8 @@ from headrace.datasets.sources.numbers import readings
 from headrace.datasets.sources.splits import SPLIT_WORDS, SPLITS, split_in, split_named
 from headrace.datasets.sources.tables.flags import is_flag
 from headrace.datasets.sources.tables.json_records import TASK_DATA
-from headrace.datasets.sources.tables.reading import (
-    IMAGE_WORDS,
-    LABEL_WORDS,
-    MARKS,
-    NUMBER,
-    SAMPLE_ROWS,
-    TRUTHS,
-    Table,
-)
+from headrace.datasets.sources.tables.rows import MARKS, SAMPLE_ROWS
+from headrace.datasets.sources.tables.table import IMAGE_WORDS, LABEL_WORDS, NUMBER, TRUTHS, Table
 from headrace.errors import DatasetError, some_of
 
 SPLIT_TITLES = ("split", "set", "subset", "partition", "usage", "dataset", "phase")

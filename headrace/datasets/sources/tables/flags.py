@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from headrace.datasets.sources.numbers import readings
-from headrace.datasets.sources.tables.reading import TRUTHS
+from headrace.datasets.sources.tables.table import TRUTHS
 
 MINUS_ONE = ("-1", "-1.0", "-1,0", "\u22121")
 UNSURE = ("?", "u", "uncertain", "unsure")

@@ -14,6 +14,7 @@ from typing import Any
 
 from headrace.config.sections.data import DataSpec
 from headrace.datasets.sources.splits import split_in
+from headrace.datasets.sources.tables.class_lists import NAMES_NAME, in_lines, in_table
 from headrace.datasets.sources.tables.columns import (
     FLAG_TITLES,
     Columns,
@@ -23,16 +24,14 @@ from headrace.datasets.sources.tables.columns import (
 from headrace.datasets.sources.tables.labels import Labels, read_labels, without_denied
 from headrace.datasets.sources.tables.lookup import Lookup, split_of
 from headrace.datasets.sources.tables.reading import (
-    IMAGE_WORDS,
-    LABEL_WORDS,
-    SAMPLE_BYTES,
     WORKBOOK_ENDINGS,
-    Table,
     is_table,
+    is_text,
     read_table,
     text_of,
-    word,
 )
+from headrace.datasets.sources.tables.rows import SAMPLE_BYTES
+from headrace.datasets.sources.tables.table import IMAGE_WORDS, Table, word
 from headrace.datasets.sources.tree import is_image
 from headrace.errors import DatasetError, HeadraceError, MissingExtra, OverLimit
 from headrace.storage import Location
@@ -45,11 +44,6 @@ NOT_LABELS = re.compile(
 OUTPUTS = re.compile(r"(?i)^summary|prediction|^audit")
 TEMPLATE = re.compile(r"(?i)submission")
 LABELS_NAME = re.compile(r"(?i)label|metadata|annotation|class|truth|solution")
-NAMES_NAME = re.compile(r"(?i)class|categor|label|names?|synset")
-NUMBERED_NAMES = (
-    re.compile(r"(?P<number>\d+)[\s,;:|]+(?P<name>.+)"),
-    re.compile(r"(?P<name>.+?)[\s,;:|]+(?P<number>\d+)"),
-)
 CROWDING = (".txt", ".json", ".xml")
 LOG_COLUMNS = {"epoch", "step", "iteration"}
 """A training log counts in these, and its numbers only look like images' names."""
@@ -88,15 +82,14 @@ def tables_among(names: Sequence[str], spec: DataSpec) -> list[str]:
     """But for what Headrace itself may have written there."""
 
     def kind(name: str) -> tuple[str, str]:
-        is_later = not is_table(name, 1)
-        return name.rpartition("/")[0], name.rpartition(".")[2].lower() if is_later else ""
+        return name.rpartition("/")[0], "" if is_text(name) else name.rpartition(".")[2].lower()
 
     tables = [
         name
         for name in names
         if is_table(name, spec.data_version) and not NOT_LABELS.search(os.path.basename(name))
         if os.path.basename(name) != os.path.basename(spec.corrections or "")
-        if is_table(name, 1) or not OUTPUTS.search(os.path.basename(name))
+        if is_text(name) or not OUTPUTS.search(os.path.basename(name))
     ]
     crowds = collections.Counter(map(kind, tables))
     return [
@@ -130,7 +123,7 @@ class Tables:
                 if not len(table):
                     raise DatasetError(f"{file} has no rows. Save or download it again.")
                 images, lacks = self._image_columns(table), stated and table.find(stated) is None
-                is_optional = TEMPLATE.search(file.name) or not is_table(file.name, 1)
+                is_optional = TEMPLATE.search(file.name) or not is_text(file.name)
                 if (images or stated) and not (lacks and is_optional and not is_stated):
                     is_numbered = images == [1] and not table.names
                     found.append((self._with_keyed(table) if is_numbered else table, images))
@@ -242,32 +235,15 @@ class Tables:
             table = self._start(file) if NAMES_NAME.search(file.name) and file not in used else None
             if table is None or not (0 < len(table.columns) <= 2 or self.is_current):
                 continue
-            pairs = self._numbered_names(file, "0" in numbers)
+            if self.is_current and file.name.lower().endswith((".txt", ".lst")):
+                pairs = in_lines(text_of(file, self._spec)[0], "0" in numbers)
+            else:
+                pairs = in_table(self._read(file), "0" in numbers)
             names = {number: name.strip("/") for number, name in pairs}
             if len({*names.values()}) == len(pairs) and names.keys() >= {*numbers}:
                 self.class_lists.append(file)
                 return names
         return {}
-
-    def _numbered_names(self, file: Location, counts_from_0: bool) -> list[tuple[str, str]]:
-        """A list's lines are read whole, since a name may hold spaces and commas."""
-        if self.is_current and file.name.lower().endswith((".txt", ".lst")):
-            lines = [line.strip() for line in text_of(file, self._spec)[0].split("\n")]
-            lines = [line for line in lines if line]
-            lines = lines[bool(lines) and word(lines[0]) in LABEL_WORDS :]
-            for form in NUMBERED_NAMES:
-                found = list(filter(None, map(form.fullmatch, lines)))
-                numbers = {match["number"] for match in found}
-                if len(numbers) >= max(len(lines) - 1, 2) and numbers & {"0", "1"}:
-                    return [(match["number"], match["name"]) for match in found]
-            return [(str(n), line) for n, line in enumerate(lines) if counts_from_0]
-        table = self._read(file)
-        keys = [column for column in table.columns if all(map(str.isdecimal, column))]
-        texts = [column for column in table.columns if not all(map(str.isdecimal, column))]
-        if not keys and counts_from_0 and not table.names:
-            texts = [[" ".join(cells).strip() for cells in zip(*table.columns)]]
-            keys = [list(map(str, range(len(table))))]
-        return list(zip(*keys, *texts)) if len(keys) == len(texts) == 1 else []
 
     def _image_columns(self, table: Table) -> list[int]:
         """A few numbers that repeat are labels, even if there are images of those names."""
@@ -291,10 +267,14 @@ class Tables:
         return not _is_log(table) and not (is_class_list and not split_in(table.file.name))
 
     def _quotes_images(self, file: Location) -> bool:
+        if not (file.is_file() and file.is_readable()):
+            return False
         words = re.findall(r"[^\s\"'<>,;|=\[\]]+", file.read_start(SAMPLE_BYTES).decode("latin-1"))
         return any(is_image(each) and self.lookup.names_image(each) for each in words)
 
     def _start(self, file: Location) -> Table | None:
+        if not (is_text(file.name) or (file.is_file() and file.is_readable())):
+            return None
         try:
             return self._read(file, whole=False)
         except (OverLimit, MissingExtra) as error:
@@ -309,8 +289,8 @@ class Tables:
             return self._whole[file]
         stated = stated_columns(self._spec)
         table = read_table(file, self._spec, self.lookup.names_image, stated, whole)
-        if not is_table(file.name, 1) and naming_images(table, self.lookup.names_image):
-            self._whole[file] = table  # it has no start that can be read alone
+        if not is_text(file.name):
+            self._whole[file] = table
         return table
 
     def _path(self, file: Location) -> str:
@@ -367,7 +347,7 @@ def _rank(table: Joined) -> tuple[int, bool]:
     name = table.file.name
     is_plain = word(name.rpartition(".")[0]) in ("train", "val", "valid", "test", "labels")
     ranks = is_plain, LABELS_NAME.search(name), table.split, "attr" in name.lower(), True
-    return list(map(bool, ranks)).index(True), not is_table(name, 1)
+    return list(map(bool, ranks)).index(True), not is_text(name)
 
 
 def _is_log(table: Table) -> bool:

@@ -16,7 +16,8 @@ from headrace.config.sections.data import DataSpec
 from headrace.datasets.sources.numbers import parse_numbers, readings, target_names
 from headrace.datasets.sources.tables import flags
 from headrace.datasets.sources.tables.json_records import choices_in
-from headrace.datasets.sources.tables.reading import MARKS, NUMBER, TRUTHS, Table
+from headrace.datasets.sources.tables.rows import MARKS
+from headrace.datasets.sources.tables.table import NUMBER, TRUTHS, Table
 from headrace.errors import DatasetError, some_of
 
 PRINTED_LIST = re.compile(

@@ -1,114 +1,43 @@
-"""From a file to columns of text: CSV, TSV, space-aligned text, Excel, JSON and XML.
-
-The separator and the header are told by the images that the cells name, and not by their look.
-"""
+"""From a file to a table: CSV, TSV, space-aligned text, Excel, JSON and XML."""
 
 from __future__ import annotations
 
-import collections
 import csv
-import io
 import itertools
-import json
-import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Dict, List
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 
 from headrace.config.sections.data import DataSpec
-from headrace.datasets.decode.pillow import EXTENSIONS
-from headrace.datasets.sources.splits import split_named
 from headrace.datasets.sources.tables import cvat, json_records, workbooks
-from headrace.errors import DatasetError, some_of, suggest
+from headrace.datasets.sources.tables.rows import SAMPLE_BYTES, SAMPLE_ROWS, split_text, table_of
+from headrace.datasets.sources.tables.table import (
+    IMAGE_WORDS,
+    Table,
+    as_cell,
+)
+from headrace.errors import DatasetError, some_of
 from headrace.files import UNKNOWN_ENCODING, decode_text, encoding_of, read_bytes
-from headrace.spreadsheets import from_text
 from headrace.storage import Location
 
-SAMPLE_BYTES = 1 << 16
-SAMPLE_ROWS = 300
 SPARSEST = 1000
 """A table of records has at most this many cells for each that is filled."""
-MARKS = ("\t", ";", "|", ",")
-AFTER_FILE = rf"(?i)(?:{'|'.join(rf'(?<=[.]{e})' for e in sorted(EXTENSIONS))})\s+"
-SPACINGS = (r" {2,}", r"\s+", rf"{AFTER_FILE}|(?<=\d)\s+|\s+(?=-?\d)", AFTER_FILE, r"^(\S+)\s+")
-"""Aligned columns; plain words; numbers and names of several words; a file's name and the rest;
-and one word and the rest."""
 TEXT_ENDINGS = (".csv", ".tsv", ".txt", ".tab", ".lst")
 LINES_ENDINGS = (".jsonl", ".ndjson")
 WORKBOOK_ENDINGS = (".xlsx", ".xlsm")
-IMAGE_WORDS = frozenset(
-    {"image", "images", "img", "file", "filename", "filepath", "path", "imagepath", "imagename"}
-    | {"id", "imageid", "imgid", "name", "fname", "idcode", "filepaths", "imgpath", "imagefile"}
-)
-LABEL_WORDS = frozenset(
-    {"label", "labels", "class", "classes", "category", "categories", "target", "tags", "classname"}
-    | {"labelname", "classid", "labelid", "categoryid", "breed", "species", "diagnosis", "dx"}
-)
-TRUTHS = {"1": True, "1.0": True, "1,0": True, "true": True, "yes": True}
-TRUTHS.update(dict.fromkeys(("0", "0.0", "0,0", "false", "no", ""), False))
-NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
 FINDINGS_SUFFIX = ".findings.csv"
 """The audit's list names images and labels, and may well be written inside the dataset."""
 
 
-NumberedRows = Dict[int, List[str]]
+def is_text(name: str) -> bool:
+    """Whether it is a table of lines, whose start can be read without the rest."""
+    return name.lower().endswith((*TEXT_ENDINGS, *LINES_ENDINGS))
 
 
 def is_table(name: str, data_version: int = DataSpec.data_version) -> bool:
     is_lock = name.rpartition("/")[2].startswith("~$")  # of a workbook that is open in Excel
     later = (*WORKBOOK_ENDINGS, ".json", ".xml") if data_version > 2 and not is_lock else ()
     is_own = name.endswith(FINDINGS_SUFFIX)
-    return not is_own and name.lower().endswith((*TEXT_ENDINGS, *LINES_ENDINGS, *later))
-
-
-def word(cell: str) -> str:
-    return re.sub(r"[\W_]", "", cell.lower())
-
-
-@dataclass
-class Table:
-    file: Location
-    names: list[str] | None
-    """None where there is no header."""
-    columns: list[Sequence[str]]
-    lines: Sequence[int] = ()
-    """Each row's number in the file, from 1."""
-    separator: str = ""
-    encoding: str = ""
-
-    def __len__(self) -> int:
-        return len(self.columns[0]) if self.columns else 0
-
-    def title(self, column: int) -> str:
-        """As a setting would name it."""
-        return self.names[column] if self.names and self.names[column] else str(column + 1)
-
-    def word(self, column: int) -> str:
-        return word(self.names[column]) if self.names else ""
-
-    def titled(self, words: Collection[str], among: Iterable[int] | None = None) -> list[int]:
-        numbers = range(len(self.columns)) if among is None else among
-        return [n for n in numbers if self.word(n) in words]
-
-    def find(self, given: str) -> int | None:
-        names = self.names or []
-        for spellings, wanted in ((names, given), (list(map(word, names)), word(given))):
-            if wanted and wanted in spellings:
-                return spellings.index(wanted)
-        return int(given) - 1 if given.isdecimal() and 0 < int(given) <= len(self.columns) else None
-
-    def column(self, given: str, setting: str) -> int:
-        found = self.find(given)
-        if found is None:
-            titles = [self.title(column) for column in range(len(self.columns))]
-            has = (
-                f"It has {some_of(titles, 12)}."
-                if self.names
-                else f"It has no header, so give a number from 1 to {len(titles)}."
-            )
-            hint = suggest(given, titles)
-            raise DatasetError(f"{setting} is '{given}', and {self.file} lacks it.{hint} {has}")
-        return found
+    return not is_own and (is_text(name) or name.lower().endswith(later))
 
 
 def read_table(
@@ -120,64 +49,24 @@ def read_table(
 ) -> Table:
     """`names_image` is greater for a closer match. `stated` are column names that the user gave.
     Unless `whole`, only the start of a text is read."""
-    name, is_current = file.name.lower(), spec.data_version > 2
+    name = file.name.lower()
     if name.endswith(".xml"):
         return _of_records(file, list(enumerate(cvat.read_records(file), 1)))
     if name.endswith(WORKBOOK_ENDINGS):
         return _of_sheets(file, spec, names_image, stated)
     text, encoding = text_of(file, spec, whole or name.endswith(".json"))
     text = text.replace("\0", "").replace("\ufeff", "")
-    if name.endswith(LINES_ENDINGS) and not is_current:
+    if name.endswith(LINES_ENDINGS) and spec.data_version < 3:
         return _of_records(file, list(json_records.parse_lines(text, file).items()), encoding)
     if name.endswith((*LINES_ENDINGS, ".json")):
         records = json_records.read_records(text, file, names_image, name.endswith(LINES_ENDINGS))
         return _of_records(file, records, encoding)
     try:
-        sample = text if len(text) < SAMPLE_BYTES else text[:SAMPLE_BYTES].rpartition("\n")[0]
-        spacings = SPACINGS if is_current else (*SPACINGS[:2], AFTER_FILE)
-        separator = max((*MARKS, *spacings), key=lambda each: _fit(sample, each, names_image))
-        numbered = dict(_rows(text, separator))
+        numbered, separator = split_text(text, spec.data_version, names_image)
     except csv.Error as error:
         raise DatasetError(f"{file} is not a table ({error}). Save it as CSV.") from None
-    if spec.data_version > 1 and "'" in text:
-        numbered = {number: list(map(from_text, row)) for number, row in numbered.items()}
-    table = _of_rows(file, numbered, separator, spec, names_image, stated, whole)
+    table = table_of(file, numbered, separator, spec, names_image, stated, whole)
     return replace(table, encoding=encoding)
-
-
-def _of_rows(
-    file: Location,
-    numbered: NumberedRows,
-    separator: str,
-    spec: DataSpec,
-    names_image: Callable[[str], float],
-    stated: Collection[str],
-    whole: bool = True,
-) -> Table:
-    rows, lines, is_current = list(numbered.values()), list(numbered), spec.data_version > 2
-    if is_current and rows and len(rows[0]) == 1 < len(rows[-1]) and rows[0][0].isdecimal():
-        del rows[0], lines[0]  # a count of the rows
-    if is_current:
-        _add_omitted_splits(rows)
-        _add_omitted_title(rows[:SAMPLE_ROWS], separator, names_image)
-    width = _usual_width(rows[:SAMPLE_ROWS])
-    header, start = _header(rows[:SAMPLE_ROWS], width, names_image, {*map(word, stated)})
-    rows, lines, width = rows[start:], lines[start:], len(header) if header else width
-    if is_current and separator in MARKS and spec.label_kind != "numbers":
-        width = _join_further_labels(rows, header, names_image, spec.label_kind == "flags") or width
-    for line, row in zip(lines, rows):
-        if len(row) > width and separator not in MARKS:  # the last cell has spaces in it
-            row[width - 1 :] = [" ".join(row[width - 1 :])]
-        elif len(row) > width and any(row[width:]) and whole:
-            raise DatasetError(
-                f"{file}, line {line}, has {len(row)} cells, where the others have {width}: "
-                f"{separator.join(row)[:80]}. Put quotes around a cell that holds a '{separator}'. "
-                "If they are further labels, give --task multilabel."
-            )
-    columns = [[row[i].strip() if i < len(row) else "" for row in rows] for i in range(width)]
-    kept = [i for i in range(width) if any(columns[i]) or (header and header[i].strip())]
-    names = header and [header[i].strip() for i in kept]
-    return Table(file, names, [columns[i] for i in kept], lines, separator)
 
 
 def _of_sheets(
@@ -190,7 +79,7 @@ def _of_sheets(
         if width * len(rows) > workbooks.MAX_CELLS:
             raise workbooks.too_wide(file)
         padded = {number: row + [""] * (width - len(row)) for number, row in rows.items()}
-        tables[title] = _of_rows(file, padded, ",", spec, names_image, stated)
+        tables[title] = table_of(file, padded, ",", spec, names_image, stated)
     named = {
         title: {c for column in table.columns for c in column[:SAMPLE_ROWS] if names_image(c)}
         for title, table in tables.items()
@@ -218,64 +107,10 @@ def _of_records(
     keys = list(dict.fromkeys(key for _, record in records for key in record))
     if len(keys) * len(records) > SPARSEST * sum(len(record) + 1 for _, record in records):
         raise DatasetError(f"{file} is not a table: its records hardly share their keys.")
-    columns: list[Sequence[str]] = [[_as_cell(r.get(key)) for _, r in records] for key in keys]
+    columns: list[Sequence[str]] = [[as_cell(r.get(key)) for _, r in records] for key in keys]
     has_titles = not keys or isinstance(keys[0], str)
     names = list(map(str, keys)) if has_titles else None
     return Table(file, names, columns, [number for number, _ in records], encoding=encoding)
-
-
-def _add_omitted_splits(rows: list[list[str]]) -> None:
-    """Vertex AI lets a row go without its first cell."""
-    is_short = [_has_file(row[:1]) for row in rows[:SAMPLE_ROWS]]
-    if any(split_named(row[0]) and _has_file(row[1:2]) for row in rows) and any(is_short):
-        for row in rows:
-            row[:0] = [""] * _has_file(row[:1])
-
-
-def _add_omitted_title(
-    rows: list[list[str]], separator: str, names_image: Callable[[str], float]
-) -> None:
-    """CelebA and R write no title for the first column."""
-    first = next((n for n, row in enumerate(rows) if any(names_image(c.strip()) for c in row)), 0)
-    header, data = rows[first - 1] if first else [], rows[first:]
-    if len(header) < 2 or any(len(row) != len(header) + 1 or not row[-1] for row in data):
-        return
-    image = max(range(len(data[0])), key=lambda n: (_has_file(data[0][n : n + 1]), -n))
-    titled = [n for n, title in enumerate(header) if word(title) in IMAGE_WORDS]
-    are_values = separator in MARKS or all(NUMBER.fullmatch(c) for row in data for c in row[1:])
-    if not _has_file(header) and (image - 1 in titled if image else are_values and not titled):
-        header.insert(0, "")
-
-
-def _join_further_labels(
-    rows: list[list[str]],
-    header: list[str] | None,
-    names_image: Callable[[str], float],
-    is_multi: bool,
-) -> int | None:
-    """If the rows end in a varying number of labels, make those one cell, and give the width.
-
-    Further cells are labels if some of them are also first labels, as the end of a name that
-    holds a comma, or a remark, is not."""
-    if header:
-        start = max((n for n, title in enumerate(header) if title.strip()), default=0)
-    else:
-        naming = ([names_image(cell.strip()) for cell in row] for row in rows[:SAMPLE_ROWS])
-        start = 1 + max((row.index(max(row)) for row in naming if any(row)), default=0)
-        start += all(split_named("".join(row[start : start + 1])) for row in rows)
-    if not any(any(row[start + 1 :]) for row in rows):
-        return None
-    tails = [list(itertools.takewhile(bool, map(str.strip, row[start:]))) for row in rows]
-    firsts, further = {t[0] for t in tails if t}, {label for t in tails for label in t[1:]}
-    has_gaps = any(any(map(str.strip, row[start + len(t) :])) for row, t in zip(rows, tails))
-    is_vertex = all(row[start - 1].startswith("gs://") for row in rows if len(row) >= start > 0)
-    varies = len({*map(len, filter(None, tails))}) > 1 and not has_gaps
-    are_flags = all(label.lower() in (*TRUTHS, "-1") for label in firsts | further)
-    if are_flags or not ((varies or is_vertex) and (is_multi or firsts & further)):
-        return None
-    for row, tail in zip(rows, tails):
-        row[start:] = [_as_cell(tail)]
-    return start + 1
 
 
 def text_of(file: Location, spec: DataSpec, whole: bool = True) -> tuple[str, str]:
@@ -297,75 +132,3 @@ def _start_of(file: Location) -> bytes:
         end = data.rfind(b"\n" if b"\n" in data else b"\r")
         data = data[: end // 2 * 2 if b"\0" in data else end + 1]
     return bytes(data)
-
-
-def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
-    """Those that are not empty, with their numbers as a spreadsheet shows them."""
-    if separator in MARKS:
-        rows: Iterator[list[str]] = csv.reader(
-            io.StringIO(text), delimiter=separator, skipinitialspace=True
-        )
-    else:
-        split = re.compile(separator).split
-        rows = (list(filter(None, split(line.strip()))) for line in text.split("\n"))
-    return ((n, row) for n, row in enumerate(rows, 1) if any(map(str.strip, row)))
-
-
-def _fit(sample: str, separator: str, names_image: Callable[[str], float]) -> tuple[float, ...]:
-    """Greater is better: the rows that name an image, and how closely; then those of one width."""
-    rows = [row for _, row in itertools.islice(_rows(sample, separator), SAMPLE_ROWS)]
-    matches = [max(names_image(from_text(c.strip())) for c in row[:8]) for row in rows]
-    naming = list(itertools.compress(rows, matches))
-    width = _usual_width(naming or rows)
-    even = sum(len(row) == width for row in naming or rows) / max(len(naming or rows), 1)
-    is_split = width > 1 and even > 0.5
-    closeness = sum(match for match in matches if match > 1)
-    return len(naming), closeness, is_split and separator in MARKS, is_split, round(even, 1)
-
-
-def _usual_width(rows: Sequence[list[str]]) -> int:
-    counts = collections.Counter(map(len, rows))
-    return max(counts, key=lambda width: (counts[width], width), default=0)
-
-
-def _header(
-    rows: list[list[str]], width: int, names_image: Callable[[str], float], stated: set[str]
-) -> tuple[list[str] | None, int]:
-    """The header, if there is one, and the first row of data. Above them may stand titles."""
-    naming = (n for n, row in enumerate(rows) if any(names_image(cell.strip()) for cell in row))
-    first = next(naming, min(len(rows), 10))
-    filled = [sum(bool(cell.strip()) for cell in row) for row in rows[: first + 1]]
-    known = IMAGE_WORDS | LABEL_WORDS | {each for each in stated if not each.isdecimal()}
-    above = [
-        n for n in range(first) if filled[n] >= min(width, 2) and len(rows[n]) >= min(width, 2)
-    ]
-    named = [n for n in above if known & {*map(word, rows[n])} and not _has_file(rows[n])]
-    if named:
-        # A title may hold one of the words too, but it does not line up with the data.
-        best = max(
-            reversed(named),
-            key=lambda n: (len(rows[n]) == width, len(known & {*map(word, rows[n])})),
-        )
-        return [*rows[best], *[""] * (width - len(rows[best]))], best + 1
-    above = [n for n in above if len(rows[n]) == width]
-    for n in above[:1]:
-        data = rows[n + 1 :]
-        repeats = any(
-            cell in (row[i] for row in data if len(row) > i) for i, cell in enumerate(rows[n])
-        )
-        is_numbered = re.search(r"\d", rows[n][0]) or any(map(str.isdecimal, rows[n]))
-        if data and not (repeats or is_numbered or _has_file(rows[n])):
-            return rows[n], n + 1
-    return None, above[0] if above else first if first < len(rows) else 0
-
-
-def _has_file(row: Sequence[str]) -> bool:
-    return any(
-        cell.strip().rpartition(".")[2].lower() in EXTENSIONS and "." in cell for cell in row
-    )
-
-
-def _as_cell(value: Any) -> str:
-    if isinstance(value, str):
-        return value.strip()
-    return "" if value is None else json.dumps(value, ensure_ascii=False)

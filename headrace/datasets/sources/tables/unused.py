@@ -6,8 +6,8 @@ import collections
 from collections.abc import Collection, Sequence
 
 from headrace.config.sections.data import DataSpec
+from headrace.datasets.sources.tables.class_lists import NAMES_NAME
 from headrace.datasets.sources.tables.joining import (
-    NAMES_NAME,
     NOT_LABELS,
     TEMPLATE,
     Tables,
