@@ -52,6 +52,7 @@ def validate(
             step=trained.step,
             chose_epoch=chose_epoch,
             training_set=source if splits.is_training_set(trained, source) else None,
+            calibration=trained.calibration,
         )
         write_page(report, render(results))
     return Validation(scores.summary(), chose_epoch)

@@ -37,7 +37,6 @@ class FrozenModel:
         """The training `images` decide the precision."""
         self._device, self._trained = device, trained
         self._latest: tuple[Source, Features] | None = None
-        self._exact: dict[tuple[Source, bytes], Features] = {}
         is_faster = isinstance(device, CpuDevice) and has_bfloat16()
         is_wanted = trained.config.probe_amp and len(images) >= FEWEST_FOR_BFLOAT16
         self._bfloat16 = is_faster and is_wanted and self._survives_bfloat16(images)
@@ -52,7 +51,7 @@ class FrozenModel:
         """Under the head as it is now. Close calls are decided in float32, as `predict` does."""
         trained, cluster = self._trained, self._device.cluster
         if trained.config.tta != "none" or not cluster.broadcast(ends_in_its_head(trained)):
-            return evaluate(self._device, trained, source, should_stop)
+            return evaluate(self._device, trained, source, should_stop, keep_outputs=True)
         valid, features = self.features(source, should_stop)
         outputs = self._head(features)
         if self._bfloat16 and valid.any():
@@ -62,7 +61,7 @@ class FrozenModel:
             if len(close := cluster.broadcast(np.flatnonzero(is_close))):
                 outputs[close] = self._head(self._in_float32(source, close))
         columns = trained.task.score(outputs, torch.from_numpy(np.array(source.labels)))
-        return scores_of(trained, source, valid, columns)
+        return scores_of(trained, source, valid, {**columns, "outputs": outputs.numpy()})
 
     def _head(self, features: np.ndarray) -> torch.Tensor:
         """In the model's own batches, since their size can change the last bit."""
@@ -71,11 +70,7 @@ class FrozenModel:
         return torch.cat([functional.linear(batch, *head) for batch in batches])
 
     def _in_float32(self, source: Source, indices: np.ndarray) -> np.ndarray:
-        """Remembered, since a head is scored again once it has been calibrated."""
-        key = source, indices.tobytes()
-        if key not in self._exact:
-            self._exact[key] = features_of(self._device, self._trained, source.subset(indices))
-        return self._exact[key].values
+        return features_of(self._device, self._trained, source.subset(indices)).values
 
     def _survives_bfloat16(self, images: Source) -> bool:
         """The first images tend to be of one class, which makes the test a strict one."""

@@ -18,8 +18,11 @@ from headrace.config.sections.execution import ExecutionSpec
 from headrace.datasets.factory import make_stream
 from headrace.datasets.loading.stream import Stream
 from headrace.datasets.sources.base import Source, nothing_readable
+from headrace.evaluation.calibration import score_at, without_temperature
 from headrace.evaluation.trained import Trained
 from headrace.tasks.base import Columns, Scores
+
+MOST_KEPT_OUTPUTS = 64_000_000
 
 
 class EvaluationStopped(Exception):
@@ -31,14 +34,23 @@ def device_for(trained: Trained, alone: bool, python: bool = False) -> ContextMa
 
 
 def evaluate(
-    device: Device, trained: Trained, source: Source, should_stop: Callable[[], bool] | None = None
+    device: Device,
+    trained: Trained,
+    source: Source,
+    should_stop: Callable[[], bool] | None = None,
+    keep_outputs: bool = False,
 ) -> Scores:
-    """`source` is aligned with the task."""
+    """`source` is aligned with the task. Outputs are kept for a temperature, if they are few."""
+    task, temperature = trained.task, trained.calibration.temperature
+    keep_outputs &= task.has_classes and len(source) * len(task.classes) <= MOST_KEPT_OUTPUTS
 
     def score(outputs: torch.Tensor, indices: np.ndarray) -> Columns:
-        return trained.task.score(outputs, torch.from_numpy(source.labels[indices]))
+        raw, labels = outputs * factor, torch.from_numpy(source.labels[indices])
+        kept = {"outputs": raw.numpy()} if keep_outputs else {}
+        return {**score_at(task, raw, labels, temperature), **kept}
 
-    return scores_of(trained, source, *infer(device, trained, source, score, should_stop))
+    with without_temperature(trained.raw_head, temperature) as factor:
+        return scores_of(trained, source, *infer(device, trained, source, score, should_stop))
 
 
 def scores_of(trained: Trained, source: Source, valid: np.ndarray, columns: Columns) -> Scores:

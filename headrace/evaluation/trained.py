@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from headrace.config.model_names import is_transformers_model
 from headrace.config.recipes import from_stored
@@ -42,6 +42,8 @@ class Trained:
     """The fingerprint of the images that its run was scored on."""
     calibration: Calibration = field(default_factory=Calibration)
     """Its temperature is already in `classifier`."""
+    raw_head: Sequence[tuple[Tensor, Tensor]] = ()
+    """The last layer's parameters, each with its value before that."""
 
     @property
     def threshold(self) -> Threshold:
@@ -59,11 +61,11 @@ def load_trained(path: str | Path, module: nn.Module | None = None) -> Trained:
     model = checkpoint.restored_model(config.spec(ModelSpec), content, path, module)
     weights.remember_input(model, vars(config))
     calibration = Calibration.stored_in(content)
-    apply_temperature(model, calibration.temperature)
+    raw_head = apply_temperature(model, calibration.temperature)
     classifier = Classifier(model, config.spec(PreprocessingSpec)).eval()
     facts = content.get("dataset"), content.get("step"), "training" in content
     scored = content.get("validation_dataset")
-    return Trained(classifier, config, stored_task(content), *facts, scored, calibration)
+    return Trained(classifier, config, stored_task(content), *facts, scored, calibration, raw_head)
 
 
 def stored_config(content: Mapping[str, Any], file: Path) -> Config:

@@ -39,10 +39,10 @@ class Embedder(nn.Module):
         finally:
             for hook in hooks:
                 hook.remove()
-        if len(seen) < len({*layers}):
+        if any(layer not in seen or seen[layer].shape[0] != images.shape[0] for layer in layers):
             raise SettingsError(
-                f"{type(classifier.model).__name__} does not call its last linear layer, so "
-                "its features cannot be found. Give it a get_classifier() that names one it calls."
+                f"{type(classifier.model).__name__} does not give its last linear layer a row for "
+                "each image, so its features cannot be found. Name a layer with get_classifier()."
             )
         return outputs, torch.cat([_pooled(layer, seen[layer]) for layer in layers], dim=1)
 

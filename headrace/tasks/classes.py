@@ -88,7 +88,7 @@ class ClassTask(Task):
     def fit_temperature(self, outputs: Tensor, labels: Tensor) -> float:
         """That with the least log loss, which is convex in its inverse. The labels are smoothed
         as Platt's are, so that a few images without a mistake do not claim certainty."""
-        if len(labels) < FEWEST_FOR_A_TEMPERATURE:
+        if len(labels) < FEWEST_FOR_A_TEMPERATURE or not outputs.isfinite().all():
             return 1.0
         logits = outputs.double()
         targets = labels if labels.ndim > 1 else functional.one_hot(labels.long(), logits.shape[1])

@@ -92,7 +92,7 @@ class Multilabel(ClassTask):
 
     def fit_thresholds(self, columns: Columns, labels: np.ndarray) -> list[float] | None:
         found = [
-            metrics.best_threshold(present, probabilities)
+            metrics.best_threshold(present, np.nan_to_num(probabilities))
             if present.sum() >= FEWEST_FOR_A_THRESHOLD
             else 0.5
             for present, probabilities in zip(labels.T > 0, columns["probabilities"].T)

@@ -5,24 +5,23 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from headrace.config.settings import FIELDS
 from headrace.datasets.order import keys_for
 from headrace.datasets.sources.base import Source
 from headrace.errors import SettingsError
 from headrace.evaluation import novelty
-from headrace.evaluation.abstention import precision_levels
 from headrace.evaluation.calibration import Calibration, apply_temperature
 from headrace.evaluation.features import Features, features_of
-from headrace.evaluation.frozen import ends_in_its_head
-from headrace.models.features import head_weights
+from headrace.evaluation.trained import Trained
+from headrace.models.features import Embedder
 from headrace.models.weights import open_weights
 from headrace.tasks.base import Scores
+from headrace.train.checkpoint.record import Record
 from headrace.train.setup.training_setup import TrainingSetup
 
 log = logging.getLogger(__name__)
@@ -50,79 +49,62 @@ def probe_evidence(
 
 def calibrate(
     setup: TrainingSetup,
+    record: Record,
     weights: Mapping[str, Tensor],
-    step: int,
-    scores: Scores | None,
+    best: Scores | None,
+    last: Scores | None,
     should_stop: Callable[[], bool],
-) -> tuple[Calibration, Mapping[str, Tensor], Scores | None]:
-    """Every rank calls this, with the weights of `step` and their validation scores. It also gives
-    both back with the temperature applied."""
-    task, validation, probe = setup.task, setup.data.validation, {} if step else setup.state.probe
-    if not setup.config.calibrate or not (probe or scores):
-        return Calibration(), weights, scores
+) -> tuple[Calibration, Calibration]:
+    """Fit and store those of the best `weights` and of the last, from their validation scores.
+    Every rank calls this. Only the best get a novelty score, which costs a pass."""
+    step, own = record.best.step, setup.state.step
+    probe = {} if step else setup.state.probe
+    if not setup.config.calibrate or not (probe or best):
+        return Calibration(), Calibration()
     with setup.holding(weights):
-        calibration = _from_features(setup, step, probe, should_stop)
-        apply_temperature(setup.model, calibration.temperature)
-        weights = {key: each.to("cpu", copy=True) for key, each in setup.model.state_dict().items()}
-    if validation is not None and calibration.temperature != 1:
-        scores = setup.score(validation, weights, should_stop)
-    if not task.has_classes:
-        return calibration, weights, scores
-
-    parts = [{**scores.columns, "labels": scores.labels}] if scores else []
-    if probe:
-        outputs = probe["outputs"] / calibration.temperature
-        parts.append({**task.score(outputs, probe["labels"]), "labels": probe["labels"].numpy()})
-    held_out = {name: np.concatenate([part[name] for part in parts]) for name in parts[-1]}
-    threshold = setup.config.threshold
-    is_stated = "threshold" in setup.state.stated or threshold != FIELDS["threshold"].default
-    thresholds = None if is_stated else task.fit_thresholds(held_out, held_out["labels"])
-    levels = precision_levels(held_out["confidence"], held_out["top1"])
-    return replace(calibration, thresholds=thresholds, levels=levels), weights, scores
+        try:
+            scales = _scales_with_its_head(setup.trained)
+        except SettingsError as error:
+            log.info(f"There is no temperature and no novelty score. {error}")
+            scales, unknowns = False, {}
+        else:
+            unknowns = _novelty(setup, step, probe, should_stop)
+    found = replace(setup.calibration(best, step, scales), **unknowns)
+    latest = found if step == own else last and setup.calibration(last, own, scales)
+    record.store_calibrations(vars(found), latest and vars(latest))
+    if found.levels:
+        count = found.levels[-1]["answered"]
+        log.info(f"Calibrated on {count:,} held-out images: temperature {found.temperature:.2f}.")
+    return found, latest or Calibration()
 
 
-def _from_features(
+def _novelty(
     setup: TrainingSetup, step: int, probe: Mapping[str, Tensor], should_stop: Callable[[], bool]
-) -> Calibration:
-    """The temperature and the novelty score, of the model as it is now."""
+) -> dict[str, Any]:
+    """The references and the cut, for the model as it is now."""
     data, seed = setup.data, setup.config.seed
-    try:
-        is_linear = ends_in_its_head(setup.trained)
-    except SettingsError as error:
-        log.info(f"There is no temperature and no novelty score. {error}")
-        return Calibration()
 
-    def features(source: Source, rows: np.ndarray) -> tuple[Tensor, Tensor]:
-        """And their labels. The images are read in the order in which they are stored."""
+    def features(source: Source, rows: np.ndarray) -> Tensor:
+        """The images are read in the order in which they are stored."""
         stored = np.sort(rows)
         part = source if len(rows) == len(source) else source.subset(stored)
         valid, values = _features(setup, step, part, should_stop)
         found = stored.searchsorted(rows)
-        found = found[valid[found]]
-        return torch.from_numpy(values[found]), torch.from_numpy(source.labels[stored[found]])
+        return torch.from_numpy(values[found[valid[found]]])
 
     references = probe.get("references")
     if references is None:
         rows = novelty.reference_rows(data.train.labels, seed)
-        references = novelty.as_references(features(data.train, rows)[0])
-    score = novelty.Novelty(references)
+        references = novelty.as_references(features(data.train, rows))
+    score, held_out = novelty.Novelty(references), len(references) if probe else 0
     distances = [score.of_references()] if len(references) > 1 else []
-    pairs = [(probe["outputs"], probe["labels"])] if probe else []
     if data.validation is not None:
-        values, labels = features(
-            data.validation, _sample(len(data.validation), MOST_HELD_OUT, seed)
-        )
-        distances.append(score(values))
-        pairs.append((functional.linear(values, *head_weights(setup.model)), labels))
-    outputs, labels = (torch.cat(parts) for parts in zip(*pairs))
+        rows = _sample(len(data.validation), MOST_HELD_OUT, seed)
+        distances.append(score(features(data.validation, rows)))
+        held_out += len(distances[-1])
     # Near-duplicates make the training images look closer than new ones are, so no set is pooled.
-    cut = max(map(novelty.unknown_cut, distances), default=None)
-    calibration = Calibration(
-        temperature=setup.task.fit_temperature(outputs, labels) if is_linear else 1.0,
-        unknown_above=cut if len(labels) >= novelty.FEWEST_FOR_A_CUT else None,
-        references=references,
-    )
-    return setup.device.cluster.broadcast(calibration)
+    cut = max(map(novelty.unknown_cut, distances)) if held_out >= novelty.FEWEST_FOR_A_CUT else None
+    return {"references": references, "unknown_above": cut}
 
 
 def _features(
@@ -132,6 +114,20 @@ def _features(
         return setup.frozen.features(source, should_stop)
     uncached = replace(setup.trained, config=replace(setup.config, feature_cache=False))
     return features_of(setup.python_device, uncached, source, should_stop=should_stop)
+
+
+@torch.no_grad()
+def _scales_with_its_head(trained: Trained) -> bool:
+    """Whether dividing its last layer divides its logits. Halving and doubling are exact."""
+    classifier: Any = trained.classifier
+    embedder, home = Embedder(classifier).eval(), next(classifier.parameters()).device
+    noise = np.random.RandomState(0).randint(256, size=(1, 3, *trained.preprocessing.size))
+    images, found = torch.tensor(noise).byte().to(home), []
+    for temperature in (2, 0.5):
+        found.append(embedder.to(home).with_outputs(images, tta=False)[0].cpu())
+        apply_temperature(classifier.model, temperature)
+    expected, halved = map(trained.task.predictions, (found[0] / 2, found[1]))
+    return torch.allclose(halved, expected, rtol=1e-3)
 
 
 def _sample(count: int, most: int, seed: int) -> np.ndarray:

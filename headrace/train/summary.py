@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import logging
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from headrace.errors import first_line
@@ -33,32 +32,28 @@ def summarise(
     """
     data, state = setup.data, setup.state
     weights, metrics, step = record.best_weights(), record.metrics(), record.best.step
-    validated = None
+    validated, threshold = None, setup.config.threshold
     if data.validation is not None:
         last = last or setup.score(data.validation, None, should_stop)
         known = last if step == state.step else record.best_scores
         validated = known or setup.score(data.validation, weights, should_stop)
-    calibration, weights, validated = calibrate(setup, weights, step, validated, should_stop)
-    trained = replace(setup.trained, calibration=calibration)
-    if calibration.levels or calibration.references is not None:
-        record.store_calibration(dict(vars(calibration)))
+    calibration, latest = calibrate(setup, record, weights, validated, last, should_stop)
     tested = None if data.test is None else setup.score(data.test, weights, should_stop)
     splits = {"validation": (data.validation, validated), "test": (data.test, tested)}
     scored = {
-        name: (source, replace(scores, threshold=trained.threshold))
+        name: (source, calibration.applied_to(scores, threshold))
         for name, (source, scores) in splits.items()
         if source is not None and scores
     }
     summaries = {name: scores.summary() for name, (_, scores) in scored.items()}
     best, chose_epoch = record.best.summary(), sum("validation" in line for line in metrics) > 1
-    warnings, final = [], last and last.summary()
+    warnings = []
     if "validation" in summaries:
         best = best and {**summaries["validation"], "step": step}
-        final = summaries["validation"] if step == state.step else final
         warnings = [*state.cautions, *warnings_about(setup.task, summaries["validation"])]
     summary: dict[str, Any] = {
         "steps": state.step,
-        "validation": final,
+        "validation": last and latest.applied_to(last, threshold).summary(),
         "best": best and {**best, "chose_epoch": chose_epoch},
         "test": summaries.get("test"),
         "warnings": warnings,
@@ -72,7 +67,7 @@ def summarise(
         log.warning(warning)
     if record.folder:
         record.folder.write("summary.json", text)
-        others = setup.supervision.models
+        trained, others = setup.trained, setup.supervision.models
         results = Results(
             trained,
             scored,
@@ -84,6 +79,7 @@ def summarise(
             state.suspects,
             {**others, setup.supervision.role: trained} if others else {},
             state.stated,
+            calibration,
             continued=summary.get("continued"),
         )
         try:

@@ -61,6 +61,11 @@ def test_the_summary_and_validate_give_the_ece_of_what_predict_gives(calibrated,
     scores = model.evaluate()
     assert scores["ece"] == pytest.approx(expected, abs=1e-6)
     assert flat(scores).items() <= flat(calibrated.summary["best"]).items()
+    line = next(x for x in calibrated.metrics if x["step"] == calibrated.summary["best"]["step"])
+    assert line["validation"].items() <= scores.items()
+    logits = log_softmax(raw_logits(calibrated, model, held_out), axis=1)
+    assert scores["loss"] == pytest.approx(-logits[range(120), held_out.labels].mean(), abs=1e-5)
+    np.testing.assert_array_equal(model.predict(held_out), probabilities)
     page = (calibrated.path / "report.html").read_text()
     assert "Reliability diagram" in page and "Precision against the share answered" in page
 

@@ -32,7 +32,7 @@ def test_the_report_is_self_contained_and_escapes_names(cli, tmp_path):
         Path(f"set/{split}/bee").rename(f"set/{split}/{name}")
     score = cli("train", *tiny("set"), "--lr", 0, "--json").json["validation"]
     page = Page(Path("run/report.html").read_text())
-    assert "script" not in page.tags and name in page.texts and page.tags.count("svg") == 5
+    assert "script" not in page.tags and name in page.texts and page.tags.count("svg") == 7
     assert all(link.startswith(("#", "data:")) for link in page.links)
     mistakes = Path("run/report.html").read_text().split("Worst mistakes")[1].split("</section>")[0]
     assert Page(mistakes).tags.count("img") == 12 - score["top1_correct"] > 0

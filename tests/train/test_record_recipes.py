@@ -185,7 +185,8 @@ def test_shifts_are_reflected_and_each_image_is_mirrored_in_every_other_epoch():
 
 
 def test_tta_averages_logits_in_scores_and_predictions_but_leaves_embeddings(cli, photos):
-    run = headrace.fit(**quick(photos, epochs=0, linear_probe=True, tta="flip_shift"))
+    settings = {"epochs": 0, "linear_probe": True, "calibrate": False}
+    run = headrace.fit(**quick(photos, **settings, tta="flip_shift"))
     source = headrace.open_dataset(photos, "validation")
     images = [image for image, _ in source]
     plain = headrace.load_model(run.path, tta="none")

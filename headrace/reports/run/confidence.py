@@ -12,7 +12,7 @@ from headrace.reports.run.results import Results
 def section(results: Results) -> str:
     from headrace.reports.pages.charts import share_chart
 
-    task, calibration = results.trained.task, results.trained.calibration
+    task, calibration = results.trained.task, results.calibration
     plots = task.confidence_plots(results.splits[0].scores) if results.splits else []
     if not plots and not calibration.levels:
         return ""

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from headrace.datasets.sources.base import Source
+from headrace.evaluation.calibration import Calibration
 from headrace.evaluation.trained import Trained
 from headrace.tasks.base import Scores
 
@@ -40,6 +41,7 @@ class Results:
     """By title, models to score and time side by side. `trained` may be among them."""
     stated: Sequence[str] = ()
     """The settings that the user gave, as opposed to a recipe or a default."""
+    calibration: Calibration = field(default_factory=Calibration)
     continued: Mapping[str, Any] | None = None
     """As in summary.json."""
 

@@ -58,12 +58,11 @@ class Record:
         weights = read_checkpoint(self.folder.best)["model"] if self.folder else {}
         return self._cluster.broadcast(weights)
 
-    def store_calibration(self, calibration: Mapping[str, Any]) -> None:
-        """With the best weights, wherever they are."""
+    def store_calibrations(self, best: dict[str, Any], last: dict[str, Any] | None) -> None:
         if self.folder:
-            self.folder.amend(self.folder.best, calibration=calibration)
-            if self.saved_step == self.best.step and self.folder.last.exists():
-                self.folder.amend(self.folder.last, calibration=calibration)
+            self.folder.amend(self.folder.best, calibration=best)
+            if last and self.folder.last.exists():
+                self.folder.amend(self.folder.last, calibration=last)
 
     def save(self, checkpoint: Callable[[], dict[str, Any]]) -> None:
         if self.folder:

@@ -30,6 +30,7 @@ from headrace.datasets.sources.base import Source
 from headrace.datasets.transforms.plan import Plan
 from headrace.datasets.transforms.presets import make_plan
 from headrace.errors import SettingsError
+from headrace.evaluation.calibration import Calibration, fit_calibration
 from headrace.evaluation.frozen import FrozenModel
 from headrace.evaluation.inference import evaluate
 from headrace.evaluation.trained import Trained, starting_model
@@ -134,12 +135,29 @@ class TrainingSetup:
     def score(
         self, source: Source, weights: Mapping[str, Tensor] | None, should_stop: Callable[[], bool]
     ) -> Scores:
-        """Of these weights, or else of the model's own."""
-        is_probe = self.config.linear_probe and not self.state.step
+        """Of these weights, or else of the model's own. Validation's are as once calibrated."""
+        is_probe, calibrates = (
+            self.config.linear_probe and not self.state.step,
+            self.config.calibrate,
+        )
         with self.holding(weights):
             if is_probe and self.device.capabilities.python:
-                return self.frozen.evaluate(source, should_stop)
-            return evaluate(self.device, self.trained, source, should_stop)
+                scores = self.frozen.evaluate(source, should_stop)
+            else:
+                scores = evaluate(self.device, self.trained, source, should_stop, calibrates)
+        if calibrates and source is self.data.validation:
+            return self.calibration(scores, self.state.step).applied_to(
+                scores, self.config.threshold
+            )
+        return scores
+
+    def calibration(self, scores: Scores | None, step: int, scales: bool = True) -> Calibration:
+        """For the weights of `step`, which have these validation scores. Every rank calls this."""
+        is_set = "threshold" in self.state.stated or self.config.threshold != Config.threshold
+        probe = {} if step else self.state.probe
+        return self.device.cluster.broadcast(
+            fit_calibration(self.task, scores, probe, scales, is_set)
+        )
 
     @contextlib.contextmanager
     def holding(self, weights: Mapping[str, Tensor] | None) -> Iterator[None]:
