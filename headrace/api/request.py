@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Union
@@ -27,13 +28,13 @@ def request_for(
     has_data: bool = False,
 ) -> Request:
     """`has_data` says that the caller brings a training set."""
-    settings = parse_settings(settings)
+    began, settings = time.perf_counter(), parse_settings(settings)
     if isinstance(recipe, Config):
         layers = layers_of(None, config_file, settings)
         config, weights = combine_with_weights(layers, vars(recipe))
         unset = {*DECODING_SETTINGS} - {*config.non_default_pixels, *stated_in(layers)}
         stated = {*FIELDS} - {"auto_settings", *config.auto_settings, *unset}
-        return Request(config, _name_of(None, config.model), resume, stated, weights)
+        return Request(config, _name_of(None, config.model), resume, stated, weights, began)
     run_dir = settings.get("run_dir")
     own = Path(recipe or Path(run_dir or "", "config.yaml"))
     is_a_runs = own.name == "config.yaml" and own.is_file() and _is_begun(own.parent)
@@ -50,7 +51,8 @@ def request_for(
         and not any(Path(run_dir).glob("checkpoints/*.pt"))
     ):
         raise SettingsError(_nothing_to_resume(Path(run_dir)))
-    return Request(config, _name_of(recipe, config.model), resume, stated_in(layers), weights)
+    name = _name_of(recipe, config.model)
+    return Request(config, name, resume, stated_in(layers), weights, began)
 
 
 def _is_begun(folder: Path) -> bool:

@@ -32,6 +32,7 @@ METAVARS = {
     "LOW HIGH": "pixel_range|resizing_span",
     "COLOUR": "background",
     "BYTES": "cache_size",
+    "DURATION": "time_limit",
     "SECONDS": ".*_timeout",
     "EPOCHS": "early_stopping|warmup_epochs|stem_epochs|lr_epoch_decay|validation_frequency",
     "MODULE": ".*_layer|pipeline_splits|recompute_checkpoints",

@@ -24,7 +24,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dry-run", action="store_true", help="print the resolved settings only")
     data = "data_path", *flags.COMMON_DATA, "holdout", "class_balance"
     model = "model", "pretrained", "weights", "image_size"
-    training = "epochs", "micro_batch_size", "optimizer", "lr", "early_stopping", "seed"
+    training = (
+        "epochs",
+        "time_limit",
+        "micro_batch_size",
+        "optimizer",
+        "lr",
+        "early_stopping",
+        "seed",
+    )
     running = "run_dir", "device", "precision", "workers"
     flags.add_settings(parser, (*data, *model, *training, *running))
 

@@ -149,6 +149,9 @@ def contradictions(c: Config) -> Iterator[str]:
         )
     if not (c.epochs or c.training_steps or c.linear_probe):
         yield "epochs must be at least 1, unless linear_probe is to be the whole run."
+    at, lengths = c.length_changes[::2], c.length_changes[1::2]
+    if len(at) != len(lengths) or any(map(int.__ge__, at, lengths)) or sorted(at) != list(at):
+        yield "length_changes needs pairs of a step and a greater length, in order. Remove it."
     if c.weight_avg_N == 0:
         yield "weight_avg_N cannot be 0. Give a number of epochs, or -1 for all."
     stages = c.stages

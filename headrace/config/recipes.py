@@ -147,6 +147,8 @@ def _implied_by(layer: Mapping[str, Any], below: Mapping[str, Any]) -> dict[str,
         implied["fallback_model"] = None
     if layer.get("resize_mode") == "crop":
         implied["crop_mode"] = "center"
+    if {"epochs", "training_steps", "time_limit"} & {*layer}:
+        implied.update(time_limit=None, length_changes=())
     if "epochs" in layer:
         implied["training_steps"] = None
     if "image_size" in layer or layer.get("half_res_training"):

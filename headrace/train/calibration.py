@@ -68,7 +68,7 @@ def calibrate(
             log.info(f"There is no temperature and no novelty score. {error}")
             scales, unknowns = False, {}
         else:
-            unknowns = _novelty(setup, step, probe, should_stop)
+            unknowns = _novelty(setup, step, probe, should_stop) if setup.config.novelty else {}
     found = replace(setup.calibration(best, step, scales), **unknowns)
     latest = found if step == own else last and setup.calibration(last, own, scales)
     record.store_calibrations(vars(found), latest and vars(latest))
@@ -76,6 +76,11 @@ def calibrate(
         count = found.levels[-1]["answered"]
         log.info(f"Calibrated on {count:,} held-out images: temperature {found.temperature:.2f}.")
     return found, latest or Calibration()
+
+
+def novelty_images(trained_on: int, validated: int) -> int:
+    """How many the novelty score sends through the model, unless the probe is the best."""
+    return validated and min(trained_on, novelty.MOST_REFERENCES) + min(validated, MOST_HELD_OUT)
 
 
 def _novelty(

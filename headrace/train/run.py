@@ -30,6 +30,7 @@ from headrace.train.setup.continuing import score_before
 from headrace.train.setup.request import Overrides, Request
 from headrace.train.setup.training_setup import TrainingSetup, set_up
 from headrace.train.summary import summarise
+from headrace.train.time_limit import LengthChanges, fit_into_time
 from headrace.train.trainer import Trainer
 
 
@@ -74,12 +75,15 @@ def train(request: Request, overrides: Overrides) -> tuple[Run, int]:
             setup.state.continued = score_before(device, earlier, *given)
         if setup.config.linear_probe and saved_step is None:
             fit_linear_probe(setup)
+        deadline = None
+        if setup.config.time_limit and setup.schedules[0].steps:
+            setup, deadline = fit_into_time(setup, request.began, lock.path)
         record = Record(lock.folder, cluster, setup.config.spec(RunSpec), setup.task, saved_step)
         path, steps = lock.path.absolute(), setup.schedules[-1].end
         epochs = sum(schedule.epochs for schedule in setup.schedules)
         view = State(setup.model, path, cluster.rank, steps, epochs, setup.state)
         stop = stack.enter_context(StopRequest())
-        callbacks = _callbacks(setup, record)
+        callbacks = [LengthChanges(setup, record.folder, deadline), *_callbacks(setup, record)]
         for callback in callbacks:
             callback.on_start(view)
             stack.callback(callback.on_end, view)

@@ -34,6 +34,9 @@ class PredictionSpec:
         free=True,
         released=False,
     )
+    novelty: bool = setting(
+        True, "with calibrate, fit a novelty score too, which takes one more pass", free=True
+    )
     classes: Tuple[str, ...] = setting(
-        (), "class names, for a zero-shot model such as SigLIP or CLIP", parse=_parse_classes
+        (), "zero-shot class names, for SigLIP or CLIP", parse=_parse_classes
     )

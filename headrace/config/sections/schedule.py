@@ -1,15 +1,52 @@
 """How long a run is, and how its learning rate moves."""
 
+import re
 from dataclasses import dataclass
-from typing import Optional, Tuple
+from typing import Any, Optional, Tuple
 
 from headrace.config.sections.setting import setting
+from headrace.errors import SettingsError
+
+FITTED_SETTINGS = (
+    *("training_steps", "epochs", "warmup_steps", "lr_epoch_decay", "lr_decay", "stem_epochs"),
+    *("weight_avg_N", "fine_tune_epoch", "validation_frequency", "novelty"),
+)
+"""Those that `time_limit` chooses."""
+_DURATION = re.compile(
+    r"(\d*\.?\d+)\s*(?:(h)(?:ours?|rs?)?|(m)(?:in(?:ute)?s?)?|(s)(?:ec(?:ond)?s?)?)\s*"
+)
+
+
+def _parse_duration(given: Any) -> float:
+    """In seconds, which a bare number is too."""
+    text = re.sub(
+        r"^[\d.]+$",
+        r"\g<0>s",
+        str(getattr(given, "total_seconds", lambda: given)()).strip().lower(),
+    )
+    parts = _DURATION.findall(text)
+    seconds = sum(float(number) * (3600 if h else 60 if m else 1) for number, h, m, _ in parts)
+    if not seconds or _DURATION.sub("", text):
+        raise SettingsError(f"time_limit must be a time such as 90s, 20m or 1h30m, not '{given}'.")
+    return seconds
 
 
 @dataclass(frozen=True)
 class ScheduleSpec:
     epochs: int = setting(10, "number of training epochs", least=0)
     training_steps: Optional[int] = setting(None, "train for N steps instead of epochs", least=1)
+    time_limit: Optional[float] = setting(
+        None,
+        "train for this long, such as 90s, 20m or 2h, instead of epochs",
+        parse=_parse_duration,
+        free=True,
+    )
+    length_changes: Tuple[int, ...] = setting(
+        (),
+        "pairs of a step and the training_steps from then on; time_limit fills it in",
+        least=1,
+        free=True,
+    )
     lr_schedule: str = setting(
         "cosine",
         "learning rate schedule",

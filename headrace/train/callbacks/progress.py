@@ -40,6 +40,7 @@ class Progress(Callback):
 
     def on_step(self, state: State, metrics: Mapping[str, Any]) -> None:
         self._bar.set_description_str(_title(state), refresh=False)
+        self._bar.total = state.steps
         self._bar.update(state.step - self._bar.n)
 
     def on_log(self, state: State, metrics: Mapping[str, Any]) -> None:

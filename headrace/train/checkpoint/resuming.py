@@ -11,6 +11,7 @@ from typing import Any
 from headrace.config.launch import detect_launch
 from headrace.config.model_names import model_file, timm_name
 from headrace.config.recipes import from_stored
+from headrace.config.sections.schedule import FITTED_SETTINGS
 from headrace.config.settings import FIELDS, Config
 from headrace.datasets.sources.base import Source
 from headrace.datasets.sources.fingerprints import differences, run_fingerprint
@@ -30,6 +31,8 @@ def continued_settings(
         own.append("calibrate")
     if "weights" not in stated and "pretrained" not in stated:
         own += ["pretrained", "weights"]
+    if config.time_limit:
+        own += ["time_limit", *FITTED_SETTINGS]
     if config.data == "auto" and not config.data_path:
         own += ["data", "data_path"]
     movable = "teacher", "unlabeled_path", "encoding", "corrections", "continue_from"

@@ -44,6 +44,8 @@ class TrainState:
     """The linear probe's out-of-fold outputs and reference features, to calibrate it with."""
     seconds: Mapping[str, float] = field(default_factory=dict)
     """What its earlier launches took, as `Stopwatch.read` gives it."""
+    length_changes: list[int] = field(default_factory=list)
+    """The setting, with those that `time_limit` has made since."""
     continued: Mapping[str, Any] = field(default_factory=dict)
     """The run that it continues: its `classes`, and its score on those `before` any change."""
     objective: Mapping[str, Any] = field(default_factory=dict)

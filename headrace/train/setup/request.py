@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from headrace.config.settings import Config
@@ -54,3 +55,5 @@ class Request:
     """The settings that the user gave, as opposed to a shipped recipe or a default."""
     weights: WeightsFile | None = None
     """The starting weights, if they have been read already."""
+    began: float = field(default_factory=time.perf_counter)
+    """When it was asked for, which is where `time_limit` counts from."""

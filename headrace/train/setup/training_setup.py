@@ -86,11 +86,14 @@ class TrainingSetup:
     state: TrainState
     _streams: dict[object, Stream] = field(default_factory=dict)
 
+    def image_size(self, schedule: Schedule, epoch: int) -> tuple[int, int]:
+        return schedule.image_size(epoch, _size_multiple(self.model))
+
     def stream(self, schedule: Schedule, epoch: int) -> Stream:
         """The same object for as long as the image size stays."""
         phase, source = schedule.phase, self.trained_on
         spec = phase.config.spec(PreprocessingSpec)
-        size = schedule.image_size(epoch, _size_multiple(self.model))
+        size = self.image_size(schedule, epoch)
         height, width = self.supervision.decoded_size(replace(spec, image_size=size))
         key = phase.name, height, width
         if key not in self._streams:
