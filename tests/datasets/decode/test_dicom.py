@@ -71,6 +71,7 @@ def test_colour_bytes_frames_and_compression():
     assert all(np.array_equal(each[..., 0], grey) for each in found[1:])
 
 
+@pytest.mark.slow
 def test_every_route_reads_it_as_training_does(cli):
     for n in range(18):
         levels = np.asarray(picture(n, (32, 32)).convert("L"))

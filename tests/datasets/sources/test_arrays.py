@@ -185,6 +185,7 @@ def test_a_bomb_is_refused_before_it_is_unpacked(kind):
         open_dataset("set")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1, 257])
 def test_an_array_trains_predicts_and_packs_as_its_files_do(scale):
     pixels = np.stack([picture(n, (32, 32)).convert("L") for n in range(18)])

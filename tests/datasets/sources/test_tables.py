@@ -300,6 +300,7 @@ def test_a_title_beats_columns_that_look_one_hot():
     rows = [(f"{n}.jpg", n // 4, n % 2) for n in range(8)]
     write(Path("set/t.csv"), table([("image", "fold", "label"), *rows]))
     assert read() == {str(n): str(n % 2) for n in range(8)}
+    assert open_dataset("set", data_version=1).classes == ["fold", "label"]
 
 
 def test_a_flat_split_may_give_a_classs_number_and_its_folders_name():

@@ -85,6 +85,7 @@ class Columns:
             for name in (each.split(",") if table.find(each) is None else [each])
         ]
         self.lacks_stated = any(table.find(name) is None for name in self._stated)
+        self._values_outrank_titles = spec.data_version == 1 and not self._wants_numbers
         self.note = ""
         self._taken = {self.image, self.group, *map(table.find, self._stated)}
         self.split, self.splits = self._splits(stated("split_column"))
@@ -121,6 +122,11 @@ class Columns:
         if self._is_current and len(numbered) > 1 and self._share_labels(numbered):
             return numbered
         expected = [n for n in values if values[n] <= {*classes, ""}]
+        if self._values_outrank_titles and any(n in values for n in titled):
+            named = [n for n in values if table.word(n) and table.word(n) not in IMAGE_WORDS]
+            are_flags = all(value.lower() in TRUTHS for n in named for value in values[n])
+            if expected or (are_flags and len(named) > 1):
+                return expected[:1] or named
         if titled:  # if that column is empty, no other is meant in its place
             titled = [n for n in titled if n in values]
             twins = [n for n in expected if any(self._are_alike([n, own]) for own in titled)]
