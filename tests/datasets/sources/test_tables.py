@@ -293,6 +293,7 @@ def test_a_title_or_a_setting_beats_a_column_whose_values_look_like_the_classes(
     write(Path("set/val.csv"), table([("image", "fold", "grade"), *rows]))
     with pytest.raises(HeadraceError, match=r"could be in column fold.*grade.*label_column"):
         read("validation")
+    assert read("validation", data_version=1) == {f"v{n}": str(n // 3) for n in range(9)}
 
 
 def test_a_title_beats_columns_that_look_one_hot():

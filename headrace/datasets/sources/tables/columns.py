@@ -122,7 +122,7 @@ class Columns:
         if self._is_current and len(numbered) > 1 and self._share_labels(numbered):
             return numbered
         expected = [n for n in values if values[n] <= {*classes, ""}]
-        if self._values_outrank_titles and any(n in values for n in titled):
+        if self._values_outrank_titles and (not titled or values.keys() & {*titled}):
             named = [n for n in values if table.word(n) and table.word(n) not in IMAGE_WORDS]
             are_flags = all(value.lower() in TRUTHS for n in named for value in values[n])
             if expected or (are_flags and len(named) > 1):
