@@ -101,9 +101,10 @@ def apply_temperature(model: nn.Module, temperature: float) -> list[tuple[Tensor
     """Divide the last layer by it. The model stays a plain one, and whatever runs it, traces it or
     is handed it gets the same probabilities. Returns each parameter, with its earlier value."""
     layers = logit_layers(model) if temperature != 1 else []
-    before = [(each, each.clone()) for layer in layers for each in layer.parameters()]
-    for parameter, _ in before:
-        parameter /= temperature
+    parameters: list[Tensor] = [each for layer in layers for each in layer.parameters()]
+    before = [(each, each.clone()) for each in parameters]
+    for each in parameters:
+        each.div_(temperature)
     return before
 
 

@@ -198,13 +198,12 @@ def read_tiff(data: bytes, steps: dict[str, Any]) -> tuple[np.ndarray, Any, int]
 
 def to_bytes(values: np.ndarray, pixel_range: Any) -> np.ndarray:
     """A range that 8-bit levels cannot span, or that is one of floats, leaves a photo as it is."""
-    low, high = pixel_range if isinstance(pixel_range, list) else (None, None)
-    if values.dtype == np.uint8 and (
-        low is None or low < 0 or high > 255 or high < min(values.max(), 16)
-    ):
+    is_stated = isinstance(pixel_range, list)
+    low, high = pixel_range if is_stated else (-1, 256)
+    if values.dtype == np.uint8 and (low < 0 or high > 255 or high < min(values.max(), 16)):
         return np.ascontiguousarray(values)
     with np.errstate(over="ignore"):
-        if low is None:
+        if not is_stated:
             levels = np.nan_to_num(values.astype(np.float32))
             levels *= 1 / 257 if values.dtype.kind != "f" else 255 if levels.max() <= 1 else 1
         else:

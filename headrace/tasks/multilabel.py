@@ -156,7 +156,8 @@ class Multilabel(ClassTask):
 
     def sections(self, scores: Scores) -> list[Section]:
         own, rows = scores.threshold, []
-        thresholds = [own, *THRESHOLDS] if isinstance(own, list) else sorted({*THRESHOLDS, own})
+        thresholds: list[Threshold]
+        thresholds = [own, *THRESHOLDS] if isinstance(own, list) else [*sorted({*THRESHOLDS, own})]
         for threshold in thresholds:
             found = metrics.at_threshold(scores.labels, scores.columns["probabilities"], threshold)
             name = "Fitted" if isinstance(threshold, list) else f"{threshold:g}"

@@ -70,8 +70,8 @@ def calibrate(
         else:
             unknowns = _novelty(setup, step, probe, should_stop) if setup.config.novelty else {}
     found = replace(setup.calibration(best, step, scales), **unknowns)
-    latest = found if step == own else last and setup.calibration(last, own, scales)
-    record.store_calibrations(vars(found), latest and vars(latest))
+    latest = found if step == own else setup.calibration(last, own, scales) if last else None
+    record.store_calibrations(vars(found), vars(latest) if latest else None)
     if found.levels:
         count = found.levels[-1]["answered"]
         log.info(f"Calibrated on {count:,} held-out images: temperature {found.temperature:.2f}.")

@@ -56,7 +56,8 @@ def make_app(
         lifespan=lambda _: batcher.running(),
         redoc_url=None,
     )
-    html, places = Path(__file__).with_name("page.html").read_text("utf-8"), set()
+    html = Path(__file__).with_name("page.html").read_text("utf-8")
+    places: set[Upload] = set()
 
     @app.post(
         "/predict",
@@ -116,7 +117,7 @@ async def _predictions(
             raise each
     if all(isinstance(each, CorruptImage) for each in found):
         status = 413 if isinstance(found[0], TooManyPixels) else 400
-        name = ascii(images[0][0]) if images[0][0] else "the request's body as an image"
+        name = ascii(images[0][0]) if images[0][0] else "the upload"
         raise HTTPException(status, f"Cannot use {name}: {found[0]}.")
     nothing = {**dict.fromkeys(("label", "confidence", "probabilities")), "status": UNREADABLE}
     return [
