@@ -17,7 +17,7 @@ from headrace.errors import DatasetError
 from headrace.tasks import metrics
 from headrace.tasks.base import Choice, Columns, Loss, Plot, Scores, Section, Summary, Table
 from headrace.tasks.classes import ClassTask
-from headrace.tasks.label_noise import count_wrong_labels, under_label_shares
+from headrace.tasks.label_noise import judge_labels
 from headrace.tasks.logistic_regression import Fit, fit_logistic
 
 UNEVEN = 1.5
@@ -120,10 +120,8 @@ class Classification(ClassTask):
     def doubts(self, labels: np.ndarray, held_out: Tensor) -> Iterator[tuple[int, dict[str, Any]]]:
         """A wrong label may have several rivals, so it is ranked by its own probability."""
         own = np.arange(len(labels)), labels.astype(np.int64)
-        (best, rivals), logs = held_out.max(dim=1), under_label_shares(held_out, labels)
-        odds = torch.expm1(-logs[own].double().clamp_min(-700)).log()
+        (best, rivals), (odds, likely) = held_out.max(dim=1), judge_labels(held_out, labels)
         ranked = odds.argsort(descending=True, stable=True)
-        likely = count_wrong_labels(logs, labels)
         for rank, row in enumerate(ranked[(best > held_out[own])[ranked]].tolist()):
             yield (
                 row,

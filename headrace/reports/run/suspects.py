@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+import typing
+from collections.abc import Sequence
 from typing import Any
 
 from headrace.datasets.sources.base import Source, image_at
@@ -16,7 +17,7 @@ from headrace.reports.run.results import Results
 PAGE, FILE = "review.html", "corrections.csv"
 SHOWN = 30
 
-Suspect = Mapping[str, Any]
+Suspect = typing.Mapping[str, Any]
 
 
 def verdict(suspects: Sequence[Suspect]) -> str:
