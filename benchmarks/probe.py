@@ -79,7 +79,7 @@ def fit(work: Path, earlier: Path, classes: int, width: int) -> None:
 
 
 def fit_once(classes: int, width: int) -> tuple[float, float]:
-    """Classes that overlap, with a few axes of large variance, as real features have."""
+    """Gaussian classes that overlap."""
     import torch
 
     try:
@@ -90,9 +90,7 @@ def fit_once(classes: int, width: int) -> tuple[float, float]:
 
     torch.manual_seed(0)
     labels, centres = torch.arange(classes).repeat(10), torch.randn(classes, width)
-    spreads = torch.arange(1.0, width + 1) ** -0.5
-    noise = torch.randn(2, len(labels), width) * (width / 24) ** 0.5
-    seen, unseen = (centres[labels] + noise) * spreads
+    seen, unseen = centres[labels] + torch.randn(2, len(labels), width) * width**0.25 / 1.6
     folds = assign_folds(labels.numpy(), None, np.arange(len(labels)))
     began = time.process_time()
     found = fit_logistic(seen, labels, classes, torch.ones(len(labels)), folds)
@@ -131,7 +129,7 @@ def main() -> None:
             own.add_argument("--model", default="facebook/dinov2-small")
     parsers[runs].add_argument("dataset", type=Path)
     parsers[fit].add_argument("--classes", type=int, default=2000)
-    parsers[fit].add_argument("--width", type=int, default=128)
+    parsers[fit].add_argument("--width", type=int, default=384)
     parsers[suggest].add_argument("--images", type=int, default=100_000)
     arguments = vars(parser.parse_args())
     with tempfile.TemporaryDirectory() as work:

@@ -4,24 +4,15 @@ from __future__ import annotations
 
 import logging
 import os
-import re
-from pathlib import Path
 
 import torch
 
 from headrace.backends.distributed.cluster import Cluster
 from headrace.backends.torch_device import TorchDevice
-from headrace.config.launch import Launch, cores_per_process
+from headrace.config.launch import Launch, cores_per_process, has_bfloat16
 from headrace.config.sections.execution import ExecutionSpec
 
 log = logging.getLogger(__name__)
-
-CPU_INFO = Path("/proc/cpuinfo")
-
-
-def has_bfloat16() -> bool:
-    """torch's own test also passes where bfloat16 is emulated, and slower than float32."""
-    return CPU_INFO.exists() and bool(re.search(r"\b(avx512|amx)_bf16\b", CPU_INFO.read_text()))
 
 
 def share_cores() -> None:

@@ -1,4 +1,4 @@
-"""What the launcher's environment says about this process, and how many cores are its own."""
+"""What the launcher's environment says about this process, and what its cores are."""
 
 from __future__ import annotations
 
@@ -84,3 +84,9 @@ def _text(path: Path) -> str:
         return path.read_text().strip()
     except OSError:
         return ""
+
+
+def has_bfloat16() -> bool:
+    """torch's own test also passes where bfloat16 is emulated, and slower than float32."""
+    info = Path("/proc/cpuinfo")
+    return info.exists() and bool(re.search(r"\b(avx512|amx)_bf16\b", info.read_text()))

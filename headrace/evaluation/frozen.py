@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from headrace.backends.cpu import CpuDevice, has_bfloat16
+from headrace.backends.cpu import CpuDevice
 from headrace.backends.device import Device
+from headrace.config.launch import has_bfloat16
 from headrace.datasets.sources.base import Source
 from headrace.evaluation.features import Features, features_of
 from headrace.evaluation.inference import evaluate, scores_of

@@ -46,6 +46,8 @@ def minimise(
             if next_loss <= loss + 1e-4 * slope:
                 break
             step *= max(0.1, slope / (2 * (slope + loss - next_loss)))  # a parabola's minimum
+            if history and -_dot(gradient, step) < tolerance * loss:
+                return point
         change = next_gradient - gradient
         if (curvature := _dot(step, change)) > 0:
             history.append((step, change, curvature))

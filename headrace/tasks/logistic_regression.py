@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 from tqdm.auto import tqdm
 
+from headrace.config.launch import has_bfloat16
 from headrace.tasks.lbfgs import minimise
 
 FOLDS = 5
@@ -18,11 +19,15 @@ STRENGTHS = tuple(10 ** (power / 2) for power in range(2, -13, -1))
 """Factors on half the squared weights, beside a mean loss over features of unit variance."""
 MOST_SEARCHED, MOST_SEARCHED_CLASSES = 5000, 200
 """Images and classes in the search for a strength. The fits at that strength use them all."""
-ROUGH, FINE = 0.2, 0.01
-"""The relative tolerances of a fold's fit and of the final one, times the images per class."""
+ROUGH, FINE = 0.2, 1e-5
+"""Relative tolerances, times the images per class. Only a small problem's final fit is fine."""
 LONGEST_STEP, STEP_ROWS = 6.0, 128
 """The most that a step may move a logit of so many images. Overshooting is slow to undo."""
-CHUNK_LOGITS = 1 << 21
+CHUNK = 1024
+FEW_LOGITS = 1 << 19
+"""Images times classes, below which a problem is small."""
+STRIDES = (1, 2, 3, 4, 6)
+"""Multiples of the first step, the best of which is the start."""
 AXES, AXES_ROWS = 128, 1024
 """The preconditioner evens out this many principal axes, which it finds from so many images."""
 
@@ -44,13 +49,15 @@ def fit_logistic(
     scale = features.var(dim=0, unbiased=False).mean().sqrt().clamp_min(1e-12)
     inputs = functional.pad(features, (0, 1), value=1.0)  # the last weight is the bias
     inputs[:, :-1].sub_(centre).div_(scale)
+    if classes > MOST_SEARCHED_CLASSES and has_bfloat16():  # products then take most of the time
+        inputs = inputs.bfloat16()
     in_fold = [torch.from_numpy(np.flatnonzero(folds == fold)) for fold in np.unique(folds)]
     with tqdm(desc="Fitting the probe", leave=False, unit="pass", delay=1, disable=None) as bar:
         whole = _Problem(inputs, targets, weights, classes, in_fold, *_principal_axes(inputs), bar)
         strength, held_out, start = _search(whole)
         bar.set_postfix_str("on all the images")
-        is_quick = len(inputs) * classes < CHUNK_LOGITS
-        head = whole.solve(torch.cat(in_fold), strength, start, 1e-5 if is_quick else FINE)
+        tolerance = FINE if len(inputs) * classes < FEW_LOGITS else ROUGH
+        head = whole.solve(torch.cat(in_fold), strength, start, tolerance)
     loss, _ = whole.loss(head, torch.cat(in_fold), wants_gradient=False)
     weight = head[:, :-1] / scale
     return Fit(weight, head[:, -1] - weight @ centre, strength, held_out, loss)
@@ -80,12 +87,13 @@ class _Problem(NamedTuple):
     def loss(self, head: Tensor, rows: Tensor, wants_gradient: bool = True) -> tuple[float, Tensor]:
         """The mean, and its gradient. Only a chunk's logits are held at a time."""
         loss, gradient, total = 0.0, torch.zeros_like(head), self.weights[rows].sum()
-        for chunk in rows.split(max(CHUNK_LOGITS // self.classes, 1)):
+        head = head.to(self.inputs.dtype)
+        for chunk in rows.split(CHUNK):
             inputs, weights = self.inputs[chunk], self.weights[chunk] / total
-            losses, errors = _losses_and_errors(inputs @ head.T, self.targets[chunk])
+            losses, errors = _losses_and_errors(_logits(inputs, head), self.targets[chunk])
             loss += float(losses.double() @ weights.double())
             if wants_gradient:
-                gradient.addmm_(errors.mul_(weights[:, None]).T, inputs)
+                gradient += errors.mul_(weights[:, None]).to(inputs.dtype).T @ inputs
         self.bar.update()
         return loss, gradient
 
@@ -95,8 +103,8 @@ class _Problem(NamedTuple):
         curvature = 0.3 / (self.classes if self.targets.ndim == 1 else 2)
         gains = 1 / (curvature * self.variances + strength)
 
-        def objective(head: Tensor) -> tuple[float, Tensor]:
-            loss, gradient = self.loss(head, rows)
+        def objective(head: Tensor, among: Tensor = rows) -> tuple[float, Tensor]:
+            loss, gradient = self.loss(head, among)
             pull = head * penalty
             return loss + float((head * pull).sum()) / 2, gradient.add_(pull)
 
@@ -106,8 +114,12 @@ class _Problem(NamedTuple):
             return step
 
         def length(step: Tensor) -> float:
-            return float((_some(self.inputs, STEP_ROWS) @ step.T).abs().max()) / LONGEST_STEP
+            return float(_logits(_some(self.inputs, STEP_ROWS), step).abs().max()) / LONGEST_STEP
 
+        if len(rows) * self.classes > FEW_LOGITS and not start.any():
+            step, some = -precondition(objective(start)[1]), _some(rows, STEP_ROWS)
+            starts = (step * (stride / max(1, length(step))) for stride in STRIDES)
+            start = min(starts, key=lambda head: objective(head, some)[0])
         tolerance *= self.classes / max(len(rows), 1)
         return minimise(objective, precondition, length, start, tolerance)
 
@@ -122,7 +134,7 @@ class _Problem(NamedTuple):
             )
             rest = torch.cat([fold[:0], *self.in_fold[:number], *self.in_fold[number + 1 :]])
             heads.append(self.solve(rest, strength, start, ROUGH))
-            logits[fold] = self.inputs[fold] @ heads[-1].T
+            logits[fold] = _logits(self.inputs[fold], heads[-1])
         return logits, heads
 
     def sample(self) -> _Problem:
@@ -141,26 +153,32 @@ class _Problem(NamedTuple):
         return _Problem(*part, classes, in_fold, self.axes, self.variances, self.bar)
 
 
+def _logits(inputs: Tensor, head: Tensor) -> Tensor:
+    return (inputs @ head.to(inputs.dtype).T).float()
+
+
 def _some(rows: Tensor, most: int) -> Tensor:
     return rows[:: -(-len(rows) // most)]
 
 
 def _principal_axes(inputs: Tensor) -> tuple[Tensor, Tensor]:
     """And the variance along each."""
-    rows = functional.pad(_some(inputs, AXES_ROWS)[:, :-1], (0, 1)).nan_to_num()
+    rows = functional.pad(_some(inputs, AXES_ROWS)[:, :-1].float(), (0, 1)).nan_to_num()
     _, spreads, axes = torch.linalg.svd(rows, full_matrices=False)
     return axes[:AXES], spreads[:AXES].square() / len(rows)
 
 
 def _losses_and_errors(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Each image's loss, and its gradient by the logits."""
+    """Each image's loss, and its gradient by the logits, which may take their place."""
     if targets.ndim == 2:
         losses = functional.binary_cross_entropy_with_logits(logits, targets, reduction="none")
         return losses.sum(dim=1), logits.sigmoid() - targets
-    own, logs = (torch.arange(len(targets)), targets), logits.log_softmax(dim=1)
-    losses, errors = -logs[own], logs.clamp_min_(-50).exp_()  # denormal numbers are slow
-    errors[own] -= 1
-    return losses, errors
+    logits = logits.sub_(logits.amax(dim=1, keepdim=True))
+    own = logits.gather(1, targets[:, None])[:, 0]
+    errors = logits.clamp_min_(-50).exp_()  # denormal numbers are slow
+    totals = errors.sum(dim=1, keepdim=True)
+    errors.scatter_add_(1, targets[:, None], -totals).div_(totals)
+    return totals[:, 0].log() - own, errors
 
 
 def _search(whole: _Problem) -> tuple[float, Tensor, Tensor]:
@@ -185,7 +203,7 @@ def _search(whole: _Problem) -> tuple[float, Tensor, Tensor]:
     best, lowest = None, float("inf")
     for strength in STRENGTHS:
         logits, heads = whole.cross_validate(strength, heads)
-        loss = float(_losses_and_errors(logits, whole.targets)[0] @ judged)
+        loss = float(_losses_and_errors(logits.clone(), whole.targets)[0] @ judged)
         if best and loss >= lowest:
             break
         best, lowest = (strength, logits, torch.stack(heads).mean(dim=0)), loss

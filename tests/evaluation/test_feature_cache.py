@@ -12,7 +12,7 @@ from datasets_for_tests import encode, picture, write, write_folder
 from runs_for_tests import MODELS, assert_same_run, quick, read
 
 import headrace
-from headrace.backends.cpu import has_bfloat16
+from headrace.config.launch import has_bfloat16
 
 
 @pytest.fixture(autouse=True)
