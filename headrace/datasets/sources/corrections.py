@@ -6,7 +6,6 @@ import csv
 import io
 import logging
 import os
-import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ from headrace.config.sections.data import DataSpec
 from headrace.datasets.sources.base import Source, relabelled
 from headrace.datasets.sources.filters import is_among, with_only_classes
 from headrace.datasets.sources.matching import Sample, samples_named
+from headrace.datasets.sources.naming import normalised
 from headrace.datasets.sources.numbers import readings
 from headrace.datasets.sources.splits import split_in
 from headrace.datasets.sources.tables.labels import Labels, read_targets
@@ -221,7 +221,9 @@ class Corrections:
         def meant(cell: str) -> frozenset[str] | None:
             is_list = source.multi_label and _plain(cell) not in spellings
             names = _items(cell, self._spec.label_separator, exact) if is_list else [cell]
-            names = [n if n in exact else spellings.setdefault(_plain(n), n) for n in names]
+            names = [
+                n if n in exact else spellings.setdefault(_plain(n), normalised(n)) for n in names
+            ]
             kept = [name for name in names if not is_among(name, self._spec.exclude_classes)]
             return frozenset(kept) if cell and (kept or source.multi_label) else None
 
@@ -263,7 +265,7 @@ def _known_classes(parts: Mapping[str, Part]) -> list[str]:
 def _plain(name: str) -> object:
     """A spreadsheet saves 007 as 7, and 1.0 as 1."""
     numbers = readings(name)
-    return min(numbers.values()) if numbers else unicodedata.normalize("NFC", name).casefold()
+    return min(numbers.values()) if numbers else normalised(name).casefold()
 
 
 def _items(cell: str, separator: str | None, known: set[str]) -> list[str]:

@@ -305,7 +305,7 @@ def resolve(
     data = open_run_data(sized, replace(overrides, train_set=given), resuming=bool(checkpoint))
     task = supervision.task(data.train)
     start = checkpoint or (weights.content if weights and weights.settings else None)
-    if start and config.earlier_data and not config.teacher:  # its head keeps its units
+    if start and config.continue_from and not config.teacher:  # its head keeps its units
         task = stored_task(start).with_baseline_of(data.train)
     data, found = data.aligned(task), dict(data.resolved)
     found.update(settings_for_task(task.name, vars(config), request.stated))
