@@ -15,9 +15,11 @@ import numpy as np
 from torch import nn
 
 from headrace.config.sections.run import RunSpec
-from headrace.datasets.sources.base import Source
+from headrace.datasets.sources.base import Source, image_at
+from headrace.errors import CorruptImage
 from headrace.evaluation.inference import evaluate
 from headrace.evaluation.trained import Trained
+from headrace.reports.pages.pictures import data_url
 from headrace.train.callbacks.base import Callback, State
 from headrace.train.callbacks.signals import StopRequest
 from headrace.train.checkpoint.record import Record
@@ -83,6 +85,15 @@ def scoring_time(setup: TrainingSetup, trained: Trained, source: Source, seconds
         taken = cluster.broadcast(time.perf_counter() - began)
         if count == len(source) or taken > seconds / 2:
             return taken / count
+
+
+def picture_time(source: Source) -> float:
+    """For each picture in a report, which decodes a whole image."""
+    indices, began = range(0, len(source), math.ceil(len(source) / 4)), time.perf_counter()
+    for index in indices:
+        with contextlib.suppress(CorruptImage):
+            data_url(image_at(source, index))
+    return (time.perf_counter() - began) / len(indices)
 
 
 class _Timer(Callback):

@@ -77,7 +77,7 @@ def train(request: Request, overrides: Overrides) -> tuple[Run, int]:
             fit_linear_probe(setup)
         deadline = None
         if setup.config.time_limit and setup.schedules[0].steps:
-            setup, deadline = fit_into_time(setup, request.began, lock.path)
+            setup, deadline = fit_into_time(setup, request.began, began - request.began, lock.path)
         record = Record(lock.folder, cluster, setup.config.spec(RunSpec), setup.task, saved_step)
         path, steps = lock.path.absolute(), setup.schedules[-1].end
         epochs = sum(schedule.epochs for schedule in setup.schedules)

@@ -25,7 +25,7 @@ from headrace.errors import counted
 from headrace.train.calibration import novelty_images
 from headrace.train.callbacks.base import Callback, State
 from headrace.train.checkpoint.run_folder import RunFolder
-from headrace.train.rehearsal import ENDLESS, Pace, pace_at, scoring_time
+from headrace.train.rehearsal import ENDLESS, Pace, pace_at, picture_time, scoring_time
 from headrace.train.schedule import Schedule, schedules_of
 from headrace.train.setup.training_setup import TrainingSetup
 
@@ -40,6 +40,8 @@ NOVELTY_SHARE = 0.1
 CHECKS, SIZES_SAMPLED = 20, 64
 REPORT_IMAGES, REPORT_SAVES = 50, 3
 """The report's heat maps and files take as long as scoring and saving so many."""
+EXIT_SHARE = 0.25
+"""Of the time that a process took to import torch and the rest, what it takes to exit."""
 
 
 @dataclass(frozen=True)
@@ -76,12 +78,14 @@ class Forecast:
         return total
 
 
-def fit_into_time(setup: TrainingSetup, began: float, path: Path) -> tuple[TrainingSetup, Deadline]:
-    """The same run, with as many updates as fit. Its clock started at `began`."""
+def fit_into_time(
+    setup: TrainingSetup, began: float, importing: float, path: Path
+) -> tuple[TrainingSetup, Deadline]:
+    """The same run, with as many updates as fit. It was asked for at `began`."""
     config, recipe = setup.config, setup.schedules[0]
     limit, cluster = config.time_limit or 0.0, setup.device.cluster
     forecast = _forecast(setup, limit, path)
-    deadline = Deadline(forecast, began + AIM * limit, TOLERANCE * limit)
+    deadline = Deadline(forecast, began + AIM * limit - EXIT_SHARE * importing, TOLERANCE * limit)
 
     def schedules_under(settings: Mapping[str, Any]) -> list[Schedule]:
         phases = phases_of(replace(setup.config, **settings))
@@ -129,6 +133,7 @@ def _forecast(setup: TrainingSetup, limit: float, path: Path) -> Forecast:
     validated, tested = (len(each or ()) for each in (data.validation, data.test))
     closing = own * (tested + REPORT_IMAGES) + sum(others) * (validated + tested)
     closing += REPORT_SAVES * paces[0][-1].epoch
+    closing += picture_time(sample) * (REPORT_IMAGES + len(setup.state.suspects))
     extra = own * novelty_images(len(data.train), validated) * (config.calibrate and config.novelty)
     skips = extra > NOVELTY_SHARE * limit and "novelty" not in setup.state.stated
     if skips:
@@ -165,6 +170,8 @@ def _stretched(spec: ScheduleSpec, recipe: Schedule, steps: int) -> dict[str, An
 
 
 class Deadline:
+    """When a run is to end, and how many updates it can take until then."""
+
     def __init__(self, forecast: Forecast, end: float, tolerance: float) -> None:
         self._forecast, self._end, self.tolerance = forecast, end, tolerance
         self._slowness = 1.0
