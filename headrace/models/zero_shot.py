@@ -26,8 +26,9 @@ class ZeroShot(nn.Module):
     def __init__(self, published: Any, texts: torch.Tensor) -> None:
         super().__init__()
         self.num_classes = len(texts)
-        self.encoder: Any = TransformersClassifier(published.vision_model, 1)
-        self.encoder.head = getattr(published, "visual_projection", nn.Identity())
+        encoder: Any = TransformersClassifier(published.vision_model, 1)
+        encoder.head = getattr(published, "visual_projection", nn.Identity())
+        self.encoder: nn.Module = encoder
         self.head = nn.Linear(texts.shape[1], len(texts))
         with torch.no_grad():
             self.head.weight.copy_(published.logit_scale.exp() * texts)

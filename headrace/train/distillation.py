@@ -95,7 +95,7 @@ class Teacher(Supervision):
         images.pixels = resolve_pixels(images, spec)
         self._extra_path = self._extra_path if spec.data_path else None
         # Another device might answer otherwise, so a resumed run takes the answers that it stored.
-        self._labels = checkpoint and checkpoint.get("teacher_labels")
+        self._labels = (checkpoint or {}).get("teacher_labels")
         if self._labels is None or len(self._labels) != len(images):
             log.info(f"The teacher labels the {len(images):,} images of {images.path}.")
             _, found = infer(device, self._teacher, images, lambda o, _: {"": task.likeliest(o)})
@@ -164,8 +164,10 @@ class Teacher(Supervision):
         if isinstance(module, OptimizedModel):
             digest.update(ascii(sorted(module.manifest["files"].items())).encode())
         # A zero-shot head follows from the classes, and its last bits from the machine.
-        is_zero_shot = isinstance(module, Classifier) and isinstance(module.model, ZeroShot)
-        for tensor in (module.model.encoder if is_zero_shot else module).state_dict().values():
+        model = getattr(module, "model", None)
+        for tensor in (
+            (model.encoder if isinstance(model, ZeroShot) else module).state_dict().values()
+        ):
             digest.update(tensor.detach().cpu().contiguous().numpy().tobytes())
         images = self._extended and self._extended.fingerprint()["images"]
         now = {"weights": digest.hexdigest(), "unlabelled images": images}

@@ -66,7 +66,7 @@ class Forecast:
                 continue
             epochs = np.arange(0, schedule.epochs, math.ceil(schedule.epochs / SIZES_SAMPLED))
             edges = [*(schedule.first_step + epochs * schedule.steps_per_epoch), schedule.end]
-            sizes = [self.setup.image_size(schedule, schedule.first_epoch + e) for e in epochs]
+            sizes = [self.setup.image_size(schedule, schedule.first_epoch + int(e)) for e in epochs]
             each = np.interp(
                 np.prod(sizes, 1), [p.pixels for p in paces], [p.update for p in paces]
             )
