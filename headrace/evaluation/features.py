@@ -120,20 +120,18 @@ def _look_up(
     cluster, threads = device.cluster, cores_per_process()
     batches = np.split(np.arange(len(source)), range(batch_size, len(source), batch_size))
     own = batches[cluster.rank :: cluster.size]
-
-    def look_up(indices: np.ndarray) -> list[tuple[int, str, np.ndarray | None]]:
-        digests = [image_digest(stored) for stored in source.read(indices)]
-        return list(zip(indices.tolist(), digests, cache.read(digests)))
-
-    with contextlib.closing(source.prefetch(own)), ThreadPoolExecutor(threads) as pool:
-        found = in_order(pool, look_up, own, 2 * threads)
-        rows = [
-            row for each in progress(found, len(own), "Hashing images", "batch") for row in each
-        ]
     digests = np.empty(len(source), object)
-    for share in cluster.gather(rows):
-        for index, digest, values in share:
-            digests[index] = digest
+
+    def look_up(indices: np.ndarray) -> None:
+        digests[indices] = names = [image_digest(stored) for stored in source.read(indices)]
+        for index, values in zip(indices, cache.read(names)):
             if values is not None:
                 into.valid[index], into.values[index] = True, values
+
+    with contextlib.closing(source.prefetch(own)), ThreadPoolExecutor(threads) as pool:
+        list(progress(in_order(pool, look_up, own, 2 * threads), len(own), "Hashing", "batch"))
+    for column in (digests, *into) if cluster.size > 1 else ():
+        for share in cluster.gather([(indices, column[indices]) for indices in own]):
+            for indices, part in share:
+                column[indices] = part
     return digests

@@ -76,8 +76,8 @@ class FrozenModel:
     def _survives_bfloat16(self, images: Source) -> bool:
         """The first images tend to be of one class, which makes the test a strict one."""
         work = self._device, self._trained, images.subset(range(TRIED))
-        (valid, true), (_, rounded) = features_of(*work), features_of(*work, bfloat16=True)
-        true, rounded = torch.from_numpy(true[valid]), torch.from_numpy(rounded[valid])
+        both = features_of(*work), features_of(*work, bfloat16=True)
+        true, rounded = (torch.from_numpy(values[valid]) for valid, values in both)
         holds = _rms(rounded - true) < MOST_ROUNDING * _rms(true - true.mean(dim=0))
         log.info(
             "Computing features in bfloat16."

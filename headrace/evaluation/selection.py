@@ -16,7 +16,9 @@ from headrace.tasks.logistic_regression import assign_folds
 SHORTLIST = 4
 """How many uncertain images there are to choose from, for each that is chosen."""
 MOST_CLUSTERED, MOST_AVOIDED, DIMENSIONS = 20_000, 1000, 64
-ITERATIONS, TRIES = 20, 8
+ITERATIONS, TRIES, MOST_TRIED_CENTRES = 20, 8, 1000
+FAR = 4.0
+"""No two unit vectors are this far apart."""
 
 
 def probe_of(
@@ -56,10 +58,9 @@ def choose(
         return rows.tolist()
     points = _projected(features[[*rows.tolist(), *done[:MOST_AVOIDED]]])
     points, fixed = points[: len(rows)], points[len(rows) :]
-    taken = (
-        torch.cdist(points, fixed).amin(dim=1) if len(fixed) else points.new_full((len(rows),), 4)
-    )
-    tries = (_k_means(points, taken, count, chance) for _ in range(TRIES))
+    taken = _nearest(points, fixed)[0] if len(fixed) else torch.full((len(rows),), FAR)
+    repeats = range(max(1, min(TRIES, MOST_TRIED_CENTRES // count)))
+    tries = (_k_means(points, taken, count, chance) for _ in repeats)
     _, centres, sizes = min(tries, key=lambda each: each[0])
     chosen: list[int] = []
     for centre in centres[sizes.argsort(descending=True, stable=True)]:
@@ -86,9 +87,15 @@ def _k_means(
         centres[number] = points[torch.multinomial(gaps.square() + 1e-12, 1, generator=chance)]
         gaps = gaps.minimum((points - centres[number]).norm(dim=1))
     for _ in range(ITERATIONS):
-        gaps, nearest = torch.cdist(points, centres).min(dim=1)
+        gaps, nearest = _nearest(points, centres)
         is_free = gaps < taken
         sizes = nearest[is_free].bincount(minlength=count)
         sums = torch.zeros_like(centres).index_add_(0, nearest[is_free], points[is_free])
         centres = torch.where(sizes[:, None] > 0, sums / sizes[:, None], centres)
     return float(gaps.minimum(taken).square().sum()), centres, sizes
+
+
+def _nearest(points: Tensor, centres: Tensor) -> tuple[Tensor, Tensor]:
+    """Each point's distance from the nearest centre, and that centre's number."""
+    gaps, numbers = zip(*(torch.cdist(part, centres).min(dim=1) for part in points.split(2048)))
+    return torch.cat(gaps), torch.cat(numbers)

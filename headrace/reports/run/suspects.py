@@ -61,7 +61,7 @@ def review_page(results: Results, corrections: Corrections | None) -> str:
         cells, name = label_cells(source, source.labels[index]), source.name(index)
         is_unique = len(named[printable(each["id"])]) == 1
         row = Row(each["id"], cells) if is_unique else Row(name, cells, split)
-        is_decided = earlier.pop(Sample(origins.get(split, split), name), None) is not None
+        is_decided = earlier.pop(Sample(origins.get(split) or split, name), None) is not None
         note = f"This {'training' if split == 'train' else split} image {_in_words(each)}."
         cards.append(review.Card(source, index, row, each.get("proposal", ()), note, is_decided))
     train = sources["train"]
