@@ -26,7 +26,9 @@ VIEWS = [
 ]
 
 
-def ours(path: Path, job: str, workers: int, reduced_decode: bool = False) -> Callable[[], int]:
+def ours(
+    path: Path, job: str, workers: int, reduced_decode: bool = False, first_epoch: int = 0
+) -> Callable[[], int]:
     pipeline: Any = headrace.get_preprocessing_pipeline(job == "train", eightbit=True)
     if job == "multicrop":
         pipeline = headrace.get_multicrop_pipeline(eightbit=True)
@@ -34,7 +36,7 @@ def ours(path: Path, job: str, workers: int, reduced_decode: bool = False) -> Ca
     loader = headrace.Loader(
         source, pipeline, BATCH, True, 0, workers, reduced_decode=reduced_decode
     )
-    return _epochs(loader, lambda batch: len(batch[1]))
+    return _epochs(loader, lambda batch: len(batch[1]), first_epoch)
 
 
 def _torch_epoch(dataset: Any, workers: int) -> Callable[[], int]:
@@ -94,8 +96,8 @@ def turboloader(archive: Path, workers: int) -> Callable[[], int]:
     return _epochs(loader, lambda batch: len(batch[0]))
 
 
-def _epochs(loader: Any, count: Callable[[Any], int]) -> Callable[[], int]:
-    numbers = itertools.count()
+def _epochs(loader: Any, count: Callable[[Any], int], first: int = 0) -> Callable[[], int]:
+    numbers = itertools.count(first)
 
     def epoch() -> int:
         loader.set_epoch(next(numbers))

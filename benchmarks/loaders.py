@@ -20,7 +20,6 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -31,6 +30,8 @@ from comparison import Row, copy_photos, draw_chart, find_photos, in_turn, link_
 from PIL import Image
 
 import headrace
+from headrace.datasets.decode import seek_store
+from headrace.storage.disk_cache import DiskCache
 
 MODULES = {"DALI": "nvidia.dali", "torchcodec": "torchcodec.decoders", "TurboLoader": "turboloader"}
 
@@ -76,6 +77,11 @@ def first_and_later(start: Callable[[], Callable[[], int]]) -> tuple[float, floa
     return rates
 
 
+def with_no_seek_points(job: Callable[[], Any]) -> Any:
+    Path(os.fsdecode(DiskCache(seek_store.NAME, None).path("store"))).unlink(missing_ok=True)
+    return job()
+
+
 def crops(photos: list[Path], work: Path, workers: int, rounds: int) -> Iterator[Row]:
     files, packed = copy_photos(photos, work / "crops", 3000), work / "packed"
     pack = [sys.executable, "-m", "headrace", "pack", str(files), str(packed)]
@@ -87,6 +93,7 @@ def crops(photos: list[Path], work: Path, workers: int, rounds: int) -> Iterator
         "torchvision with Pillow": lambda: contenders.torchvision_pillow(files, "train", workers),
         "torchvision at its best": lambda: contenders.torchvision_best(files, workers),
         "ours": lambda: contenders.ours(files, "train", workers),
+        "again": lambda: contenders.ours(files, "train", workers, first_epoch=3),
         "DALI": lambda: contenders.dali(files, "train", workers),
         "packed": lambda: contenders.ours(packed, "train", workers),
         "TurboLoader": lambda: contenders.turboloader(work / "crops.tar", workers),
@@ -97,15 +104,20 @@ def crops(photos: list[Path], work: Path, workers: int, rounds: int) -> Iterator
     jobs = {
         n: functools.partial(first_and_later, s) for n, s in starts.items() if PEERS.get(n, True)
     }
+    jobs["ours"] = functools.partial(with_no_seek_points, jobs["ours"])
     found: Any = in_turn(jobs, rounds)
     first, later = ({name: [pair[i] for pair in found[name]] for name in found} for i in (0, 1))
-    peers = [name for name in found if name not in ("ours", "packed")]
+    peers = [name for name in found if name not in ("ours", "again", "packed")]
     for peer in peers:
         yield Row("Training crops", peer, later["ours"], later[peer])
-    for epochs, rates, targets in (("later epochs", later, (4.2, 4.8)), ("first epoch", first, ())):
-        best = max(peers, key=lambda name: statistics.median(rates[name]))
-        for job, name, target in zip_longest(("In place", "Packed"), ("ours", "packed"), targets):
-            yield Row(f"{job}, {epochs}", f"the best: {best}", rates[name], rates[best], target)
+    for job, ours, theirs, target in (
+        ("First epoch, files never seen", first["ours"], first, 3.8),
+        ("A later epoch, in a new process", first["again"], first, 5),
+        ("After pack, first epoch", first["packed"], first, 5),
+        ("After pack, later epochs", later["packed"], later, None),
+    ):
+        best = max(peers, key=lambda name: statistics.median(theirs[name]))
+        yield Row(job, f"the best: {best}", ours, theirs[best], target)
 
 
 def formats(photos: list[Path], work: Path, workers: int, rounds: int) -> Iterator[Row]:

@@ -28,15 +28,17 @@ def check(
     report: str | os.PathLike[str] | None = None,
     recipe: str | None = None,
     workers: int | None = None,
+    seek_points: bool = False,
     **settings: Any,
 ) -> dict[str, Any]:
     """Decode every image, and return what `headrace check --json` prints.
 
     Any data setting is a keyword. `strict` counts the audit's findings among the `problems`.
     `report` names a page to write, which previews the augmentation of `recipe`. Beside
-    NAME.html, NAME.findings.csv lists every image at fault.
+    NAME.html, NAME.findings.csv lists every image at fault. `seek_points` also stores those, so
+    that a first epoch loads as fast as later ones.
     """
-    return checked(path, settings, audit, strict, report, recipe, workers).as_dict()
+    return checked(path, settings, audit, strict, report, recipe, workers, seek_points).as_dict()
 
 
 def checked(
@@ -47,13 +49,14 @@ def checked(
     report: str | os.PathLike[str] | None,
     recipe: str | None,
     workers: int | None,
+    seek_points: bool,
 ) -> Checked:
     recipe = os.fspath(recipe or "finetune")
     preprocessing = _preprocessing(recipe)
     spec, listing = data_spec(path, settings), _listing_for(report) if report else None
     for file in filter(None, (report, listing)):
         require_room(file)
-    found = check_dataset(spec, workers, audit)
+    found = check_dataset(spec, workers, audit, seek_points)
     if report:
         from headrace.reports.audit import findings_csv, render
 

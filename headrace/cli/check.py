@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--config", metavar="RECIPE", help=recipe)
     add("--samples", type=Path, metavar="PNG", help="save a grid of augmented images")
     add("--chart", type=Path, metavar="PNG", help="save a chart of the label distribution")
+    add("--seek-points", action="store_true", help="also index each JPEG, for a faster first epoch")
     add("--workers", type=flags.positive, metavar="N", help="parallel workers (default: all cores)")
     flags.add_data_settings(parser)
 
@@ -42,7 +43,13 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     if arguments.strict and arguments.no_audit:
         raise SettingsError("--strict fails on the audit's findings. Leave out --no-audit.")
     options = not arguments.no_audit, arguments.strict, arguments.report, arguments.config
-    found = checked(arguments.path, flags.stated_settings(arguments), *options, arguments.workers)
+    found = checked(
+        arguments.path,
+        flags.stated_settings(arguments),
+        *options,
+        arguments.workers,
+        arguments.seek_points,
+    )
     result = found.as_dict()
     if found.sources and not arguments.json:
         _print_contents(found)

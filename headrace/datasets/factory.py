@@ -193,7 +193,7 @@ class Dataset:
                 excused = (*spec.exclude_classes, *coming)
                 source = for_task(source, replace(spec, exclude_classes=excused))
             source.shuffle_window = spec.shuffle_window or source.shuffle_window
-            source.pixels = self._pixels(name, source)
+            source.pixels, source.cache_size = self._pixels(name, source), spec.cache_size
             self._stored[name] = source
         return self._stored[name]
 

@@ -1,4 +1,4 @@
-"""Remote bytes and features on the local disk, shared by the processes of a machine.
+"""Remote bytes, features and seek points on the local disk, shared by the processes of a machine.
 
 A shuffled epoch reads everything once, so evicting a dataset's own entries would gain nothing.
 What fits is kept, and only other datasets are evicted, the least recently opened first.
@@ -50,15 +50,18 @@ class DiskCache:
     def __reduce__(self) -> tuple[Any, ...]:
         return DiskCache, (self._dataset, self._limit, self._evicts)
 
+    def path(self, name: str) -> bytes:
+        return self._prefix + name.encode()
+
     def has(self, name: str) -> bool:
-        return os.access(self._prefix + name.encode(), os.F_OK)
+        return os.access(self.path(name), os.F_OK)
 
     def has_each(self, names: Sequence[str]) -> list[bool]:
         return [each is not None for each in self.read([(name, 0, 0) for name in names])]
 
     def open(self, name: str) -> IO[bytes] | None:
         with contextlib.suppress(FileNotFoundError):
-            return open(self._prefix + name.encode(), "rb")
+            return open(self.path(name), "rb")
         return None
 
     def could_hold(self, size: int) -> bool:
@@ -77,7 +80,7 @@ class DiskCache:
         """For each (name, offset, size), a memoryview; or None if that entry is not here whole."""
         if not parts:
             return []
-        spans = [(self._prefix + name.encode(), at, size) for name, at, size in parts]
+        spans = [(self.path(name), at, size) for name, at, size in parts]
         return [
             None if isinstance(each, int) or len(each) != part[2] else each
             for each, part in zip(local.read_spans(spans), parts)
@@ -92,7 +95,7 @@ class DiskCache:
 
     def write_each(self, entries: Mapping[str, Any]) -> bool:
         """All of them, or none if there is no room for all."""
-        files = [(self._prefix + name.encode(), data) for name, data in entries.items()]
+        files = [(self.path(name), data) for name, data in entries.items()]
         size = sum(_on_disk(len(data)) for data in entries.values())
         return self._spend(size, functools.partial(local.write_files, files))
 
@@ -101,7 +104,7 @@ class DiskCache:
 
         def write(partial: bytes) -> None:
             fill(partial)
-            os.replace(partial, self._prefix + name.encode())
+            os.replace(partial, self.path(name))
 
         return self._spend(_on_disk(size), write)
 
@@ -110,7 +113,7 @@ class DiskCache:
         disk only ends the caching."""
         partial = self._prefix + f".{os.getpid()}.{threading.get_ident()}.{self._token}".encode()
         try:
-            if not self._take(size):
+            if not self.take(size):
                 return False
             write(partial)
         except BaseException as error:
@@ -122,7 +125,8 @@ class DiskCache:
             return False
         return True
 
-    def _take(self, size: int) -> bool:
+    def take(self, size: int) -> bool:
+        """Count so many bytes as written, if there is room for them."""
         if self._process != os.getpid():  # the parent's reservation is not ours to spend
             self._reserved, self._process, self._lock = 0, os.getpid(), threading.Lock()
             self._lease = None

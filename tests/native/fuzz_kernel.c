@@ -1,7 +1,11 @@
 /* A libFuzzer target for the kernel. The input's last 16 bytes choose the crop, and the rest is
  * the file. Besides memory errors, it fails if the portable form, with no seek points, disagrees
- * with the vector form, which has those that the first has left. */
+ * with the vector form, which has those that the first has left in a store that is then corrupted. */
+#define _GNU_SOURCE
+#include <fcntl.h>
 #include <libdeflate.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "kernel.h"
 
@@ -15,6 +19,38 @@ static void fix_checksums(uint8_t *file, size_t size) {
         uint32_t sum = libdeflate_crc32(0, file + at + 4, length + 4);
         for (int i = 0; i < 4; i++) file[at + 8 + length + i] = sum >> (24 - 8 * i);
     }
+}
+
+static int store, tail;
+
+int LLVMFuzzerInitialize(int *count, char ***arguments) {
+    char path[32];
+    snprintf(path, sizeof path, "/proc/self/fd/%d", store = memfd_create("store", 0));
+    return (tail = open(path, O_WRONLY | O_APPEND)) < 0;
+}
+
+static void empty_store(void) {
+    if (ftruncate(store, 0) || ftruncate(store, STORE_INDEX_BYTES)) abort();
+    use_store(store, tail);
+    store_wants_room(1 << 20, 0, true);
+}
+
+/* Leave it, or change a byte of the record, or one of the slot's bucket, or cut the file short. */
+static void corrupt_store(FileHash file, const uint8_t *knob) {
+    off_t bucket = (file.low ^ file.high ^ file.size) % (STORE_INDEX_BYTES / 64) * 64;
+    off_t at = knob[12] & 8 ? bucket + knob[13] % 8 : STORE_INDEX_BYTES + knob[13];
+    if (knob[12] & 16 && (knob[12] & 32 ? ftruncate(store, at) : pwrite(store, knob, 1, at) < 0)) abort();
+}
+
+/* Points with a true checksum and any content may give wrong pixels, but nothing worse. */
+static void forge_points(FileHash file, const uint8_t *input, size_t length) {
+    int32_t capacity = 0;
+    if (pread(store, &capacity, 4, STORE_INDEX_BYTES + sizeof file) != 4) return;
+    if (capacity <= 0 || capacity > length / sizeof(SeekPoint)) return;
+    SeekPoint *points = memcpy(malloc(capacity * sizeof *points), input, capacity * sizeof *points);
+    for (int i = 0; i < capacity; i++) points[i].bit %= 4 * length + input[length - 1] * length / 60;
+    save_points(file, points, capacity, capacity);
+    free(points);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *input, size_t length) {
@@ -46,9 +82,12 @@ int LLVMFuzzerTestOneInput(const uint8_t *input, size_t length) {
             choose_crop((int32_t[]){width, height}, numbers, 10, scale, ratio, (int32_t *)&placement);
             if (placement.x + placement.width > width || placement.y + placement.height > height) abort();
         }
-        uint8_t *pixels[2];
-        bool drawn[2];
-        for (int form = 0; form < 2; form++) {
+        uint8_t *pixels[3];
+        bool drawn[3];
+        empty_store();
+        for (int form = 0; form < 3; form++) {
+            if (form == 1) corrupt_store(hash_file(file, size), knob);
+            if (form == 2) forge_points(hash_file(file, size), input, length);
             bool simd = form && simd_name();
             Workspace *workspace = workspace_create();
             View view = {placement, across, down, knob[11] & 1, pixels[form] = malloc(3 * across * down)};
@@ -59,8 +98,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *input, size_t length) {
         }
         if (drawn[0] != drawn[1] || (drawn[0] && memcmp(pixels[0], pixels[1], 3 * across * down)))
             abort();
-        free(pixels[0]);
-        free(pixels[1]);
+        for (int form = 0; form < 3; form++) free(pixels[form]);
         size_t tiled;
         if (knob[14] % 8 == 0) free(tile_jpeg(file, size, 32, &tiled));
     }

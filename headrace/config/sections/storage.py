@@ -24,7 +24,8 @@ def _parse_bytes(given: Any) -> int:
 class StorageSpec:
     cache_size: Optional[int] = setting(
         None,
-        "disk cache for remote data and features, such as 20GB (default: half of the free space)",
+        "disk cache for remote data, features and seek points, as in 20GB "
+        "(default: half of the free space)",
         parse=_parse_bytes,
         free=True,
     )

@@ -30,7 +30,13 @@ def render(
     """
 
 def forget() -> int:
-    """Drop the seek points that `render` has kept, and return how many bytes they took."""
+    """Drop the seek points that `render` has kept in memory, and return the bytes they took."""
+
+def use_store(file: int, file_to_append: int, /) -> None:
+    """Keep seek points in the file of these two descriptors, the second opened with O_APPEND."""
+
+def wants_room(granted: int, low: int, has_use: bool, /) -> bool:
+    """Let that file grow by more bytes. True if it needs room, and has under `low` left."""
 
 def adjust(images: np.ndarray, operations: np.ndarray, count: int, simd: bool, /) -> None:
     """Apply `count` float32 (operation, amount) pairs to each NHWC image, in place."""

@@ -55,7 +55,7 @@ def _load() -> tuple[Any, str]:
         return None, "is not built"
     except ImportError as error:
         return None, f"does not load ({error})"
-    if not hasattr(module, "write"):
+    if not hasattr(module, "use_store"):
         return None, "was built from an earlier release"
     return (module, "") if _agrees_with_pillow(module) else (None, "does not fit this libjpeg")
 

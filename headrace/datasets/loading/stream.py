@@ -13,6 +13,7 @@ import numpy as np
 
 from headrace.datasets import order
 from headrace.datasets.decode.pillow import decode
+from headrace.datasets.decode.seek_store import keep_seek_points
 from headrace.datasets.loading import user_code
 from headrace.datasets.loading.sampler import Sampler
 from headrace.datasets.sources.base import Source
@@ -152,6 +153,7 @@ class Stream:
         outputs: Sequence[np.ndarray],
     ) -> dict[int, CorruptImage]:
         boxes = [self.source.boxes(i) for i in indices.tolist()] if self.plan.uses_boxes else []
+        keep_seek_points(self.source.cache_size)
         return self.plan.render(stored, boxes, keys, self.source.pixels, outputs)
 
     def _candidates(self, index: int, key: np.uint64) -> Iterator[int]:

@@ -50,6 +50,7 @@ class Source:
     block_starts: np.ndarray | None = None
     """The first sample of each run of samples that can only be read whole."""
     shuffle_window: int | None = None
+    cache_size: int | None = None
     applied_steps: tuple[str, ...] = ()
     """Preprocessing that the stored images have already had."""
     notes: tuple[str, ...] = ()
@@ -244,6 +245,7 @@ class Selection(Source):
         self.notes, self.class_folders = whole.notes, whole.class_folders
         self.transform, self.thread_safe = whole.transform, whole.thread_safe
         self.is_remote, self.shuffle_window = whole.is_remote, whole.shuffle_window
+        self.cache_size = whole.cache_size
         if whole.block_starts is not None:
             blocks = whole.block_starts.searchsorted(indices, "right")
             self.block_starts = np.flatnonzero(np.diff(blocks, prepend=0))

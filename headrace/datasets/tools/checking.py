@@ -89,7 +89,9 @@ class Checked:
         }
 
 
-def check_dataset(spec: DataSpec, workers: int | None, with_audit: bool) -> Checked:
+def check_dataset(
+    spec: DataSpec, workers: int | None, with_audit: bool, seek_points: bool = False
+) -> Checked:
     try:
         dataset = Dataset(spec)
     except (DatasetError, MissingExtra) as error:
@@ -104,7 +106,7 @@ def check_dataset(spec: DataSpec, workers: int | None, with_audit: bool) -> Chec
         except (DatasetError, MissingExtra) as error:
             checked.problems = list(dict.fromkeys([*checked.problems, str(error)]))
     try:
-        scan = checked.scan = scan_images(checked.sources, workers, with_audit)
+        scan = checked.scan = scan_images(checked.sources, workers, with_audit, seek_points)
     except DatasetError as error:
         checked.problems.append(str(error))
         return checked

@@ -17,6 +17,7 @@ from torchvision import transforms
 import headrace
 from headrace.datasets import order
 from headrace.datasets.decode import native
+from headrace.datasets.decode.seek_store import keep_seek_points
 from headrace.datasets.sources.formats.synthetic import photo_like_jpeg
 from headrace.datasets.transforms import geometry
 
@@ -129,10 +130,14 @@ def test_a_tiled_file_is_not_decoded_outside_the_crop():
 
 
 @pytest.mark.parametrize("subsampling", [0, 1, 2, "grey"])
-def test_later_crops_start_from_seek_points_and_have_pillows_bytes(subsampling):
+def test_later_crops_start_from_seek_points_and_have_pillows_bytes(
+    subsampling, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("HEADRACE_CACHE", str(tmp_path))
     photo = Image.open(io.BytesIO(photo_like_jpeg(0, (403, 301))))
     options = {"quality": 98, "subsampling": 0 if subsampling == "grey" else subsampling}
     jpeg = encode(photo.convert("L") if subsampling == "grey" else photo, **options)
+    keep_seek_points(limit=1)  # so that they stay in memory
     native.kernel().forget()
     random, pixels = np.random.default_rng(0), np.asarray(upright(jpeg))
     for y in [0, 40, 20, 200, *random.integers(301, size=60).tolist()]:

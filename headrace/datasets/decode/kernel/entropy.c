@@ -233,8 +233,10 @@ static void recall(Entropy *entropy, const uint8_t *file, const uint8_t *end) {
     s->capacity = s->per_row * down;
     s->file = hash_file(file, end - file);
     s->known = s->recalled = recall_points(s->file, s->points, s->capacity);
-    /* Points rise, so even two files with one hash could not lead us out of the stream. */
-    if (!s->known || s->points[s->known - 1].bit > 8 * size) {
+    /* Not even a forged store may lead us out of the stream. */
+    uint32_t furthest = 0;
+    for (int i = 0; i < s->known; i++) furthest = GREATER(furthest, s->points[i].bit);
+    if (!s->known || furthest > 8 * size) {
         s->points[0] = (SeekPoint){0};
         s->known = 1;
     }

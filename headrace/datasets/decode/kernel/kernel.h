@@ -127,8 +127,19 @@ FileHash hash_file(const uint8_t *data, size_t size);
 /* A file has `capacity` points, of which the first few are known. Returns how many. */
 int recall_points(FileHash file, SeekPoint *points, int capacity);
 void remember_points(FileHash file, const SeekPoint *points, int known, int capacity);
-/* Returns how many bytes that frees. */
+/* Those in memory. Returns how many bytes that frees. */
 size_t forget_points(void);
+
+/* ---- seek_store.c ---- */
+
+enum { STORE_INDEX_BYTES = 32 << 20 };
+
+/* Two descriptors of one file, the second with O_APPEND. No room for new records is granted yet. */
+void use_store(int file, int file_to_append);
+/* Grants room. Returns whether less than `low` is left, and there is or has been a use for more. */
+bool store_wants_room(int64_t granted, int64_t low, bool has_use);
+int load_points(FileHash file, SeekPoint *points, int capacity);
+bool save_points(FileHash file, const SeekPoint *points, int known, int capacity);
 
 /* ---- scan.c ---- */
 

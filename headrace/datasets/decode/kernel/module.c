@@ -222,6 +222,20 @@ static PyObject *forget(PyObject *module, PyObject *unused) {
     return PyLong_FromSize_t(forget_points());
 }
 
+static PyObject *attach(PyObject *module, PyObject *args) {
+    int file, file_to_append;
+    if (!PyArg_ParseTuple(args, "ii", &file, &file_to_append)) return NULL;
+    use_store(file, file_to_append);
+    return Py_BuildValue("");
+}
+
+static PyObject *wants_room(PyObject *module, PyObject *args) {
+    long long granted, low;
+    int has_use;
+    if (!PyArg_ParseTuple(args, "LLp", &granted, &low, &has_use)) return NULL;
+    return PyBool_FromLong(store_wants_room(granted, low, has_use));
+}
+
 static PyObject *formats(PyObject *module, PyObject *unused) {
     return PyUnicode_FromString("JPEG"
 #ifdef HAVE_LIBDEFLATE
@@ -239,7 +253,8 @@ static PyMethodDef methods[] = {
     {"look_up", look_up, METH_VARARGS, NULL}, {"tile", tile, METH_VARARGS, NULL},
     {"simd", simd, METH_NOARGS, NULL},        {"augment", augment, METH_VARARGS, NULL},
     {"forget", forget, METH_NOARGS, NULL},    {"formats", formats, METH_NOARGS, NULL},
-    {"measure", measure, METH_VARARGS, NULL}, {NULL},
+    {"measure", measure, METH_VARARGS, NULL}, {"use_store", attach, METH_VARARGS, NULL},
+    {"wants_room", wants_room, METH_VARARGS, NULL}, {NULL},
 };
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernel", NULL, -1, methods};

@@ -1,7 +1,8 @@
 /* Where decoding can start in a JPEG that has no restart markers, kept from one epoch to the next.
  *
  * A file is known by a hash of all its bytes, so one that has changed is simply another file.
- * The threads of a process share one table, of bounded size.
+ * Points go to seek_store.c's file. Those that it has no room for go to a table in memory, of
+ * bounded size, which the threads of a process share.
  */
 #include <pthread.h>
 
@@ -90,15 +91,18 @@ static Entry *insert(FileHash file, int capacity) {
 }
 
 int recall_points(FileHash file, SeekPoint *points, int capacity) {
+    int stored = load_points(file, points, capacity);
     acquire();
     const Entry *entry = find(file, capacity);
-    int known = entry ? entry->known : 0;
-    if (entry) memcpy(points, entry->points, known * sizeof(SeekPoint));
+    int known = entry ? GREATER(entry->known, stored) : stored;
+    if (known > stored) memcpy(points, entry->points, known * sizeof(SeekPoint));
     release();
+    if (known > stored) save_points(file, points, known, capacity); /* there may be room by now */
     return known;
 }
 
 void remember_points(FileHash file, const SeekPoint *points, int known, int capacity) {
+    if (save_points(file, points, known, capacity)) return;
     acquire();
     Entry *entry = find(file, capacity);
     if (!entry) entry = insert(file, capacity);

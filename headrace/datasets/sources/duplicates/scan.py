@@ -12,6 +12,7 @@ import numpy as np
 
 from headrace.config.launch import cores_per_process
 from headrace.datasets.decode.pillow import decode, decode_thumbnail
+from headrace.datasets.decode.seek_store import find_seek_points
 from headrace.datasets.parallel import in_order, progress
 from headrace.datasets.sources.base import Source, stored_bytes
 from headrace.errors import CorruptImage
@@ -74,7 +75,10 @@ class Scan:
 
 
 def scan_images(
-    sources: Mapping[str, Source], workers: int | None = None, keep_thumbnails: bool = True
+    sources: Mapping[str, Source],
+    workers: int | None = None,
+    keep_thumbnails: bool = True,
+    seek_points: bool = False,
 ) -> Scan:
     scan = Scan(sources, keep_thumbnails)
     for split, source in sources.items():
@@ -82,14 +86,16 @@ def scan_images(
         rows = scan.rows_of(split)
         chunks = [rows[start : start + CHUNK] for start in range(0, len(rows), CHUNK)]
         with ThreadPoolExecutor(threads) as pool:
-            done = in_order(pool, functools.partial(_scan_chunk, scan), chunks, 2 * threads)
+            done = in_order(
+                pool, functools.partial(_scan_chunk, scan, seek_points), chunks, 2 * threads
+            )
             each_row = (row for chunk in done for row in chunk)
             for _ in progress(each_row, len(rows), f"Checking {split}", "image"):
                 pass
     return scan
 
 
-def _scan_chunk(scan: Scan, rows: np.ndarray) -> range:
+def _scan_chunk(scan: Scan, seek_points: bool, rows: np.ndarray) -> range:
     source, first = scan.sample(rows[0])
     stored = source.read(np.arange(first, first + len(rows)))
     pixels = []
@@ -100,6 +106,9 @@ def _scan_chunk(scan: Scan, rows: np.ndarray) -> range:
         except CorruptImage as error:
             scan.corrupt[row] = CorruptImage(str(error))  # without the frames, and their pixels
             pixels.append(bytes(3 * SIDE * SIDE))
+    if seek_points:
+        sound = [each for row, each in zip(rows, stored) if row not in scan.corrupt]
+        find_seek_points(sound, source.cache_size)
     if len(scan.luma):
         thumbnails = np.frombuffer(b"".join(pixels), np.uint8).reshape(-1, SIDE, SIDE, 3)
         scan.luma[rows], scan.chroma[rows] = _luma_and_chroma(thumbnails)
