@@ -91,7 +91,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *input, size_t length) {
             bool simd = form && simd_name();
             Workspace *workspace = workspace_create();
             View view = {placement, across, down, knob[11] & 1, pixels[form] = malloc(3 * across * down)};
-            drawn[form] = render_file(workspace, file, size, &view, 1, (Options){true, knob[11] & 2, simd, knob[14] - 1});
+            drawn[form] = render_file(workspace, file, size, &view, 1, (Options){true, knob[11] & 2, simd, knob[14] - 1, simd && knob[11] & 4 && has_avx512()});
             if (drawn[form]) adjust_colours(workspace, view.pixels, across, down, change, 1, simd);
             if (drawn[form]) apply_policy(workspace, view.pixels, across, down, operation, 1, simd);
             workspace_destroy(workspace);

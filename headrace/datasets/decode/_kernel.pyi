@@ -20,13 +20,14 @@ def render(
     filters: bytes,
     exif_rotation: bool,
     reduce: bool,
-    simd: bool,
+    simd: int,
     background: int = -1,
     /,
 ) -> bytes:
     """Draw files or RGB arrays into one NHWC output per view. Each byte says if that worked.
 
-    `background` is 0xRRGGBB, or -1 to drop an alpha channel.
+    `background` is 0xRRGGBB, or -1 to drop an alpha channel. `simd` is 0 for no vector
+    instructions, 1 for all that the processor has, and 2 for all but AVX-512.
     """
 
 def forget() -> int:
@@ -38,10 +39,10 @@ def use_store(file: int, file_to_append: int, /) -> None:
 def wants_room(granted: int, low: int, has_use: bool, /) -> bool:
     """Let that file grow by more bytes. True if it needs room, and has under `low` left."""
 
-def adjust(images: np.ndarray, operations: np.ndarray, count: int, simd: bool, /) -> None:
+def adjust(images: np.ndarray, operations: np.ndarray, count: int, simd: int, /) -> None:
     """Apply `count` float32 (operation, amount) pairs to each NHWC image, in place."""
 
-def augment(images: np.ndarray, operations: np.ndarray, count: int, simd: bool, /) -> None:
+def augment(images: np.ndarray, operations: np.ndarray, count: int, simd: int, /) -> None:
     """Apply `count` of policy.c's operations, each seven float64, to each NHWC image, in place."""
 
 def look_up(levels: np.ndarray, table: np.ndarray, out: np.ndarray, /) -> None:

@@ -15,7 +15,8 @@ from PIL import Image
 log = logging.getLogger(__name__)
 
 KERNEL_VARIABLE = "HEADRACE_KERNEL"
-"""`off` loads with Pillow alone, and `portable` leaves out the kernel's vector instructions."""
+"""`off` loads with Pillow alone, `portable` leaves out the kernel's vector instructions, and `avx2`
+those of AVX-512."""
 
 
 def kernel() -> Any:
@@ -23,14 +24,16 @@ def kernel() -> Any:
     return None if os.environ.get(KERNEL_VARIABLE) == "off" else _load()[0]
 
 
-def use_simd() -> bool:
-    return os.environ.get(KERNEL_VARIABLE) != "portable"
+def use_simd() -> int:
+    """For the kernel's `simd` arguments."""
+    return {"portable": 0, "avx2": 2}.get(os.environ.get(KERNEL_VARIABLE, ""), 1)
 
 
 def describe() -> str:
     if kernel() is None:
         return "Pillow"
-    return f"native kernel, {(use_simd() and kernel().simd()) or 'portable'}"
+    form = (use_simd() and kernel().simd()) or "portable"
+    return f"native kernel, {'avx2' if (form, use_simd()) == ('avx512', 2) else form}"
 
 
 @functools.lru_cache(maxsize=None)

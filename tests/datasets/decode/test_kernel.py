@@ -22,6 +22,8 @@ from headrace.datasets.sources.formats.synthetic import photo_like_jpeg
 from headrace.datasets.transforms import geometry
 
 FILTERS = [Image.Resampling.BILINEAR, Image.Resampling.BICUBIC]
+FORMS = 0, 1, 2
+"""Portable, the widest that this processor has, and without AVX-512."""
 # Before 13, Pillow takes the two passes in another order for some shapes.
 SAME_PASS_ORDER = int(PIL.__version__.split(".")[0]) >= 13
 
@@ -90,10 +92,23 @@ def test_the_kernel_is_built():
 def test_any_crop_of_any_jpeg_has_pillows_bytes_in_every_form(job):
     jpeg, *rest = job
     expected = by_pillow(*job)
-    np.testing.assert_array_equal(render(*job), expected)
-    np.testing.assert_array_equal(render(*job, simd=False), expected)
+    for simd in FORMS:
+        np.testing.assert_array_equal(render(*job, simd=simd), expected)
     np.testing.assert_array_equal(render(native.kernel().tile(jpeg, 32), *rest), expected)
     np.testing.assert_array_equal(render(np.asarray(upright(jpeg)), *rest), expected)
+
+
+def test_wide_outputs_at_any_scale_have_pillows_bytes_in_every_form():
+    """Noise of black and white overshoots under bicubic, and fills a scan with stuffed bytes."""
+    random = np.random.default_rng(0)
+    noise = random.integers(2, size=(120, 400, 3), dtype=np.uint8) * 255
+    jpeg = encode(Image.fromarray(noise), quality=100, subsampling=0)
+    for trial in range(100):
+        w, h, new_h = random.integers(1, (400, 120, 60)).tolist()
+        new_w = max(round(w / 2 ** random.uniform(-1, 3.2)), 1)
+        job = jpeg, [1, 1, w, h, new_w, new_h, 0, 0, trial % 2], (new_w, new_h), trial // 2 % 2
+        for simd in FORMS:
+            np.testing.assert_array_equal(render(*job, simd=simd), by_pillow(*job))
 
 
 @pytest.mark.skipif(not shutil.which("cjpeg"), reason="needs libjpeg-turbo's cjpeg")
@@ -143,7 +158,7 @@ def test_later_crops_start_from_seek_points_and_have_pillows_bytes(
     for y in [0, 40, 20, 200, *random.integers(301, size=60).tolist()]:
         x = int(random.integers(403))
         w, h = random.integers(1, (404 - x, min(302 - y, 60))).tolist()
-        found = render(jpeg, [x, y, w, h, w, h, 0, 0, 0], (w, h), simd=x % 2)
+        found = render(jpeg, [x, y, w, h, w, h, 0, 0, 0], (w, h), simd=x % 3)
         np.testing.assert_array_equal(found, pixels[y : y + h, x : x + w])
     assert 0 < native.kernel().forget() < len(jpeg) / 25
 

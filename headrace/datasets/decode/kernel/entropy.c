@@ -47,7 +47,7 @@ struct Entropy {
     int position, boundary; /* the next MCU in the stream; the first MCU of the next segment */
     McuWindow window;
     int wanted, column;
-    bool invalid;
+    bool invalid, avx512;
 
     _Alignas(32) JCOEF pairs[D_MAX_BLOCKS_IN_MCU][2 * DCTSIZE2];
 };
@@ -183,6 +183,7 @@ WITH_AVX2 static __attribute__((noinline)) void supply_side(j_decompress_ptr inf
 /* One row of MCUs as samples, two MCUs at a time. Blocks that only pad the last are dropped. */
 WITH_AVX2 static int supply_row(j_decompress_ptr info, JSAMPIMAGE planes) {
     Entropy *entropy = info->client_data;
+    InverseDct *inverse_dct = entropy->avx512 ? inverse_dct_pair_avx512 : inverse_dct_pair;
     JCOEF *first[D_MAX_BLOCKS_IN_MCU], *second[D_MAX_BLOCKS_IN_MCU];
     for (int b = 0; b < entropy->blocks; b++) second[b] = (first[b] = entropy->pairs[b]) + 8;
     for (JDIMENSION mcu = 0; mcu < info->MCUs_per_row; mcu += 2) {
@@ -194,9 +195,9 @@ WITH_AVX2 static int supply_row(j_decompress_ptr info, JSAMPIMAGE planes) {
             for (int y = 0; y < component->MCU_height; y++)
                 for (size_t left = mcu * across; left < (mcu + 1) * across; left++, b++)
                     if (left < width)
-                        inverse_dct_pair(first[b], component->quant_table->quantval,
-                                         planes[component->component_index] + 8 * y, 8 * left,
-                                         8 * (left + across < width ? left + across : left));
+                        inverse_dct(first[b], component->quant_table->quantval,
+                                    planes[component->component_index] + 8 * y, 8 * left,
+                                    8 * (left + across < width ? left + across : left));
                     else
                         memset(first[b], 0, sizeof entropy->pairs[b]);
         }
@@ -249,11 +250,11 @@ void entropy_finish(Entropy *entropy) {
 }
 
 bool entropy_attach(Entropy *entropy, j_decompress_ptr info, const uint8_t *file,
-                    const uint8_t *scan, const uint8_t *end, McuWindow window, bool simd) {
+                    const uint8_t *scan, const uint8_t *end, McuWindow window, Options options) {
     int total = window.across * window.down;
     entropy->interval = info->restart_interval ? (int)info->restart_interval : total;
     int segments = (total + entropy->interval - 1) / entropy->interval;
-    if (!split_scan(&entropy->scan, scan, end, segments, simd)) return false;
+    if (!split_scan(&entropy->scan, scan, end, segments, options)) return false;
     entropy->blocks = info->blocks_in_MCU;
     for (int b = 0; b < entropy->blocks; b++) {
         entropy->component[b] = info->MCU_membership[b];
@@ -270,6 +271,7 @@ bool entropy_attach(Entropy *entropy, j_decompress_ptr info, const uint8_t *file
     entropy->invalid = false;
     entropy->seeking = (Seeking){.memory = entropy->seeking.memory, .frontier = -1};
     if (entropy->interval >= total) recall(entropy, file, end);
-    take_over(info, entropy, simd);
+    entropy->avx512 = options.avx512;
+    take_over(info, entropy, options.simd);
     return true;
 }

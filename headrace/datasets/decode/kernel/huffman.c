@@ -91,5 +91,8 @@ void build_table(Table *table, const JHUFF_TBL *source, bool is_dc) {
     while (filled < 1 << window) singles[filled++] = missing;
     if (is_dc) return;
     pair_steps(table->steps, singles, telling);
-    for (int i = 0; i < 1 << AC_WINDOW; i++) table->bits[i] = table->steps[i].bits;
+    for (int i = 0; i < 1 << AC_WINDOW; i++) {
+        table->bits[i] = table->steps[i].bits;
+        table->advances[i] = table->steps[i].advance;
+    }
 }

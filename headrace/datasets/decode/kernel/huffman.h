@@ -21,7 +21,8 @@ typedef struct {
 } Step;
 
 typedef struct {
-    uint8_t bits[1 << AC_WINDOW]; /* each look-up waits for the last's, so these stay in cache */
+    /* The next look-up and the test for a block's end wait for these, so they stay in cache. */
+    uint8_t bits[1 << AC_WINDOW], advances[1 << AC_WINDOW];
     Step steps[1 << AC_WINDOW];
     uint32_t limits[17]; /* by length: the first 16-bit prefix that needs a longer code */
     int32_t bases[17];   /* by length: a code plus this is its place in `symbols` */
@@ -71,9 +72,9 @@ ALWAYS_INLINE uint16_t read_dc(Reader *reader, const Table *table, bool *invalid
 }
 
 /* Takes `step` unless it reaches the block's end. `at` runs along the zigzag order. */
-ALWAYS_INLINE bool take(Reader *reader, const Step *step, uint64_t bits, JCOEF *block,
-                        const uint8_t **at, const uint8_t *last, bool keep) {
-    const uint8_t *next = *at + step->advance;
+ALWAYS_INLINE bool take(Reader *reader, const Step *step, uint64_t bits, uint64_t advance,
+                        JCOEF *block, const uint8_t **at, const uint8_t *last, bool keep) {
+    const uint8_t *next = *at + advance;
     if (UNLIKELY(next >= last)) return false;
     if (keep) {
         JCOEF value = last_value(reader, step);
@@ -92,17 +93,18 @@ ALWAYS_INLINE void read_ac(Reader *reader, const Table *table, JCOEF *block, con
     const uint8_t *at = zigzag, *last = zigzag + 63;
     const Step *step;
     Step rare;
+#define TAKE_AT(i) take(reader, step, table->bits[i], table->advances[i], block, &at, last, keep)
     for (size_t prefix;;) {
         do {
             step = &table->steps[prefix = reader->bits >> (64 - AC_WINDOW)];
-            if (!take(reader, step, table->bits[prefix], block, &at, last, keep)) break;
+            if (!TAKE_AT(prefix)) break;
             step = &table->steps[prefix = reader->bits >> (64 - AC_WINDOW)];
             refill(reader);
-        } while (take(reader, step, table->bits[prefix], block, &at, last, keep));
+        } while (TAKE_AT(prefix));
         if (!UNLIKELY(step->advance == NOT_IN_TABLE)) break;
         refill(reader);
         rare = rare_step(table, reader->bits, invalid), step = &rare;
-        if (!take(reader, step, step->bits, block, &at, last, keep)) break;
+        if (!take(reader, step, step->bits, step->advance, block, &at, last, keep)) break;
         refill(reader);
     }
     /* If the leading symbol fills the block, the bits after it belong to the next one. */

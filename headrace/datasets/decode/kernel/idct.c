@@ -64,8 +64,8 @@ VECTOR_INLINE void transpose(__m256i rows[8]) {
     }
 }
 
-WITH_AVX2 void inverse_dct_pair(JCOEF *pair, const UINT16 *steps, JSAMPARRAY out, size_t left,
-                                size_t right) {
+VECTOR_INLINE void transform(JCOEF *pair, const UINT16 *steps, JSAMPARRAY out, size_t left,
+                             size_t right) {
     __m256i rows[8], lower = _mm256_setzero_si256(), zero = lower;
     __asm__("" : "+x"(zero)); /* or the compiler clears with `rep stos`, which is slow to start */
 #pragma GCC unroll 8
@@ -106,6 +106,17 @@ WITH_AVX2 void inverse_dct_pair(JCOEF *pair, const UINT16 *steps, JSAMPARRAY out
             _mm_storeh_pi((__m64 *)(under + (i ? left : right)), _mm_castsi128_ps(halves[i]));
         }
     }
+}
+
+WITH_AVX2 void inverse_dct_pair(JCOEF *pair, const UINT16 *steps, JSAMPARRAY out, size_t left,
+                                size_t right) {
+    transform(pair, steps, out, left, right);
+}
+
+/* The same instructions, with twice the registers. */
+WITH_AVX512 void inverse_dct_pair_avx512(JCOEF *pair, const UINT16 *steps, JSAMPARRAY out,
+                                         size_t left, size_t right) {
+    transform(pair, steps, out, left, right);
 }
 
 #endif

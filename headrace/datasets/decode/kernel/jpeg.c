@@ -91,7 +91,7 @@ static bool run_decoder(j_decompress_ptr info, Source *source, Workspace *worksp
                             (header->height + mcu_height - 1) / mcu_height};
         if (source->served != 3 ||
             !entropy_attach(workspace->entropy, info, data, scan, data + size, window,
-                            order->options.simd))
+                            order->options))
             return false;
     } else {
         /* libjpeg smooths an unrefined progressive image across blocks, differently if cropped. */

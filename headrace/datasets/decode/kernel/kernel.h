@@ -29,6 +29,8 @@
 
 #if defined(__x86_64__)
 #define WITH_AVX2 __attribute__((target("avx2,bmi,bmi2,movbe")))
+#define WITH_AVX512 \
+    __attribute__((target("avx512bw,avx512vl,avx512vbmi,avx512vbmi2,avx512vnni,bmi,bmi2,movbe")))
 #endif
 
 /* ---- Memory that a thread keeps from one image to the next ---- */
@@ -61,6 +63,7 @@ enum { MOST_WHOLE_PIXELS = 1 << 24 };
 typedef struct {
     bool exif_rotation, reduce, simd;
     int background; /* 0xRRGGBB, or NO_BACKGROUND to drop the alpha channel */
+    bool avx512;    /* only with `simd` */
 } Options;
 
 typedef struct {
@@ -153,13 +156,15 @@ typedef struct {
 } Scan;
 
 /* False unless the bytes from `at` are `expected` segments and then the image's end. */
-bool split_scan(Scan *scan, const uint8_t *at, const uint8_t *end, int expected, bool simd);
+bool split_scan(Scan *scan, const uint8_t *at, const uint8_t *end, int expected, Options options);
 
 /* ---- idct.c ---- */
 
-/* AVX2 only. `pair` is two blocks side by side, in 8 rows of 16, and is left zeroed. Their samples
+/* For x86-64. `pair` is two blocks side by side, in 8 rows of 16, and is left zeroed. Their samples
  * go to the columns `left` and `right` of `out`; if those are the same, the left block's stay. */
-void inverse_dct_pair(JCOEF *pair, const UINT16 *steps, JSAMPARRAY out, size_t left, size_t right);
+typedef void InverseDct(JCOEF *pair, const UINT16 *steps, JSAMPARRAY out, size_t left,
+                        size_t right);
+InverseDct inverse_dct_pair, inverse_dct_pair_avx512;
 
 /* ---- entropy.c ---- */
 
@@ -174,14 +179,14 @@ Entropy *entropy_create(void);
 void entropy_destroy(Entropy *entropy);
 /* Make `info` receive the MCUs of `window`, decoded from the scan that starts at `scan`. */
 bool entropy_attach(Entropy *entropy, j_decompress_ptr info, const uint8_t *file,
-                    const uint8_t *scan, const uint8_t *end, McuWindow window, bool simd);
+                    const uint8_t *scan, const uint8_t *end, McuWindow window, Options options);
 /* After a decode that succeeded: keep the seek points that it passed. */
 void entropy_finish(Entropy *entropy);
 
-/* ---- resample.c, resample_simd.c ---- */
+/* ---- resample.c, resample_simd.c, resample_avx512.c ---- */
 
 enum { BILINEAR, BICUBIC };
-enum { WEIGHT_BITS = 22, TAP_GROUP = 4 };
+enum { WEIGHT_BITS = 22, TAP_GROUP = 4, STRIP = 16 };
 
 /* How one axis of an output comes from a crop of the upright image. */
 typedef struct {
@@ -197,6 +202,7 @@ typedef struct {
 typedef struct {
     int count, taps;  /* outputs, and weights per output */
     int first, last;  /* the decoded pixels that any output reads: first <= pixel < last */
+    int spread;       /* how far apart any four outputs start, from a multiple of four on */
     int32_t *starts;  /* per output, its first decoded pixel, counted from `first` */
     int32_t *lengths; /* per output, how many of its weights count */
     int32_t *weights;
@@ -207,8 +213,8 @@ typedef struct {
 bool plan_axis(Axis *axis, Mapping mapping, int filter);
 
 typedef struct {
-    /* RGBX rows to RGB rows. Reads up to `taps` pixels, and writes up to ROW_SLACK bytes, past
-     * the end of each row. */
+    /* RGBX rows to RGB rows. Reads up to `taps` + STRIP pixels, and writes up to ROW_SLACK bytes,
+     * past the end of each row. */
     void (*across)(const Axis *axis, const uint8_t *in, size_t in_stride, uint8_t *out,
                    size_t out_stride, int rows);
     /* One output row of `bytes` bytes, from the rows that start at `in`. */
@@ -217,9 +223,10 @@ typedef struct {
 } Resampler;
 
 enum { ROW_SLACK = 16 };
-extern const Resampler PORTABLE_RESAMPLER, SIMD_RESAMPLER;
+extern const Resampler PORTABLE_RESAMPLER, SIMD_RESAMPLER, AVX512_RESAMPLER;
 /* "avx2" or "neon" where this processor can run SIMD_RESAMPLER, otherwise NULL. */
 const char *simd_name(void);
+bool has_avx512(void);
 
 /* ---- render.c ---- */
 

@@ -114,10 +114,11 @@ static PyObject *render(PyObject *module, PyObject *args) {
     const char *filters;
     Py_ssize_t views;
     int exif_rotation, reduce, simd, background = NO_BACKGROUND;
-    if (!PyArg_ParseTuple(args, "Oy*O!y#ppp|i", &image_list, &placements, &PyList_Type, &output_list,
+    if (!PyArg_ParseTuple(args, "Oy*O!y#ppi|i", &image_list, &placements, &PyList_Type, &output_list,
                           &filters, &views, &exif_rotation, &reduce, &simd, &background))
         return NULL;
-    Options options = {exif_rotation, reduce, simd && simd_name(), background};
+    Options options = {exif_rotation, reduce, simd && simd_name(), background,
+                       simd == 1 && has_avx512()};
     Workspace *workspace = thread_workspace();
     Buffers images = {0}, outputs = {0};
     bool ready = workspace && borrow_images(image_list, &images) &&
@@ -215,7 +216,7 @@ static PyObject *tile(PyObject *module, PyObject *args) {
 }
 
 static PyObject *simd(PyObject *module, PyObject *unused) {
-    return Py_BuildValue("z", simd_name());
+    return Py_BuildValue("z", has_avx512() ? "avx512" : simd_name());
 }
 
 static PyObject *forget(PyObject *module, PyObject *unused) {

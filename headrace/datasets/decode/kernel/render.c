@@ -48,7 +48,7 @@ static bool open_pass(Pass *pass, const View *view, bool upside_down) {
     int rows_lost = p.height - p.resized_height, columns_lost = p.width - p.resized_width;
     /* The passes do not commute once rounded. This is the order that Pillow 13 takes. */
     pass->down_first = rows_lost > 0 && rows_lost > 2 * (int64_t)columns_lost;
-    size_t wide = 4 * (size_t)(pass->across.last - pass->across.first + pass->across.taps);
+    size_t wide = 4 * (size_t)(pass->across.last - pass->across.first + pass->across.taps + STRIP);
     size_t narrow = 3 * (size_t)view->width + ROW_SLACK;
     pass->stride = pass->down_first ? wide : narrow;
     pass->capacity = 2 * (pass->down.taps + BAND_ROWS);
@@ -61,10 +61,11 @@ static bool open_pass(Pass *pass, const View *view, bool upside_down) {
 
 /* `width` and `height` are those of the upright image. */
 static bool plan_job(Job *job, Workspace *workspace, const View *views, int count, int width,
-                     int height, int orientation, int reduction, bool simd) {
+                     int height, int orientation, int reduction, Options options) {
     bool mirror_x = orientation == 2 || orientation == 3 || orientation == 6 || orientation == 7;
     bool mirror_y = orientation == 3 || orientation == 4 || orientation == 7 || orientation == 8;
-    *job = (Job){workspace, simd ? &SIMD_RESAMPLER : &PORTABLE_RESAMPLER, count,
+    const Resampler *vector = options.avx512 ? &AVX512_RESAMPLER : &SIMD_RESAMPLER;
+    *job = (Job){workspace, options.simd ? vector : &PORTABLE_RESAMPLER, count,
                  {width, height, 0, 0}, 0};
     for (int v = 0; v < count; v++) {
         Placement p = views[v].placement;
@@ -80,7 +81,7 @@ static bool plan_job(Job *job, Workspace *workspace, const View *views, int coun
         job->region.right = GREATER(job->region.right, pass->across.last);
         job->region.top = LESSER(job->region.top, pass->down.first);
         job->region.bottom = GREATER(job->region.bottom, pass->down.last);
-        job->slack = GREATER(job->slack, 4 * (size_t)pass->across.taps);
+        job->slack = GREATER(job->slack, 4 * (size_t)(pass->across.taps + STRIP));
     }
     return true;
 }
@@ -181,7 +182,7 @@ bool render_file(Workspace *workspace, const uint8_t *data, size_t size, const V
     Job job;
     if (!orientation ||
         !plan_job(&job, workspace, views, count, turned ? header.height : header.width,
-                  turned ? header.width : header.height, orientation, reduction, options.simd))
+                  turned ? header.width : header.height, orientation, reduction, options))
         return false;
 
     Region r = job.region, stored = turned ? (Region){r.top, r.left, r.bottom, r.right} : r;
@@ -199,7 +200,7 @@ bool render_file(Workspace *workspace, const uint8_t *data, size_t size, const V
 bool render_pixels(Workspace *workspace, const uint8_t *rgb, int width, int height,
                    const View *views, int count, Options options) {
     Job job;
-    if (!plan_job(&job, workspace, views, count, width, height, 1, 1, options.simd)) return false;
+    if (!plan_job(&job, workspace, views, count, width, height, 1, 1, options)) return false;
     Region r = job.region;
     size_t stride = 4 * (size_t)(r.right - r.left);
     uint8_t *band = reserve(&workspace->band, stride * BAND_ROWS + job.slack);

@@ -15,7 +15,7 @@ static double response(int filter, double x) {
 }
 
 static bool allocate(Axis *axis, int count, int taps, double **spare) {
-    size_t outputs = ROUND_UP(count, 4), cells = outputs * taps;
+    size_t outputs = ROUND_UP(count, STRIP), cells = outputs * taps;
     uint8_t *memory = reserve(&axis->memory, taps * sizeof(double) + outputs * 8 + cells * 8);
     if (!memory) return false;
     *spare = (double *)memory;
@@ -70,6 +70,14 @@ bool plan_axis(Axis *axis, Mapping m, int filter) {
     if (axis->first >= axis->last) axis->first = low, axis->last = low + 1; /* all padding */
     for (int output = 0; output < m.count; output++)
         axis->starts[output] = axis->lengths[output] ? axis->starts[output] - axis->first : 0;
+    for (int output = m.count; output % STRIP; output++)
+        axis->starts[output] = axis->starts[output - 1];
+    unsigned spread = 0; /* huge if padding breaks their order */
+    for (int output = 0; output < m.count; output++) {
+        const int32_t *four = axis->starts + output / 4 * 4;
+        spread = GREATER(spread, (unsigned)(axis->starts[output] - LESSER(four[0], four[3])));
+    }
+    axis->spread = LESSER(spread, INT32_MAX);
     return true;
 }
 

@@ -21,6 +21,25 @@ WITH_AVX2 static const uint8_t *copy_to_mark_fast(uint8_t *out, const uint8_t *a
         if ((*out++ = *at) == 0xFF) return at;
     return NULL;
 }
+
+/* Copies without the stuffing, up to a marker or the last 64 bytes. Returns how far it came. */
+WITH_AVX512 static const uint8_t *unstuff(uint8_t **out, const uint8_t *at, const uint8_t *end) {
+    uint64_t is_stuffing = 0; /* of the first byte */
+    for (uint8_t *to = *out; end - at > 64; at += 64, *out = to) {
+        __m512i bytes = _mm512_loadu_si512(at), following = _mm512_loadu_si512(at + 1);
+        uint64_t marks = _mm512_cmpeq_epi8_mask(bytes, _mm512_set1_epi8(-1));
+        uint64_t markers = _mm512_mask_test_epi8_mask(marks, following, following);
+        uint64_t kept = ~(marks << 1 | is_stuffing);
+        _mm512_storeu_si512(to, _mm512_maskz_compress_epi8(kept, bytes));
+        if (markers) {
+            *out = to + __builtin_popcountll(_bzhi_u64(kept, _tzcnt_u64(markers)));
+            return at + _tzcnt_u64(markers);
+        }
+        to += __builtin_popcountll(kept);
+        is_stuffing = marks >> 63;
+    }
+    return at + is_stuffing;
+}
 #endif
 
 /* Copies up to and with the next 0xFF, and perhaps further. Returns where that byte is. */
@@ -34,7 +53,7 @@ static const uint8_t *copy_to_mark(uint8_t *out, const uint8_t *at, const uint8_
 }
 
 /* This always runs to the end, so a file that is cut short is refused whatever the crop. */
-bool split_scan(Scan *scan, const uint8_t *at, const uint8_t *end, int expected, bool simd) {
+bool split_scan(Scan *scan, const uint8_t *at, const uint8_t *end, int expected, Options options) {
     if (expected > end - at) return false;
     uint8_t *stream = reserve(&scan->stream_memory, end - at + OVERRUN), *out = stream;
     size_t *segments = reserve(&scan->segment_memory, (expected + 1) * sizeof(size_t));
@@ -43,7 +62,10 @@ bool split_scan(Scan *scan, const uint8_t *at, const uint8_t *end, int expected,
     scan->segments = segments;
     segments[0] = 0;
     for (unsigned found = 0;;) {
-        const uint8_t *mark = copy_to_mark(out, at, end, simd);
+#ifdef WITH_AVX512
+        if (options.avx512) at = unstuff(&out, at, end);
+#endif
+        const uint8_t *mark = copy_to_mark(out, at, end, options.simd);
         if (!mark || mark + 1 == end) return false;
         out += mark - at;
         at = mark + 2;

@@ -67,8 +67,8 @@ int load_points(FileHash file, SeekPoint *points, int capacity) {
     off_t offset = 0;
     struct iovec parts[] = {{&record, sizeof record}, {points, capacity * sizeof *points}};
     if (store >= 0) find_slot(file, &offset);
-    bool is_whole = offset &&
-                    preadv(store, parts, 2, offset) == (ssize_t)(sizeof record + parts[1].iov_len) &&
+    ssize_t size = sizeof record + parts[1].iov_len;
+    bool is_whole = offset && preadv(store, parts, 2, offset) == size &&
                     is_for(&record, file, capacity) && record.known > 0 && record.known <= capacity;
     return is_whole && record.checksum == checksum(file, points, record.known) ? record.known : 0;
 }
@@ -88,8 +88,8 @@ bool save_points(FileHash file, const SeekPoint *points, int known, int capacity
     struct iovec parts[] = {{&record, sizeof record}, {(void *)points, capacity * sizeof *points}};
     ssize_t size = sizeof record + parts[1].iov_len;
     off_t offset = 0, place = store < 0 ? 0 : find_slot(file, &offset);
-    if (offset && pread(store, &old, sizeof old, offset) == sizeof old && is_for(&old, file, capacity))
-        return pwritev(store, parts, 2, offset) == size;
+    bool has_old = offset && pread(store, &old, sizeof old, offset) == sizeof old;
+    if (has_old && is_for(&old, file, capacity)) return pwritev(store, parts, 2, offset) == size;
     is_wanted = true;
     if (atomic_fetch_sub(&allowance, size) < size) {
         allowance += size;
