@@ -30,11 +30,12 @@ static pthread_mutex_t appending = PTHREAD_MUTEX_INITIALIZER;
 void use_store(int file, int file_to_append) {
     store = file;
     tail = file_to_append;
-    allowance = is_wanted = 0;
+    allowance = 0;
+    is_wanted = false;
 }
 
 bool store_wants_room(int64_t granted, int64_t low, bool has_use) {
-    return (allowance += granted) < low && (has_use || is_wanted);
+    return atomic_fetch_add(&allowance, granted) + granted < low && (has_use || is_wanted);
 }
 
 /* Each half of a hash covers only half of the bytes. */
@@ -92,7 +93,7 @@ bool save_points(FileHash file, const SeekPoint *points, int known, int capacity
     if (has_old && is_for(&old, file, capacity)) return pwritev(store, parts, 2, offset) == size;
     is_wanted = true;
     if (atomic_fetch_sub(&allowance, size) < size) {
-        allowance += size;
+        atomic_fetch_add(&allowance, size);
         return false;
     }
     uint64_t slot = (key(file) & ~OFFSET_MASK) | (offset = append(parts, size));
