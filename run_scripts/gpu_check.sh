@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # All that a GPU must show, with no network, ending in one table. The time limits add up to nine
-# minutes. It uses the current Python, which needs torch, timm and pytest.
+# minutes. It uses the current Python, which needs torch, timm, pytest and hypothesis.
 # Usage: gpu_check.sh [--cpu] [WHEELS]. WHEELS is a folder with Headrace's own wheel, built from
 # this checkout, and any others that the machine lacks; without it, the kernel is built in place.
 # --cpu rehearses each step at a small size, with no GPU.
@@ -37,7 +37,8 @@ row() {
 }
 
 row "Input path" 10 . python -c 'from headrace.datasets.decode import native; print(native.describe())'
-row "CUDA and TensorRT tests" 230 '[0-9] (passed|failed|skipped)' python -m pytest -q -m cuda "$root/tests"
+mapfile -t marked < <(grep -rlF --include '*.py' mark.cuda "$root/tests") # others need more packages
+row "CUDA and TensorRT tests" 230 '[0-9] (passed|failed|skipped)' python -m pytest -q -m cuda "${marked[@]}"
 row "Training" 160 '\*\*|wait' python "$root/benchmarks/training.py" "${training[@]}" \
     --rounds 1 --workers "$(nproc)"
 row "Record recipe" 55 '^An epoch' python "$root/benchmarks/training_step.py" cifar "${cifar[@]}" --rounds 1

@@ -33,6 +33,7 @@ class Concatenation(Source):
         self.stated_task = first.task if first.label_kind == "numbers" else None
         self.thread_safe = all(part.thread_safe for part in parts)
         self.is_remote = any(part.is_remote for part in parts)
+        self.cache_size = first.cache_size
         self.shuffle_window = max(part.shuffle_window or 0 for part in parts) or None
         own = [np.arange(start, start + len(part)) for start, part in zip(self._starts, parts)]
         if any(part.block_starts is not None for part in parts):
