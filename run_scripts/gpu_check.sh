@@ -10,11 +10,11 @@ trap 'rm -rf "$work"' EXIT
 export HF_HUB_OFFLINE=1
 
 training=(--device cuda --model resnet50 --batch 256 --updates 40) workers=(1 4 16)
-cifar=(--device cuda --updates 75)
+cifar=(--device cuda --updates 75) patience=1
 if [ "${1:-}" = --cpu ]; then
     shift
     training=(--device cpu --model test_resnet --batch 4 --updates 4) workers=(1)
-    cifar=(--device cpu --updates 1 --flags '--micro-batch-size 4')
+    cifar=(--device cpu --updates 1 --flags '--micro-batch-size 4') patience=10
 elif ! python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
     echo "torch finds no GPU here. Check nvidia-smi, and that torch is a CUDA build." >&2
     exit 1
@@ -32,7 +32,7 @@ table="| Check | Result |"$'\n'"|---|---|" status=0
 
 # Usage: row TITLE SECONDS PATTERN COMMAND... The result is the command's lines that match PATTERN.
 row() {
-    timeout "$2" "${@:4}" 2>&1 | tee log || { status=1; table+=$'\n'"| $1 | FAILED |"; }
+    timeout "$((patience * $2))" "${@:4}" 2>&1 | tee log || { status=1; table+=$'\n'"| $1 | FAILED |"; }
     table+=$'\n'"$(grep -E "$3" log | tr -d '|' | sed "s#.*#| $1 | & |#")"
 }
 
