@@ -72,7 +72,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any] | None:
 
 def _show(task: Task, summary: Mapping[str, Any]) -> None:
     from headrace.reports.run.scores import CHOSE_EPOCH, before_and_after
-    from headrace.reports.run.suspects import PAGE, verdict
+    from headrace.reports.run.suspects import PAGE, in_summary, verdict
 
     def in_full(score: Mapping[str, Any]) -> str:
         interval = task.interval(score)
@@ -90,5 +90,5 @@ def _show(task: Task, summary: Mapping[str, Any]) -> None:
         print(before_and_after(task, summary["continued"]))
     if test:
         print(f"On the test split, scored once, it has {in_full(test)}.")
-    if summary.get("suspects"):
-        print(f"{verdict(summary['suspects'])} Open {PAGE} to check them.")
+    if suspects := in_summary(summary):
+        print(f"{verdict(suspects)} Open {PAGE} to check them.")

@@ -82,6 +82,7 @@ def _suspects(
         source = judged[split][0]
         proposal = label_cells(source, task.likeliest(outputs[row][None])[0])
         yield {
+            "rank": rank + 1,
             "split": split,
             "index": index,
             "id": source.id(index),

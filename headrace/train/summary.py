@@ -58,7 +58,7 @@ def summarise(
         "test": summaries.get("test"),
         "warnings": warnings,
         "seconds": setup.device.cluster.broadcast(stopwatch.read()),
-        **({"suspects": state.suspects} if state.suspects else {}),
+        **suspects.by_split(state.suspects),
     }
     if state.continued and "validation" in scored:
         summary["continued"] = with_score_after(state.continued, *scored["validation"])

@@ -11,6 +11,7 @@ from datasets_for_tests import encode, picture, write, write_parquet
 from runs_for_tests import quick
 
 import headrace
+from headrace.reports.run.suspects import in_summary
 
 pytestmark = pytest.mark.slow
 
@@ -49,7 +50,7 @@ def test_decisions_by_keyboard_survive_a_reload_and_correct_the_next_runs(photos
         Path("set", split, "bee").rename(Path("set", split, MARKUP))
         for number, file in enumerate(sorted(Path("set", split, MARKUP).iterdir())[:3]):
             file.rename(Path("set", split, "ant", f"{FORMULA} <b>{split}{number}.jpg"))
-    expected, suspects = labels_of("set"), probe("set").summary["suspects"]
+    expected, suspects = labels_of("set"), in_summary(probe("set").summary)
     names = [Path(each["id"]).name for each in suspects]
     assert {each["split"] for each in suspects[:5]} == {"train", "validation"}
     with open_page("run/review.html") as (page, faults):
@@ -67,7 +68,7 @@ def test_decisions_by_keyboard_survive_a_reload_and_correct_the_next_runs(photos
     del expected[names[2]]
     assert labels_of("set", corrections="corrections.csv") == expected
 
-    again = probe("set", "again", corrections="corrections.csv").summary["suspects"]
+    again = in_summary(probe("set", "again", corrections="corrections.csv").summary)
     assert FORMULA in headrace.load_model("again").classes
     with open_page("again/review.html") as (page, _):
         page.locator("#all button").nth([each["id"] for each in again].index(rows[2][0])).click()
@@ -87,7 +88,7 @@ def test_flags_and_numbers_are_decided_by_touch(task):
         rows.append("{}.jpg,{},{}".format(n, *((90, 90) if n == 5 and task[0] == "r" else flags)))
     write(Path("set/labels.csv"), "\n".join(rows))
     reading = {"task": task, "label_column": ["a", "b"]}
-    first = probe("set", **reading).summary["suspects"][0]
+    first = in_summary(probe("set", **reading).summary)[0]
     expected = headrace.open_dataset("set", **reading).labels.copy()
     with open_page("run/review.html", has_touch=True, viewport={"width": 360, "height": 740}) as (
         page,
@@ -111,7 +112,7 @@ def test_images_that_are_numbered_in_each_split_are_told_apart():
     write_parquet(Path("set"), train=24, validation=12)
     Path("wrong.csv").write_text("image,label,split\n0,cat,train\n0,cat,validation\n")
     before = headrace.open_dataset("set", "validation").labels.tolist()
-    suspects = probe("set", corrections="wrong.csv").summary["suspects"]
+    suspects = in_summary(probe("set", corrections="wrong.csv").summary)
     place = [(each["split"], each["index"]) for each in suspects].index(("validation", 0))
     with open_page("run/review.html") as (page, _):
         press(page, *["ArrowRight"] * place, "Enter")

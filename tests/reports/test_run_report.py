@@ -10,6 +10,7 @@ from datasets_for_tests import encode, picture, write
 from runs_for_tests import StopAt, quick
 
 import headrace
+from headrace.reports.run.suspects import in_summary
 
 
 def section(title, path="run/report.html"):
@@ -47,7 +48,7 @@ def test_mistakes_and_suspects_show_their_paths_and_what_ranks_them(task, label,
         keys = [float(re.search(pattern, text)[1]) for text in texts]
         assert keys and keys == sorted(keys, reverse=True)
         assert all(Path(text.split("|")[-2]).is_file() for text in texts)
-    assert len(run.summary["suspects"]) == len(texts)
+    assert len(in_summary(run.summary)) == len(texts)
     assert "summary.json" not in section("Suspect labels")
     if task == "classification":
         file = Path(worst[0].split("|")[-2])
@@ -57,7 +58,7 @@ def test_mistakes_and_suspects_show_their_paths_and_what_ranks_them(task, label,
 
 
 def test_the_report_says_how_many_more_suspects_and_confused_pairs_there_are():
-    more = len(fit_noise(90, lambda n: f"c{n % 15}").summary["suspects"]) - 30
+    more = len(in_summary(fit_noise(90, lambda n: f"c{n % 15}").summary)) - 30
     assert f"summary.json lists {more} more" in section("Suspect labels")
     assert re.search(r"The 12 commonest of \d\d", section("Most confused pairs"))
 

@@ -16,6 +16,7 @@ from sklearn.linear_model import LogisticRegression
 import headrace
 from headrace.models import transformers_format
 from headrace.models.factory import patch_size
+from headrace.reports.run.suspects import in_summary
 from headrace.tasks.classification import Classification
 from headrace.tasks.logistic_regression import assign_folds, fit_logistic
 
@@ -74,9 +75,11 @@ def test_a_probe_is_an_ordinary_run_and_doubts_wrong_labels(cli, photos):
     ]
     run = headrace.fit("probe", **quick("set", epochs=0, pretrained=False))
     assert run.summary["steps"] == 0 and run.summary["best"]["top1"] > 0.9
-    assert {Path(each["id"]).name for each in run.summary["suspects"][:4]} >= {
+    assert {Path(each["id"]).name for each in in_summary(run.summary)[:4]} >= {
         file.name for file in moved
     }
+    training = headrace.open_dataset("set")
+    assert all(training.id(each["index"]) == each["id"] for each in run.summary["suspects"])
     assert "Suspect labels" in Path("run/report.html").read_text()
     assert cli("validate", "--checkpoint", "run", "--json").json == run.summary["validation"]
 

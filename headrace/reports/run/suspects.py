@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import typing
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from headrace.datasets.sources.base import Source, image_at
@@ -18,6 +18,20 @@ PAGE, FILE = "review.html", "corrections.csv"
 SHOWN = 30
 
 Suspect = typing.Mapping[str, Any]
+
+
+def by_split(suspects: Sequence[Suspect]) -> dict[str, list[Suspect]]:
+    """For summary.json, where each of `suspects` has an index into the training set."""
+    found: dict[str, list[Suspect]] = {}
+    for each in suspects:
+        key = "validation_suspects" if each.get("split") == "validation" else "suspects"
+        found.setdefault(key, []).append(each)
+    return found
+
+
+def in_summary(summary: Mapping[str, Any]) -> list[Suspect]:
+    both = [*summary.get("suspects", ()), *summary.get("validation_suspects", ())]
+    return sorted(both, key=lambda each: each.get("rank", 0))
 
 
 def verdict(suspects: Sequence[Suspect]) -> str:
