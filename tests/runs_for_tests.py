@@ -51,6 +51,12 @@ def read(run, name="last"):
     return torch.load(Path(run, "checkpoints", f"{name}.pt"), weights_only=True)
 
 
+def losses_as_trained(run, probabilities, labels):
+    """From calibrated probabilities. A score's loss is of the logits before their temperature."""
+    logits = torch.tensor(probabilities).log() * read(run, "best")["calibration"]["temperature"]
+    return torch.nn.functional.cross_entropy(logits, torch.tensor(labels), reduction="none").numpy()
+
+
 def metrics_of(run):
     return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
 

@@ -138,7 +138,8 @@ def install(source: Path, manifest: dict[str, Any], target: Path) -> None:
         stack.enter_context(locked(target))  # so that the leftovers are no running export's
         old = require_room(target)
         _put_back(target)
-        if SCRIPT in new and SCRIPT not in old and (target / SCRIPT).exists():
+        is_in_the_way = SCRIPT in new and SCRIPT not in old and (target / SCRIPT).exists()
+        if is_in_the_way and _digest(target / SCRIPT) != manifest["files"][SCRIPT]:  # or a kill's
             raise HeadraceError(
                 f"The export would overwrite your own {target / SCRIPT}. Rename that, or give "
                 "another folder."

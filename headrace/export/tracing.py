@@ -48,7 +48,7 @@ def trace(
     folder: Path,
     input_names: Sequence[str],
     output_names: Sequence[str],
-    metadata: Mapping[str, str],
+    metadata: Mapping[str, str] | None = None,
 ) -> None:
     import_quietly()  # before the ONNX exporter has a chance to import it
     with _quiet():
@@ -60,7 +60,7 @@ def trace(
     for node in graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths in them
     _cast_first(graph)
-    converted.model.metadata_props.update(metadata)
+    converted.model.metadata_props.update(metadata or {})
     converted.save(folder / ONNX_FILE)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from headrace.datasets.loading.stream import without_naming_corrupt_images
 from headrace.datasets.order import keys_for
 from headrace.datasets.sources.base import Source
 from headrace.errors import SettingsError
@@ -93,7 +94,8 @@ def _novelty(
         """The images are read in the order in which they are stored."""
         stored = np.sort(rows)
         part = source if len(rows) == len(source) else source.subset(stored)
-        valid, values = _features(setup, step, part, should_stop)
+        with without_naming_corrupt_images():
+            valid, values = _features(setup, step, part, should_stop)
         found = stored.searchsorted(rows)
         return torch.from_numpy(values[found[valid[found]]])
 

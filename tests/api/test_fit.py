@@ -12,7 +12,17 @@ import small_models
 import torch
 from datasets_for_tests import ROOT, SHARED, needs_shared
 from PIL import Image
-from runs_for_tests import TORCHRUN, StopAt, assert_same_run, finish, launch, quick, read, tiny
+from runs_for_tests import (
+    TORCHRUN,
+    StopAt,
+    assert_same_run,
+    finish,
+    launch,
+    losses_as_trained,
+    quick,
+    read,
+    tiny,
+)
 from torchvision import datasets, transforms
 
 import headrace
@@ -140,7 +150,7 @@ def test_predictions_and_embeddings_agree_with_validate(cli, photos):
         model.predict(files),
         cli("validate", "--checkpoint", "run", "--json").json,
     )
-    assert -np.log(probabilities[range(21), labels]).mean() == pytest.approx(
+    assert losses_as_trained("run", probabilities, labels).mean() == pytest.approx(
         score["loss"], rel=1e-5
     )
     assert model.evaluate(photos) == score

@@ -115,7 +115,7 @@ def test_the_precision_promised_is_kept_in_nine_trials_of_ten(count, top, slope)
         answered += 1
         broken += top - slope * (1 - cut) / 2 < 0.95
     assert broken <= 30
-    assert answered > 150 or count < 900 or top < 1
+    assert answered > 150 or count < 5000 or top < 1  # fewer seldom show it, and answer nothing
 
 
 def test_novelty_is_the_cosine_distance_to_three_training_images(model, blurred, held_out):

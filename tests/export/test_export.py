@@ -211,7 +211,7 @@ def test_without_the_extra_it_says_how_to_install_it(cli, run, monkeypatch):
 
 def test_a_wrong_model_onnx_does_not_replace_an_export(cli, run, monkeypatch):
     def trace_another(model, *rest):
-        model.model.head.bias.data += 1
+        next(each.head for each in model.modules() if hasattr(each, "head")).bias.data += 1
         trace(model, *rest)
 
     def accept_eager(job, judge, time_limit):

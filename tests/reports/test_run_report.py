@@ -1,13 +1,12 @@
 """What the run's report says of its examples and its settings."""
 
 import html
-import math
 import re
 from pathlib import Path
 
 import pytest
 from datasets_for_tests import encode, picture, write
-from runs_for_tests import StopAt, quick
+from runs_for_tests import StopAt, losses_as_trained, quick
 
 import headrace
 from headrace.reports.run.suspects import in_summary
@@ -52,9 +51,10 @@ def test_mistakes_and_suspects_show_their_paths_and_what_ranks_them(task, label,
     assert "summary.json" not in section("Suspect labels")
     if task == "classification":
         file = Path(worst[0].split("|")[-2])
-        probability = headrace.load_model("run").predict([file])[0, label(int(file.stem))]
+        probabilities = headrace.load_model("run").predict([file])
+        (expected,) = losses_as_trained("run", probabilities, [label(int(file.stem))])
         loss = float(re.search(key, worst[0])[1])
-        assert loss == pytest.approx(-math.log(probability), abs=0.01)
+        assert loss == pytest.approx(expected, abs=0.01)
 
 
 def test_the_report_says_how_many_more_suspects_and_confused_pairs_there_are():

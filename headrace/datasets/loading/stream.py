@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import math
@@ -168,6 +169,17 @@ class Stream:
                 f"{REPLACEMENT_TRIES} images of {self.source.path} in a row are unreadable. "
                 f"`headrace check {self.source.path}` says why."
             )
+
+
+@contextlib.contextmanager
+def without_naming_corrupt_images() -> Iterator[None]:
+    """For another pass over images that the run has already read."""
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
 
 
 class CorruptionLog:

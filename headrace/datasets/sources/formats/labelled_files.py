@@ -183,7 +183,10 @@ def _joined(
         tables, labelled = [*tables, *by_folder], reader.with_labels(by_folder)
     if labelled and not any(each.has_splits for each in tables):
         joined = {each.file for each in tables}
-        tables += reader.split_lists([file for file in nearby if file not in joined])
+        lists = reader.split_lists([file for file in nearby if file not in joined])
+        # Another version of the table that the user chose has all of its columns.
+        own = set(labelled[0].columns.table.names or ()) if table else set()
+        tables += [each for each in lists if not own or own - {*(each.columns.table.names or ())}]
     for each in (each for each in tables if each.file == table):
         each.split = None  # on its own, val.csv is a whole dataset
     return tables, labelled
