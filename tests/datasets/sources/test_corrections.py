@@ -95,6 +95,16 @@ def test_a_wrong_row_is_an_error(rows, message):
         headrace.open_dataset(write_folder(Path("set")), corrections=fixes(*rows))
 
 
+def test_one_of_the_images_that_share_a_file_name_in_a_tfrecord_pack():
+    for number, name in enumerate(("a/1.jpg", "a/2.jpg", "b/1.jpg", "b/2.jpg")):
+        write(Path("set", name), encode(picture(number)))
+    np.savez("set.npz", images=np.zeros((4, 8, 8), "u1"), labels=list("aabb"))
+    for path, image in (("set", "a/1.jpg"), ("set.npz", "0")):
+        headrace.pack(path, f"{path}-packed", format="tfrecord")
+        found = headrace.open_dataset(f"{path}-packed", corrections=fixes((image, "c")))
+        assert list(map(found.label_text, found.labels)) == list("cabb")
+
+
 def test_a_split_column_tells_numbered_images_apart():
     path = write_parquet(Path("set"), train=12, validation=6)
     with pytest.raises(DatasetError, match="add a column named split"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -69,6 +70,7 @@ class ShardSource(Source):
         self._files = index.facts["files"]
         self._ends = np.cumsum(index.facts["counts"])
         self.label_shift = 0
+        self._repeated: dict[int, set[str]] = {}
 
     @functools.cached_property
     def labels(self) -> np.ndarray:  # type: ignore[override]
@@ -82,8 +84,17 @@ class ShardSource(Source):
         return {key: value for key, value in vars(self).items() if key != "labels"}
 
     def name(self, index: int) -> str:
-        shard = self._shards[np.searchsorted(self._ends, index, "right")]
-        return f"{shard}/{self._names(index)[0]}"
+        """A TFRecord pack keeps files' names, which repeat, as cat/1.jpg and dog/1.jpg do."""
+        shard, (own, *origin) = int(self._ends.searchsorted(index, "right")), self._names(index)
+        own = origin[-1] if origin and own in self._repeated_in(shard) else own
+        return f"{self._shards[shard]}/{own}"
+
+    def _repeated_in(self, shard: int) -> set[str]:
+        if shard not in self._repeated:
+            rows = range(self._ends[shard - 1] if shard else 0, self._ends[shard])
+            counts = collections.Counter(self._names(row)[0] for row in rows)
+            self._repeated[shard] = {name for name, count in counts.items() if count > 1}
+        return self._repeated[shard]
 
     def id(self, index: int) -> str:
         origin = self._names(index)[1:]
