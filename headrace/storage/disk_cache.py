@@ -166,8 +166,7 @@ class DiskCache:
         if is_short and not (self._home / "counted").exists():
             with contextlib.suppress(BlockingIOError):
                 fcntl.flock(self._lease, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                files = (each for each in os.scandir(self._home) if each.name != "reserved")
-                used[self._home] = sum(_on_disk(each.stat().st_size) for each in files)
+                used[self._home] = _counted(self._home)
                 (self._home / "counted").touch()
         fcntl.flock(self._lease, fcntl.LOCK_SH)
 
@@ -183,6 +182,17 @@ def _on_disk(size: int) -> int:
 
 
 def _recorded(home: Path) -> int:
-    with contextlib.suppress(FileNotFoundError):
+    try:
         return int((home / "reserved").read_text())
-    return 0
+    except FileNotFoundError:
+        return 0
+    except ValueError:  # the record is corrupt
+        return _counted(home)
+
+
+def _counted(home: Path) -> int:
+    total = 0
+    for each in os.scandir(home):
+        with contextlib.suppress(FileNotFoundError):  # a writer has just renamed it
+            total += _on_disk(each.stat().st_size) if each.name != "reserved" else 0
+    return total

@@ -90,6 +90,15 @@ def test_a_store_that_is_damaged_while_in_use_gives_the_same_batches(cli, jpegs,
         assert torch.equal(epoch_of(headrace.open_dataset(jpegs))[0], by_pillow)
 
 
+@pytest.mark.parametrize("content", [b"", b"\xff\0"])
+def test_a_corrupt_record_of_the_caches_use_is_counted_again(jpegs, by_pillow, content):
+    write(Path("cache/remote/other/reserved"), content)
+    os.truncate(write(Path("cache/remote/other/shard"), b""), 80_000_000)
+    for size, count in (("100MB", 0), ("200MB", 1)):
+        assert torch.equal(epoch_of(headrace.open_dataset(jpegs, cache_size=size))[0], by_pillow)
+        assert len(stores()) == count
+
+
 def test_a_cache_that_is_too_small_leaves_the_points_in_memory(jpegs, by_pillow):
     for _ in range(2):
         assert torch.equal(epoch_of(headrace.open_dataset(jpegs, cache_size="40MB"))[0], by_pillow)
