@@ -23,9 +23,17 @@ log = logging.getLogger(__name__)
 WRITE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG)
 
 
-def cache_folder() -> Path:
+def _chosen_folder() -> Path:
     base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = Path(os.environ.get("HEADRACE_CACHE") or Path(base, "headrace")).absolute()
+    return Path(os.environ.get("HEADRACE_CACHE") or Path(base, "headrace")).absolute()
+
+
+def cache_is_temporary() -> bool:
+    return cache_folder() != _chosen_folder()
+
+
+def cache_folder() -> Path:
+    folder = _chosen_folder()
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     return folder if folder.is_dir() and os.access(folder, os.W_OK) else _temporary_cache(folder)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +13,10 @@ import numpy as np
 
 from headrace.datasets.decode import native
 from headrace.storage.base import StorageError
+from headrace.storage.cache_folder import cache_is_temporary
 from headrace.storage.disk_cache import DiskCache
+
+log = logging.getLogger(__name__)
 
 NAME = "seek points 1"
 """Raise the number when the kernel places or stores its points in another way."""
@@ -44,7 +48,9 @@ def find_seek_points(stored: Sequence[Any], limit: int | None) -> None:
 class _Store:
     def __init__(self, limit: int | None) -> None:
         self._cache = DiskCache(NAME, limit, evicts=False)
-        self._is_writable = self._is_full = False
+        # A temporary cache would give each rank a store of its own, which a kill leaves behind.
+        self._is_writable, self._is_full = False, cache_is_temporary()
+        self._has_warned = False
         self._path = self._cache.path("store")
         _attach(os.devnull, os.O_RDONLY)
         with contextlib.suppress(OSError, StorageError):
@@ -59,6 +65,12 @@ class _Store:
                     native.kernel().wants_room(GRANT, 0, False)
                     return
             self._is_full = True
+        if has_use and self._is_full and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "The cache has no room for all the seek points. Raise cache_size, or set "
+                "HEADRACE_CACHE to a writable folder on a larger disk."
+            )
 
     def _open_for_writing(self) -> bool:
         if not os.path.exists(self._path) or os.path.getsize(self._path) < INDEX_BYTES:

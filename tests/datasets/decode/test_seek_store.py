@@ -15,6 +15,7 @@ import headrace
 from headrace.datasets.decode import native
 from headrace.datasets.decode.seek_store import INDEX_BYTES
 from headrace.datasets.sources.formats.synthetic import photo_like_jpeg
+from headrace.storage.cache_folder import cache_folder
 
 FILLING = """
 import itertools, sys, headrace
@@ -97,6 +98,14 @@ def test_a_corrupt_record_of_the_caches_use_is_counted_again(jpegs, by_pillow, c
     for size, count in (("100MB", 0), ("200MB", 1)):
         assert torch.equal(epoch_of(headrace.open_dataset(jpegs, cache_size=size))[0], by_pillow)
         assert len(stores()) == count
+
+
+def test_an_unwritable_cache_leaves_the_points_in_memory(jpegs, by_pillow, monkeypatch, caplog):
+    monkeypatch.setenv("HEADRACE_CACHE", str(write(Path("file"), b"") / "cache"))
+    assert torch.equal(epoch_of(headrace.open_dataset(jpegs))[0], by_pillow)
+    assert not list(cache_folder().rglob("store")) and "seek points" not in caplog.text
+    headrace.check(jpegs, audit=False, seek_points=True)
+    assert "no room for all the seek points" in caplog.text
 
 
 def test_a_cache_that_is_too_small_leaves_the_points_in_memory(jpegs, by_pillow):
