@@ -87,6 +87,8 @@ def cvat(rows):
 SEVERAL_LABELS = {
     "celeba.txt": lines(["5", "x y z ", *map(" ".join, flags(" 1", "-1"))]),
     "untitled.csv": table([tuple("xyz"), *flags(1, -1)]),
+    "untitled and padded.csv": table([(*"xyz", ""), *flags(1, -1)]),
+    "untitled with a margin.csv": table(("", *row, "") for row in ["xyz", *flags(1, -1)]),
     "r.txt": lines(["file x y z", *(f"{n} {' '.join(r)}" for n, r in enumerate(flags("1", "0")))]),
     "blanks.csv": table([("file", *"xyz"), *flags("x", "")]),
     "confidence.csv": table(

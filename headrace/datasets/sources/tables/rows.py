@@ -168,6 +168,8 @@ def _add_omitted_title(
     """CelebA and R write no title for the first column."""
     first = next((n for n, row in enumerate(rows) if any(names_image(c.strip()) for c in row)), 0)
     header, data = rows[first - 1] if first else [], rows[first:]
+    if header and not header[-1].strip():
+        _shift_titles_of_flags(header, data)
     if len(header) < 2 or any(len(row) != len(header) + 1 or not row[-1] for row in data):
         return
     image = max(range(len(data[0])), key=lambda n: (_has_file(data[0][n : n + 1]), -n))
@@ -175,6 +177,18 @@ def _add_omitted_title(
     are_values = separator in MARKS or all(NUMBER.fullmatch(c) for row in data for c in row[1:])
     if not _has_file(header) and (image - 1 in titled if image else are_values and not titled):
         header.insert(0, "")
+
+
+def _shift_titles_of_flags(header: list[str], data: list[list[str]]) -> None:
+    """A spreadsheet pads such a header at its end, which puts each title over the wrong column."""
+    titled = [n for n, title in enumerate(header) if title.strip()]
+    if len(titled) < 2 or _has_file(header) or (IMAGE_WORDS | LABEL_WORDS) & {*map(word, header)}:
+        return
+    first, end = titled[0], titled[-1] + 2
+    flags = [[cell.strip() for cell in row[first + 1 : end]] for row in data]
+    is_full = all(len(row) == len(titled) and {*row} <= {"1", "0", "-1"} for row in flags)
+    if is_full and all(_has_file(row[first : first + 1]) for row in data):
+        header[first:] = ["image", *header[first : end - 1], *[""] * (len(data[0]) - end)]
 
 
 def _join_further_labels(
