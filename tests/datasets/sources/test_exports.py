@@ -158,6 +158,13 @@ def test_a_row_of_flags_takes_its_names_from_a_list(mark):
         assert read() == SEVERAL
 
 
+def test_a_varying_number_of_labels_between_tabs():
+    labels = {"a": ["cat"], "b": ["cat", "hot dog"], "c": ["hot dog"], "d": ["ant", "cat"]}
+    images(*(f"{key}.jpg" for key in labels))
+    write(Path("set/t.tsv"), table(((f"{k}.jpg", *v) for k, v in labels.items()), "\t"))
+    assert read() == labels
+
+
 def test_a_header_without_the_files_column_names_its_own_flags():
     images(*(f"{key}.jpg" for key in SEVERAL))
     write(Path("set/t.txt"), SEVERAL_LABELS["celeba.txt"])

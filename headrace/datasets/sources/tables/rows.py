@@ -46,7 +46,9 @@ def split_text(
     """Also the separator."""
     sample = text if len(text) < SAMPLE_BYTES else text[:SAMPLE_BYTES].rpartition("\n")[0]
     spacings = SPACINGS if data_version > 2 else (*SPACINGS[:2], AFTER_FILE)
-    separator = max((*MARKS, *spacings), key=lambda each: _fit(sample, each, names_image))
+    separator = max(
+        (*MARKS, *spacings), key=lambda each: _fit(sample, each, names_image, data_version)
+    )
     numbered = dict(_rows(text, separator))
     if data_version > 1 and "'" in text:
         numbered = {number: list(map(from_text, row)) for number, row in numbered.items()}
@@ -100,14 +102,17 @@ def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
     return ((n, row) for n, row in enumerate(rows, 1) if any(map(str.strip, row)))
 
 
-def _fit(sample: str, separator: str, names_image: Callable[[str], float]) -> tuple[float, ...]:
+def _fit(
+    sample: str, separator: str, names_image: Callable[[str], float], data_version: int
+) -> tuple[float, ...]:
     """Greater is better: the rows that name an image, and how closely; then those of one width."""
     rows = [row for _, row in itertools.islice(_rows(sample, separator), SAMPLE_ROWS)]
     matches = [max(names_image(from_text(c.strip())) for c in row[:8]) for row in rows]
     naming = list(itertools.compress(rows, matches))
     width = _usual_width(naming or rows)
     even = sum(len(row) == width for row in naming or rows) / max(len(naming or rows), 1)
-    is_split = width > 1 and even > 0.5
+    is_ragged = separator == "\t" and naming and all(row[1:] and all(row) for row in naming)
+    is_split = width > 1 and (even > 0.5 or (bool(is_ragged) and data_version > 2))
     closeness = sum(match for match in matches if match > 1)
     return len(naming), closeness, is_split and separator in MARKS, is_split, round(even, 1)
 
