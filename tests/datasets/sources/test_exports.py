@@ -280,6 +280,14 @@ WITH_SPLITS = {
     "sheets": lambda: {
         "t.xlsx": workbook(**{s: [(f, FILES[f]) for f in in_split(s)] for s in WORDS})
     },
+    "sheets as typed": lambda: {
+        "t.xlsx": workbook(
+            **{
+                f"{s.title()} set": [(case("File"), "Label"), *((f, FILES[f]) for f in in_split(s))]
+                for s, case in zip(WORDS, (str, str.lower, str.upper))
+            }
+        )
+    },
     "cvat": lambda: {"t.xml": cvat((f, [c], f'subset="{SPLITS[f]}"') for f, c in FILES.items())},
 }
 EXPECTED = [["p0", "p1", "p2"], ["p3", "p4"], ["p5"]]

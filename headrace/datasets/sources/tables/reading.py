@@ -8,12 +8,14 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from headrace.config.sections.data import DataSpec
+from headrace.datasets.sources.splits import split_in
 from headrace.datasets.sources.tables import cvat, json_records, workbooks
 from headrace.datasets.sources.tables.rows import SAMPLE_BYTES, SAMPLE_ROWS, split_text, table_of
 from headrace.datasets.sources.tables.table import (
     IMAGE_WORDS,
     Table,
     as_cell,
+    word,
 )
 from headrace.errors import DatasetError, some_of
 from headrace.files import UNKNOWN_ENCODING, decode_text, encoding_of, read_bytes
@@ -88,13 +90,16 @@ def _of_sheets(
     naming = naming or [t for t in tables if named[t] and tables[t].titled(IMAGE_WORDS)]
     if len(naming) < 2:
         return tables[[*naming, *tables][0]] if tables else Table(file, None, [])
-    if len({tuple(tables[title].names or ()) for title in naming}) > 1:
+    if len({tuple(map(word, tables[title].names or ())) for title in naming}) > 1:
         raise DatasetError(
             f"The sheets {some_of(naming)} of {file} all name images, under different headers. "
             "Save the one with the labels as CSV, or hide the others."
         )
+    names, splits = tables[naming[0]].names, {title: split_in(title) for title in naming}
+    are_splits = "train" in splits.values() and all(splits.values())
+    sheets = splits if are_splits else dict(zip(naming, naming))
     records = [
-        (line, {**dict(zip(tables[title].names or itertools.count(), row)), "sheet": title})
+        (line, {**dict(zip(names or itertools.count(), row)), "sheet": sheets[title]})
         for title in naming
         for line, *row in zip(tables[title].lines, *tables[title].columns)
     ]
