@@ -213,6 +213,12 @@ def test_json_in_any_usual_layout(layout):
     assert read() == ONE and not notes()
 
 
+def test_a_class_in_json_may_be_called_train():
+    images("a.jpg", "b.jpg", "c.jpg")
+    write(Path("set/t.json"), json.dumps({"bus": ["a.jpg"], "car": ["b.jpg"], "train": ["c.jpg"]}))
+    assert read() == {"a": "bus", "b": "car", "c": "train"}
+
+
 def test_label_studios_skipped_and_disputed_tasks_are_left_out():
     images(*FILES)
     tasks = [task(file, [label], [label]) for file, label in FILES.items()]

@@ -86,10 +86,11 @@ def _records(value: Any, names_image: Callable[[str], float]) -> list[Record]:
         return list(_coco(value))
     if {"columns", "data"} <= parts.keys():
         return [dict(zip(value["columns"], row)) for row in value["data"]]
-    if any(map(split_named, parts)):
-        splits = filter(split_named, parts)
-        return [{**row, "split": s} for s in splits for row in _records(parts[s], names_image)]
     listing = [key for key, part in parts.items() if has_image(part)]
+    splits = list(filter(split_named, parts))
+    has_class_named_so = len(splits) == 1 and splits[0] in listing and len(listing) > 2
+    if splits and not has_class_named_so:
+        return [{**row, "split": s} for s in splits for row in _records(parts[s], names_image)]
     is_numbered = len(listing) > 1 and all(isinstance(parts[key], dict) for key in listing)
     if is_numbered and not has_image(list(value)):
         return _records(list(parts.values()), names_image)
