@@ -219,6 +219,16 @@ def test_a_class_in_json_may_be_called_train():
     assert read() == {"a": "bus", "b": "car", "c": "train"}
 
 
+@pytest.mark.parametrize(("labels", "chosen"), [(SEVERAL, ["y", "z"]), (ONE, ["cat"])])
+def test_corrections_with_label_studios_json_in_a_cell(labels, chosen):
+    images(*(f"{key}.jpg" for key in labels))
+    write(Path("set/t.json"), json.dumps(labels))
+    first = min(labels)
+    fixes = table([("image", "label"), (first, json.dumps({"choices": chosen}))])
+    found = read(corrections=write(Path("fixes.csv"), fixes))
+    assert found == {**labels, first: chosen if chosen[1:] else chosen[0]}
+
+
 def test_label_studios_skipped_and_disputed_tasks_are_left_out():
     images(*FILES)
     tasks = [task(file, [label], [label]) for file, label in FILES.items()]
