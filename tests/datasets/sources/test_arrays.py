@@ -97,6 +97,29 @@ def test_names_flags_and_numbers_as_labels():
     assert np.array_equal(measured.labels, flags * 2.5)
 
 
+def test_splits_in_camel_case_or_in_an_array_of_their_own():
+    np.savez("a.npz", trainX=GREY[:6], trainY=LABELS[:6], testX=GREY[6:], testY=LABELS[6:])
+    np.savez("b.npz", images=GREY, grade=LABELS, split=["train"] * 6 + ["Test"] * 3)
+    for path in ("a.npz", "b.npz"):
+        assert holds(open_dataset(path), GREY[:6], LABELS[:6])
+        assert holds(open_dataset(path, "test"), GREY[6:], LABELS[6:])
+
+
+def test_label_column_is_first_a_word_of_the_arrays_own_name():
+    np.savez("age.npz", images=GREY, age=LABELS + 20, stage=LABELS + 1, label=LABELS)
+    assert holds(open_dataset("age.npz", label_column="age"), GREY, LABELS + 20)
+
+
+def test_an_array_with_no_labels_is_for_predict(cli):
+    np.savez("a.npz", x=GREY, y=LABELS)
+    np.save("new.npy", GREY[:4])
+    run = headrace.fit(**quick("a.npz", epochs=1))
+    cli("predict", "--checkpoint", run.path, "new.npy", "--split", "test", "--sort-into", "sorted")
+    assert len(list(Path("sorted").rglob("*.png"))) == 4
+    with pytest.raises(HeadraceError, match="have no labels"):
+        open_dataset("new.npy")
+
+
 @pytest.mark.parametrize("options", [{}, {"compression": "gzip", "chunks": True}], ids=str)
 def test_hdf5_in_one_file_or_several(options):
     names = np.array([b"ant", b"bee", b"cat"])

@@ -20,8 +20,8 @@ from headrace.datasets.sources.base import Source, Splits
 from headrace.datasets.sources.formats.array_files import ARRAY_FILE, Array, Mapped, arrays_in
 from headrace.datasets.sources.formats.pixel_tables import image_shape, read_pixel_table
 from headrace.datasets.sources.numbers import target_names
-from headrace.datasets.sources.splits import UNLABELLED, split_in, visible
-from headrace.datasets.sources.tables.columns import Columns
+from headrace.datasets.sources.splits import UNLABELLED, split_in, split_named, visible
+from headrace.datasets.sources.tables.columns import SPLIT_TITLES, Columns
 from headrace.datasets.sources.tables.labels import read_labels, read_targets
 from headrace.datasets.sources.tables.table import NUMBER
 from headrace.errors import DatasetError, some_of
@@ -151,7 +151,7 @@ def _unpacked_name(name: str) -> str:
 
 def _split_of(name: str) -> str | None:
     spaced = re.sub(r"(?i)(?<![a-z])[xy](?=train|val|test)", " ", name).replace("t10k", "test")
-    return split_in(spaced)
+    return split_in(spaced) or split_in(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))  # testX
 
 
 def _array_parts(root: Location, files: dict[str, Location], spec: DataSpec) -> Iterator[Part]:
@@ -165,8 +165,12 @@ def _array_parts(root: Location, files: dict[str, Location], spec: DataSpec) -> 
         images = [each for each in images if not NOT_IMAGES.search(_own_name(each))] or images
         images = [each for each in images if len(each.shape) > 2] or images
     others = [array for array in arrays if array not in images] + _labels_beside(root, spec, arrays)
+    splits = [array for array in others if _holds_splits(array)]
+    others = [array for array in others if array not in splits]
     labels = [_labels_for(array, others, spec) for array in images]
-    if arrays and not any(labels) and (root.is_file() or not tree.first_image(root)):
+    is_unlabelled = root.is_file() and len(arrays) == len(images) == 1 and not any(labels)
+    is_read = any(labels) or is_unlabelled
+    if arrays and not is_read and (root.is_file() or not tree.first_image(root)):
         pickled = " Python objects are never unpickled." * any(a.dtype.hasobject for a in arrays)
         raise DatasetError(
             f"{root} has {some_of(arrays, 6)}. It needs an array of images, as N × height × width "
@@ -175,12 +179,25 @@ def _array_parts(root: Location, files: dict[str, Location], spec: DataSpec) -> 
     lists = [a for a in others if a.dtype.kind in "SUO" and len(a.shape) == 1 and a not in labels]
     lists = [array for array in lists if CLASS_NAMES.search(_own_name(array))]
     names = _texts(lists[0].values()).tolist() if lists and any(labels) else []
-    for array, own in zip(images, labels) if any(labels) else ():
+    for array, own in zip(images, labels) if is_read else ():
         _require_pictures(array)
         split, mapped = _split_of(array.name) or "train", array.mapped()
         assert isinstance(mapped, Mapped)
         values = _as_labels(own.values()) if own else None
-        yield Part(array.name, split if own else UNLABELLED, mapped, values, names)
+        given = [each for each in splits if each.shape == array.shape[:1]]
+        if values is None or not given or len(images) > 1:
+            yield Part(array.name, split if own else UNLABELLED, mapped, values, names)
+            continue
+        places = np.array([split_named(text) for text in _texts(given[0].values())])
+        for split in dict.fromkeys(places.tolist()):
+            rows = np.flatnonzero(places == split)
+            yield Part(array.name, split, mapped, values[rows], names, rows)
+
+
+def _holds_splits(array: Array) -> bool:
+    is_text = array.dtype.kind in "SUO" and len(array.shape) == 1
+    is_titled = _own_name(array).lower().rstrip("s") in SPLIT_TITLES
+    return is_text and is_titled and all(map(split_named, {*_texts(array.values())}))
 
 
 def _own_name(array: Array) -> str:
@@ -230,6 +247,8 @@ def _labels_for(images: Array, others: Sequence[Array], spec: DataSpec) -> Array
         found = [each for each in found if each.file.name == os.path.basename(spec.labels)]
     for word in spec.label_column:
         found = [each for each in found if word.lower() in each.name.lower()]
+        whole = re.compile(rf"(?i)(?<![a-z]){re.escape(word)}(?![a-z])").search
+        found = [each for each in found if whole(_own_name(each))] or found
     found = [each for each in found if _split_of(each.name) == _split_of(images.name)] or found
     named = [each for each in found if LABELS.search(_own_name(each))]
     found = named or [e for e in found if spec.label_column or not NOT_LABELS.search(_own_name(e))]
