@@ -164,8 +164,12 @@ PIXELS = [f"pixel{n}" for n in range(100)]
         ),
         table((c, *row) for c, row in zip(LABELS, FLAT)),
         table([("pixels", "emotion"), *((str(row), c) for c, row in zip(LABELS, FLAT))]),
+        table((c, *row, "") for c, row in zip(LABELS, FLAT)),
+        table(
+            [("label", *PIXELS), *((c, *map("{},0".format, r)) for c, r in zip(LABELS, FLAT))], ";"
+        ),
     ],
-    ids=["kaggle", "title and semicolons", "no header", "one cell"],
+    ids=["kaggle", "title and semicolons", "no header", "one cell", "padded", "decimal commas"],
 )
 def test_pixels_in_a_csv(text):
     write(Path("set/train.csv"), text)
@@ -174,6 +178,14 @@ def test_pixels_in_a_csv(text):
     assert holds(open_dataset("set"), GREY, LABELS)
     write(Path("set/train.csv"), text.replace("255", "white", 2).replace("white", "255", 1))
     assert headrace.check("set")["problems"]
+
+
+def test_labels_beside_pixels_in_another_case_or_in_the_last_column():
+    names = ["cat", "dog", "ant"] * 3
+    write(Path("a.csv"), table((c, *row) for c, row in zip(["Cat", *names[1:]], FLAT)))
+    assert holds(open_dataset("a.csv"), GREY, names)
+    write(Path("b.csv"), table((*row, c) for c, row in zip(LABELS, FLAT)))
+    assert "add a header" in open_dataset("b.csv").notes[0]
 
 
 def test_what_cannot_be_read_is_named_and_nothing_is_unpickled():

@@ -22,7 +22,7 @@ from headrace.datasets.sources.formats.pixel_tables import image_shape, read_pix
 from headrace.datasets.sources.numbers import target_names
 from headrace.datasets.sources.splits import UNLABELLED, split_in, split_named, visible
 from headrace.datasets.sources.tables.columns import SPLIT_TITLES, Columns
-from headrace.datasets.sources.tables.labels import read_labels, read_targets
+from headrace.datasets.sources.tables.labels import read_labels, read_targets, usual_spellings
 from headrace.datasets.sources.tables.table import NUMBER
 from headrace.errors import DatasetError, some_of
 from headrace.storage import Location, is_url, locate
@@ -293,6 +293,15 @@ def _table_parts(file: Location, name: str, spec: DataSpec) -> Iterator[Part]:
         return
     labels = read_labels(table, chosen, spec)
     notes, kept = list(filter(None, [columns.note, labels.note])), np.ones(len(table), bool)
+    usual = {} if labels.classes else usual_spellings(itertools.chain(*labels.rows))
+    labels = labels._replace(rows=[tuple(usual.get(n, n) for n in row) for row in labels.rows])
+    if usual:
+        notes.append(f"Labels that differ only in letter case are one class: {some_of(usual, 3)}.")
+    if not (table.names or labels.titles) and _may_end_in_labels(images, table.columns[0]):
+        notes.append(
+            f"{file} has no header, so its first column is the label, though its last looks more "
+            "like one. If it is, add a header: pixel0, pixel1 and so on, and then label."
+        )
     if labels.titles:
         titles, values = labels.classes, np.array(read_targets(table, labels, range(len(table))))
     elif labels.multi_label or labels.classes:
@@ -308,6 +317,13 @@ def _table_parts(file: Location, name: str, spec: DataSpec) -> Iterator[Part]:
     for split in dict.fromkeys(splits[kept].tolist()):
         rows = np.flatnonzero(kept & (splits == split))
         yield Part(name, split, images, values[rows], titles, rows, notes)
+
+
+def _may_end_in_labels(images: Mapped, firsts: Sequence[str]) -> bool:
+    """A corner is mostly of one level, or else has more levels than there are classes."""
+    first, counts = len({*firsts}), np.unique(images.open()[:, -1], return_counts=True)[1]
+    varies = counts.max() < 0.9 * len(firsts) and all(map(NUMBER.fullmatch, firsts))
+    return varies and (first == 1 or first > len(counts))
 
 
 def _open(root: Location, parts: dict[str, Part], split: str, spec: DataSpec) -> Source:

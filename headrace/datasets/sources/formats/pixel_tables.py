@@ -109,9 +109,13 @@ def _convert(file: Location, start: Table, encoding: str | None, build: Build) -
                 if line < start.lines[0]:
                     names = start.names and row
                     continue
+                while not (names or row[-1].strip()):
+                    row.pop()
                 pixels = pixels or _pixel_columns(names, row)
                 cells = row[pixels.start : pixels.stop]
                 cells = cells[0].translate(PUNCTUATION).split() if len(cells) == 1 else cells
+                if start.separator == ";":
+                    cells = [cell.replace(",", ".") for cell in cells]
                 levels, width = np.array(cells, np.float32), width or len(cells)
                 if len(cells) != width or not image_shape(width):
                     wanted = f"the others have {width}" if rest else "a square is needed"
