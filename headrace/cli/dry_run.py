@@ -43,7 +43,8 @@ def dry_run(request: Request, show: bool) -> dict[str, Any]:
     for phase in phases_of(config):
         c = phase.config
         length = f"{c.training_steps:,} updates" if c.training_steps else f"{c.epochs:,} epochs"
-        length += ", stretched or shrunk to time_limit" if c.time_limit else ""
+        if c.time_limit and (config.epochs or config.training_steps):
+            length += ", stretched or shrunk to time_limit"
         plans[phase.name] = _plan(
             c.spec(PreprocessingSpec), c.data_path, "train", augment=not phase.fine_tuning
         )

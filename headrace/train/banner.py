@@ -25,7 +25,7 @@ def show_banner(setup: TrainingSetup, resumed_step: int | None) -> None:
         for each in setup.schedules
         if each.steps
     ]
-    if config.time_limit and lengths:
+    if config.time_limit and first.steps:
         lengths = [f"as many updates of {config.global_batch_size:,} images as fit in time_limit"]
     resuming = "" if resumed_step is None else f", resuming at step {resumed_step:,}"
     rows = {

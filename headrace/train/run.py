@@ -30,7 +30,7 @@ from headrace.train.setup.continuing import score_before
 from headrace.train.setup.request import Overrides, Request
 from headrace.train.setup.training_setup import TrainingSetup, set_up
 from headrace.train.summary import summarise
-from headrace.train.time_limit import LengthChanges, fit_into_time
+from headrace.train.time_limit import LengthChanges, fit_into_time, warn_if_unused
 from headrace.train.trainer import Trainer
 
 
@@ -69,6 +69,7 @@ def train(request: Request, overrides: Overrides) -> tuple[Run, int]:
         setup = replace(setup, config=replace(setup.config, run_dir=lock.acquire()))
 
         show_banner(setup, saved_step)
+        warn_if_unused(request.config.time_limit, setup, saved_step)
         earlier, data = setup.config.continue_from, setup.data
         if earlier and data.validation is not None and saved_step is None:
             given = setup.trained, data.train, data.validation

@@ -78,6 +78,16 @@ class Forecast:
         return total
 
 
+def warn_if_unused(limit: float | None, setup: TrainingSetup, resumed_step: int | None) -> None:
+    if limit and not setup.schedules[0].steps:
+        log.warning(
+            "time_limit has no effect with epochs 0, since a linear probe takes as long as its one "
+            "pass over the images. To train for that time, use --config finetune."
+        )
+    elif limit and resumed_step is not None:
+        log.warning("time_limit has no effect on a resumed run, which keeps the length it had.")
+
+
 def fit_into_time(
     setup: TrainingSetup, began: float, importing: float, path: Path
 ) -> tuple[TrainingSetup, Deadline]:

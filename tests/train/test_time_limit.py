@@ -84,6 +84,15 @@ def test_a_limit_that_is_too_short_still_gives_a_model(photos, clock, caplog):
     assert run.summary["steps"] == 1 and "over time_limit" in caplog.text
 
 
+def test_a_probe_and_a_resumed_run_say_that_it_has_no_effect(photos, clock, caplog):
+    headrace.fit(**quick(photos), time_limit="20s", callbacks=StopAt(2))
+    assert "no effect" not in caplog.text
+    headrace.fit(run_dir="run", resume=True, time_limit="1s", callbacks=StopAt(0))
+    assert "no effect on a resumed run" in caplog.text
+    run = headrace.fit(**quick(photos, "probe", linear_probe=True, epochs=0), time_limit="1h")
+    assert run.summary["steps"] == 0 and "--config finetune" in caplog.text
+
+
 def test_durations():
     typed = "90s", "20m", "2h", "1h30m", "1.5 hours", "5 Min", 45
     found = [headrace.load_config(time_limit=each).time_limit for each in typed]
