@@ -292,6 +292,10 @@ class Task(ABC):
     def sections(self, scores: Scores) -> list[Section]:
         """Those of the report, besides the breakdown."""
 
+    def narrowed(self, scores: Scores, classes: Sequence[str]) -> Scores:
+        """For images that have only these classes, without any metric's terms for the others."""
+        return scores
+
     def confidence_plots(self, scores: Scores) -> list[Plot]:
         return []
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -128,6 +128,18 @@ class Multilabel(ClassTask):
             "top1": first.numpy(),
             "top5": (first | (labels.gather(1, five) > 0).any(dim=1)).numpy(),
         }
+
+    def narrowed(self, scores: Scores, classes: Sequence[str]) -> Scores:
+        kept = np.flatnonzero(np.isin(self.classes, classes))
+        if not len(kept):
+            return scores
+        task, labels = Multilabel([self.classes[n] for n in kept]), scores.labels[:, kept]
+        found = scores.columns["probabilities"][:, kept]
+        columns = task.score(torch.tensor(found).logit(), torch.tensor(labels))
+        columns = {**columns, "probabilities": found, "loss": scores.columns["loss"]}
+        cuts = scores.threshold
+        cuts = [cuts[n] for n in kept] if isinstance(cuts, list) else cuts
+        return Scores(task, columns, labels, scores.skipped_indices, cuts)
 
     def metrics(self, scores: Scores) -> dict[str, Any]:
         given = self.classes, scores.labels, scores.columns["probabilities"], scores.threshold

@@ -123,6 +123,10 @@ def test_a_multi_label_run_gains_a_class_from_folders(earlier):
     assert scores["before"]["samples"] == scores["after"]["samples"] == 16
     key = "mean_average_precision"
     assert scores["before"][key] == pytest.approx(first.summary["best"][key])
+    images = headrace.open_dataset("set", "validation")
+    old = headrace.load_model("run").predict(images)[:, :3]
+    expected = pytest.importorskip("sklearn.metrics").average_precision_score(images.labels, old)
+    assert scores["after"][key] == pytest.approx(expected)
 
 
 def test_plain_weights_keep_the_rows_of_classes_with_the_same_name(earlier, photos):

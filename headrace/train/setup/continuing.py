@@ -124,7 +124,7 @@ def with_score_after(
         labels=scores.labels[rows],
         skipped_indices=np.flatnonzero(np.isin(indices, scores.skipped_indices)),
     )
-    return {**earlier, "after": same.summary()}
+    return {**earlier, "after": scores.task.narrowed(same, earlier["classes"]).summary()}
 
 
 def _with_only(classes: Collection[str], source: Source) -> np.ndarray:
