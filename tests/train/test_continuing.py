@@ -74,6 +74,25 @@ def test_it_resumes_exactly_without_the_earlier_run(earlier):
     assert_same_run("run", "whole")
 
 
+def test_it_outlasts_the_folder_of_a_corrected_run(earlier, cli):
+    dropped = str(min(Path("old").glob("*/*")).absolute())
+    fixes = write(Path("fixes.csv"), table([("image", "label"), (dropped, "")]))
+    headrace.fit(continue_from="first", corrections=fixes, run_dir="second")
+    settings = quick("new", continue_from="second", holdout=0.25)
+    headrace.fit(**{**settings, "run_dir": "whole"})
+    headrace.fit(**settings, callbacks=StopAt(2))
+    shutil.rmtree("second")
+    fixes.unlink()
+    headrace.fit(run_dir="run", resume=True, callbacks=StopAt(3))
+    Path("run").rename("moved")
+    headrace.fit(run_dir="moved", resume=True, callbacks=StopAt(0))
+    torch.testing.assert_close(read("moved")["model"], read("whole")["model"], atol=0, rtol=0)
+    headrace.fit(continue_from="whole", run_dir="last", **PROBE)
+    shutil.rmtree("whole")
+    files = files_of(cli, "last", "train") | files_of(cli, "last", "val")
+    assert len(files) == 47 and dropped not in files
+
+
 def test_it_says_what_the_loss_of_the_earlier_data_costs(earlier):
     Path("old", OLD[0]).rename(Path("new", OLD[0]))
     shutil.rmtree("old")

@@ -27,6 +27,8 @@ def continued_settings(
     first = from_stored(checkpoint["settings"])
     fixed = [name for name, field in FIELDS.items() if not field.metadata.get("free")]
     own = [n for n in fixed if n not in stated or getattr(config, n) in (None, "auto")]
+    if first.earlier_data:  # config.yaml may name other copies of the same corrections
+        own.append("earlier_data")
     if "calibrate" not in stated:
         own.append("calibrate")
     if "weights" not in stated and "pretrained" not in stated:

@@ -8,6 +8,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -33,7 +34,7 @@ from headrace.errors import SettingsError
 from headrace.evaluation.calibration import Calibration, fit_calibration
 from headrace.evaluation.frozen import FrozenModel
 from headrace.evaluation.inference import evaluate
-from headrace.evaluation.trained import Trained, starting_model
+from headrace.evaluation.trained import Trained, starting_model, with_earlier_copies
 from headrace.models.architecture import describe_architecture
 from headrace.models.checkpoint import restored_model
 from headrace.models.classifier import Classifier
@@ -269,6 +270,7 @@ def resolve(
     config = replace(request.config, **_absolute_paths(vars(request.config)))
     if checkpoint:
         config = resuming.continued_settings(config, request.stated, checkpoint)
+        config = with_earlier_copies(config, Path(config.run_dir or ""))
     else:
         check_new_run(config)
     weights = None if checkpoint else request.weights or open_weights(config.weights)
