@@ -60,5 +60,7 @@ def combine_with_weights(
     layer.update({**inherited_settings(weights, layer.get("model")), **layer})
     if layer.get("continue_from") and weights.settings and len(own) == 1 and not beneath:
         recipe = {n: v for n, v in weights.settings.items() if n not in NOT_A_RECIPE}
+        if "epochs" in layer and recipe.get("training_steps") and recipe.get("warmup_epochs"):
+            recipe["warmup_steps"] = None  # as time_limit stretched it, for another length
         own.insert(0, ShippedLayer(recipe))
     return combine(own, beneath), weights

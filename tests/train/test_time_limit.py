@@ -93,6 +93,14 @@ def test_a_probe_and_a_resumed_run_say_that_it_has_no_effect(photos, clock, capl
     assert run.summary["steps"] == 0 and "--config finetune" in caplog.text
 
 
+def test_a_continued_run_of_so_many_epochs_takes_the_recipes_warm_up(photos, clock):
+    headrace.fit(**quick(photos, warmup_epochs=1, lr=0.1, log_every=1), time_limit=LIMIT)
+    assert settings_of("run")["warmup_steps"] > 12
+    run = headrace.fit(continue_from="run", epochs=2, run_dir="more")
+    assert settings_of("more")["warmup_steps"] is None
+    assert max(run.metrics, key=lambda line: line["lr"])["step"] <= 6
+
+
 def test_durations():
     typed = "90s", "20m", "2h", "1h30m", "1.5 hours", "5 Min", 45
     found = [headrace.load_config(time_limit=each).time_limit for each in typed]
