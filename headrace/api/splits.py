@@ -17,6 +17,7 @@ from headrace.datasets.sources.files import FileList
 from headrace.datasets.sources.fingerprints import differences, has_images
 from headrace.datasets.sources.splits import SPLIT_WORDS
 from headrace.datasets.sources.tables.reading import is_table
+from headrace.datasets.unlabelled import unlabelled_folder
 from headrace.errors import DatasetError, SettingsError
 from headrace.evaluation.trained import Trained
 from headrace.storage import is_url, locate
@@ -126,7 +127,13 @@ def _stored(trained: Trained) -> factory.Dataset:
         raise DatasetError(
             f"The run's dataset is no longer at {path}. Give its new place as --data-path."
         )
-    return factory.open_data(trained.config)
+    config = trained.config
+    is_taught = config.teacher and not config.earlier_data
+    if is_taught and unlabelled_folder(config.spec(DataSpec), config.unlabeled_path):
+        raise DatasetError(
+            "The run's images have only its teacher's labels. Give labelled ones as --data-path."
+        )
+    return factory.open_data(config)
 
 
 def _moved(trained: Trained, stated: Mapping[str, Any]) -> factory.Dataset | None:

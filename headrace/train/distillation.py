@@ -109,7 +109,8 @@ class Teacher(Supervision):
             )
         self.cautions = [
             "The labels are the teacher's own, so the score says how well the student agrees with "
-            "it. To learn how often it is right, validate it on labelled images."
+            "it, and so does min_precision. To learn how often it is right, validate it on "
+            "labelled images."
         ]
         return relabelled(images, task.classes, range(len(task.classes)))  # in a source's types
 

@@ -11,7 +11,7 @@ from datasets_for_tests import CLASSES, picture
 from runs_for_tests import StopAt, assert_same_run, quick, read
 
 import headrace
-from headrace.errors import SettingsError
+from headrace.errors import DatasetError, SettingsError
 
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")
@@ -101,6 +101,10 @@ def test_it_teaches_a_student_on_a_folder_with_no_labels(clip, loose):
     assert read("whole")["teacher_labels"].tolist() == answers.tolist()
     assert headrace.load_model(run.path).classes == list(CLASSES)
     assert "agrees with it" in run.summary["warnings"][0]
+    with pytest.raises(DatasetError, match="only its teacher's labels"):
+        headrace.load_model(run.path).evaluate()
+    with pytest.raises(SettingsError, match="Give the run as --weights"):
+        headrace.fit(continue_from=run.path)
     Path("loose").rename("moved")
     headrace.fit(**quick(None, unlabeled_path="moved", **taught), callbacks=StopAt(3))
     headrace.fit(run_dir="run", resume=True)

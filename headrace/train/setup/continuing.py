@@ -48,6 +48,11 @@ def earlier_settings(
             f"{run.path} is a {task.name} run, and continue_from keeps its task. Leave out --task "
             f"{spec.task}, or give the run as --weights."
         )
+    if "teacher_labels" in run.content:
+        raise SettingsError(
+            f"The images of {run.path} have only its teacher's labels, so there is no dataset to "
+            "add to. Give the run as --weights, and labelled images as --data-path."
+        )
     own = {n: v for n, v in then.as_dict().items() if n in SELECTING}
     own = {n: v for n, v in own.items() if getattr(then, n) != FIELDS[n].default}
     link = {**own, "earlier": then.earlier_data and json.loads(then.earlier_data)}
