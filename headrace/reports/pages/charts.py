@@ -75,10 +75,11 @@ def share_chart(
         shown = np.linspace(0, len(x) - 1, min(len(x), MOST_POINTS)).round().astype(int)
         axes.plot(x[shown], y[shown], color=COLOURS[0], clip_on=False)
     else:
-        axes.plot([0, 1], [0, 1], color=COLOURS[2], linewidth=1, label="calibrated")
-        areas = 10 + 300 * counts / counts.sum()
-        axes.scatter(x, y, areas, COLOURS[0], linewidths=0, clip_on=False, zorder=3)
-        axes.legend(frameon=False, loc="upper left")
+        axes.plot([0, 1], [0, 1], color=COLOURS[2], linewidth=1, label="perfect calibration")
+        for across, up, size in zip(x, y, np.sqrt(10 + 300 * counts / counts.sum())):
+            axes.plot(across, up, "o", color=COLOURS[0], markersize=size, mew=0, clip_on=False)
+        axes.plot([], [], "o", color=COLOURS[0], mew=0, label="images, by area")
+        axes.legend(frameon=False, fontsize=8, loc="lower center", bbox_to_anchor=(0.5, 1), ncol=2)
     axes.set(xlabel=names[0], ylabel=names[1], xlim=(0, 1), ylim=(max(axes.get_ylim()[0], 0), 1))
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(PercentFormatter(1))
