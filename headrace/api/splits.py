@@ -15,6 +15,7 @@ from headrace.datasets import factory
 from headrace.datasets.sources.base import Source, with_pixels
 from headrace.datasets.sources.files import FileList
 from headrace.datasets.sources.fingerprints import differences, has_images
+from headrace.datasets.sources.formats.array_files import ARRAY_FILE
 from headrace.datasets.sources.splits import SPLIT_WORDS
 from headrace.datasets.sources.tables.reading import is_table
 from headrace.datasets.unlabelled import unlabelled_folder
@@ -81,7 +82,10 @@ def default_split(trained: Trained, dataset: factory.Dataset, stated: Mapping[st
 
 
 def names_a_dataset(paths: Sequence[str], stated: Mapping[str, Any], split: str | None) -> bool:
-    return bool(split) or any(name in stated for name in SELECTING) or any(map(is_table, paths))
+    """An .npy file may be one image, so it takes a split to make it a dataset."""
+    arrays = [path for path in paths if ARRAY_FILE.search(path) and path[-4:].lower() != ".npy"]
+    is_selected = any(name in stated for name in SELECTING)
+    return bool(split or arrays) or is_selected or any(map(is_table, paths))
 
 
 def images_for(

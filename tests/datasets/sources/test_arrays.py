@@ -116,6 +116,10 @@ def test_an_array_with_no_labels_is_for_predict(cli):
     run = headrace.fit(**quick("a.npz", epochs=1))
     cli("predict", "--checkpoint", run.path, "new.npy", "--split", "test", "--sort-into", "sorted")
     assert len(list(Path("sorted").rglob("*.png"))) == 4
+    np.savez("new.npz", GREY[:3])
+    assert (
+        len(cli("predict", "--checkpoint", run.path, "new.npz", "--json").json["predictions"]) == 3
+    )
     with pytest.raises(HeadraceError, match="have no labels"):
         open_dataset("new.npy")
 

@@ -372,6 +372,17 @@ def test_class_names_with_spaces_in_a_list(form, names):
         assert read() == labels
 
 
+@pytest.mark.parametrize("title", ["", "Class names", "# Seats\n# 2024", "Our seats:\n"])
+def test_a_title_above_a_list_of_classes_is_not_a_class(title):
+    names = ("first class", "business", "economy")
+    images(*(f"images/p{n}.jpg" for n in range(6)))
+    write(Path("set/train.txt"), lines(f"p{n}.jpg {n % 3}" for n in range(6)))
+    write(Path("set/classes.txt"), lines((title, *names)))
+    assert read() == {f"p{n}": names[n % 3] for n in range(6)} and not notes()
+    write(Path("set/classes.txt"), lines(("Seats", *names)))
+    assert "Class 0 is read as 'Seats'" in notes()
+
+
 def followed(advice):
     flag, value = shlex.split(re.search(r"--[\w-]+ ('[^']*'|\S+[^\s.])", advice)[0])
     return {flag[2:].replace("-", "_"): value}

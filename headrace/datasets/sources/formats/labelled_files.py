@@ -133,7 +133,7 @@ def _scan(root: Location, table: Location | None, spec: DataSpec, build: Build) 
     for file in sorted(found.labels):
         parts[found.splits.get(file) or (not table and lookup.split(file)) or "train"].append(file)
     parts[UNLABELLED] = _unlabelled(found, lookup)
-    found.notes += note_on_look_alikes(classes)
+    found.notes += [*reader.notes, *note_on_look_alikes(classes)]
     used = {*found.used, *reader.class_lists, *filter(None, [table])}
     found.notes += unused.notes(reader, root, listing.others, used, spec)
     _note_files_without_rows(found, files, parts[UNLABELLED])

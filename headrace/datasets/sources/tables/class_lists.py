@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 
 from headrace.datasets.sources.tables.table import LABEL_WORDS, Table, word
 
 NAMES_NAME = re.compile(r"(?i)class|categor|label|names|name\.json|synset")
+TITLE = re.compile(r"(?i)^#|:$|(?<![a-z])(class(es)?|categor(y|ies)|labels?|names)(?![a-z])")
 NUMBERED_NAMES = (
     re.compile(r"(?P<number>\d+)[\s,;:|]+(?P<name>.+)"),
     re.compile(r"(?P<name>.+?)[\s,;:|]+(?P<number>\d+)"),
 )
 
 
-def in_lines(text: str, counts_from_0: bool) -> list[tuple[str, str]]:
+def in_lines(text: str, labels: Collection[str]) -> list[tuple[str, str]]:
     """(number, name) pairs. A line is read whole, since a name may hold spaces and commas."""
     lines = list(filter(None, map(str.strip, text.split("\n"))))
     lines = lines[1:] if lines and word(lines[0]) in LABEL_WORDS else lines
@@ -22,7 +24,9 @@ def in_lines(text: str, counts_from_0: bool) -> list[tuple[str, str]]:
         numbers = {match["number"] for match in found}
         if len(numbers) >= max(len(lines) - 1, 2) and numbers & {"0", "1"}:
             return [(match["number"], match["name"]) for match in found]
-    return [(str(n), line) for n, line in enumerate(lines) if counts_from_0]
+    while lines and TITLE.search(lines[0]) and str(len(lines) - 1) not in labels:
+        del lines[0]  # a title, since the labels need no more names than follow it
+    return [(str(n), line) for n, line in enumerate(lines) if "0" in labels]
 
 
 def in_table(table: Table, counts_from_0: bool) -> list[tuple[str, str]]:

@@ -111,6 +111,7 @@ class Tables:
         self.unread: dict[Location, HeadraceError] = {}
         """Files that may be tables of these images, and why they cannot be read."""
         self.class_lists: list[Location] = []
+        self.notes: list[str] = []
         self._whole: dict[Location, Table] = {}
 
     def join(self, files: Sequence[Location], is_stated: bool = False) -> Iterator[Joined]:
@@ -236,12 +237,17 @@ class Tables:
             if table is None or not (0 < len(table.columns) <= 2 or self.is_current):
                 continue
             if self.is_current and file.name.lower().endswith((".txt", ".lst")):
-                pairs = in_lines(text_of(file, self._spec)[0], "0" in numbers)
+                pairs = in_lines(text_of(file, self._spec)[0], numbers)
             else:
                 pairs = in_table(self._read(file), "0" in numbers)
             names = {number: name.strip("/") for number, name in pairs}
             if len({*names.values()}) == len(pairs) and names.keys() >= {*numbers}:
                 self.class_lists.append(file)
+                if self.is_current and len(names) == len(numbers) + 1 and "0" in numbers:
+                    self.notes.append(
+                        f"{file} has one more name than there are classes. Class 0 is read as "
+                        f"{names['0']!r}; if that is a title, remove it."
+                    )
                 return names
         return {}
 
