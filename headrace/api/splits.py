@@ -94,7 +94,10 @@ def images_for(
     """Images whose labels do not matter: files and folders, or a split of one dataset."""
     if not names_a_dataset(paths, stated, split):
         if not paths:
-            raise SettingsError("Give image files or folders, or --split for a dataset's images.")
+            raise SettingsError(
+                "Give image files or folders, before any flag that takes a list, such as "
+                "--classes; or --split for a dataset's images."
+            )
         return as_trained(FileList(paths), trained)
     if len(paths) + ("data_path" in stated) > 1:
         raise SettingsError("With --split, a data setting or a table, give one dataset's path.")

@@ -35,10 +35,11 @@ def probe_evidence(
 ) -> dict[str, Tensor]:
     """What calibrating a linear probe needs of its fit, in case no later weights are better.
 
-    Out-of-fold outputs prove nothing if an earlier run trained the backbone on these images.
+    Out-of-fold outputs prove nothing if an earlier run may have trained on the same images.
     """
     start, seed = open_weights(setup.config.weights), setup.config.seed
-    if not setup.config.calibrate or (start and start.settings):
+    was_trained = start and start.settings and (start.content["step"] or start.settings["weights"])
+    if was_trained or not setup.config.calibrate:
         return {}
     rows = _sample(len(labels), min(MOST_HELD_OUT, MOST_STORED_OUTPUTS // held_out.shape[1]), seed)
     return {

@@ -190,6 +190,15 @@ def test_a_backbone_that_was_trained_here_has_no_out_of_fold_answers(calibrated,
     assert read("run", "best")["calibration"]["levels"][-1]["answered"] == 120
 
 
+@pytest.mark.parametrize(("is_published", "held_out"), [(True, 48 + 21), (False, 21)])
+def test_the_backbone_of_a_probe_is_as_trained_as_it_was(photos, is_published, held_out):
+    start = None if is_published else headrace.fit(**quick(photos, epochs=1, run_dir="0")).path
+    for run in ("1", "2"):
+        settings = quick(photos, weights=start, linear_probe=True, epochs=0, run_dir=run)
+        start = headrace.fit(**settings).path
+    assert read("2", "best")["calibration"]["levels"][-1]["answered"] == held_out
+
+
 class Squashed(Net):
     def forward(self, x):
         return 3 * super().forward(x).tanh()
