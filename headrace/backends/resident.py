@@ -5,8 +5,9 @@ The host still draws the order and each placement, so the batches are the loader
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator
 from dataclasses import dataclass
+from typing import Callable, Sequence
 
 import numpy as np
 import torch
