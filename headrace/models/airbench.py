@@ -48,7 +48,7 @@ class Airbench(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         x = self.blocks(functional.gelu(self.stem(images)))
-        return self.head(x.flatten(2).max(dim=2).values / WIDTHS[-1])
+        return self.head(x.permute(0, 2, 3, 1).flatten(1, 2).max(dim=1).values / WIDTHS[-1])
 
     @torch.no_grad()
     def whiten(self, batches: Iterable[Tensor]) -> None:

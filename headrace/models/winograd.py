@@ -22,7 +22,9 @@ def conv3x3(x: Tensor, weight: Tensor, size: tuple[int, int]) -> Tensor:
     back = _transform(OUTPUT, size, size, padding=0).T
     taps = torch.tensor(FILTER)
     filters = torch.kron(taps, taps) @ weight.permute(2, 3, 1, 0).reshape(9, -1)
-    tiles = into @ x.permute(2, 3, 0, 1).reshape(height * width, -1)
+    # In two steps, so that the gradient is channels-last too. Batch norm is slow with any other.
+    pixels = x.permute(0, 2, 3, 1).flatten().view(count, -1, channels).transpose(0, 1)
+    tiles = into @ pixels.reshape(height * width, -1)
     products = tiles.view(16, -1, channels) @ filters.view(16, channels, -1)
     outputs = (back @ products.view(len(into), -1)).view(*size, count, -1)
     return outputs.permute(2, 3, 0, 1).contiguous(memory_format=torch.channels_last)
