@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+
 import torch
 from torch import nn
 
 from headrace.errors import SettingsError
+from headrace.models.attention import UnfusedAttention
 from headrace.models.classifier import Classifier
 from headrace.models.factory import head_of
 
@@ -20,7 +23,8 @@ class Embedder(nn.Module):
         logit_layers(classifier.model)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        with torch.autocast("cpu", torch.bfloat16, enabled=self._bfloat16):
+        attention = UnfusedAttention() if self._bfloat16 else contextlib.nullcontext()
+        with torch.autocast("cpu", torch.bfloat16, enabled=self._bfloat16), attention:
             return self.with_outputs(images, tta=False)[1]
 
     def with_outputs(
