@@ -15,7 +15,7 @@ from PIL import ImageFilter
 from torchvision import datasets, io, transforms
 from torchvision.transforms import v2
 
-import headrace
+from headrace import Loader, get_multicrop_pipeline, get_preprocessing_pipeline, open_dataset
 
 BATCH = 50
 # Size, area, chance of blur and chance of solarising, for each of DINO's views.
@@ -29,13 +29,11 @@ VIEWS = [
 def ours(
     path: Path, job: str, workers: int, reduced_decode: bool = False, first_epoch: int = 0
 ) -> Callable[[], int]:
-    pipeline: Any = headrace.get_preprocessing_pipeline(job == "train", eightbit=True)
+    pipeline: Any = get_preprocessing_pipeline(job == "train", eightbit=True)
     if job == "multicrop":
-        pipeline = headrace.get_multicrop_pipeline(eightbit=True)
-    source = headrace.open_dataset(path)
-    loader = headrace.Loader(
-        source, pipeline, BATCH, True, 0, workers, reduced_decode=reduced_decode
-    )
+        pipeline = get_multicrop_pipeline(eightbit=True)
+    source = open_dataset(path)
+    loader = Loader(source, pipeline, BATCH, True, 0, workers, reduced_decode=reduced_decode)
     return _epochs(loader, lambda batch: len(batch[1]), first_epoch)
 
 

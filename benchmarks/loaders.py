@@ -116,7 +116,8 @@ def crops(photos: list[Path], work: Path, workers: int, rounds: int) -> Iterator
         ("After pack, first epoch", first["packed"], first, 5),
         ("After pack, later epochs", later["packed"], later, None),
     ):
-        best = max(peers, key=lambda name: statistics.median(theirs[name]))
+        rivals = [name for name in peers if name in PEERS] or peers
+        best = max(rivals, key=lambda name: statistics.median(theirs[name]))
         yield Row(job, f"the best: {best}", ours, theirs[best], target)
 
 

@@ -3,17 +3,19 @@
     python benchmarks/seek_store.py FOLDER_OF_JPEGS [--entries 1300000]
 
 The large store is filled up with small JPEGs that differ in a comment. Both then serve the same
-1,000 photos, each time in a new process.
+1,000 photos to a new process each. The two take turns, epoch by epoch.
 """
 
 from __future__ import annotations
 
 import argparse
+import functools
 import multiprocessing
 import os
 import re
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -36,35 +38,44 @@ def fill(cache: Path, files: Path, others: int) -> None:
         find_seek_points([memoryview(jpeg[:2] + each + jpeg[2:]) for each in comments], None)
 
 
-def epochs(cache: Path, files: Path) -> tuple[float, int]:
-    """Images per CPU second, and the process's private megabytes."""
+@functools.lru_cache(None)
+def loader(cache: Path, files: Path) -> Callable[[], int]:
     os.environ["HEADRACE_CACHE"] = str(cache)
-    epoch, began = contenders.ours(files, "train", 1), time.process_time()
-    rate = sum(epoch() for _ in range(3)) / (time.process_time() - began)
+    return contenders.ours(files, "train", 1)
+
+
+def epoch(cache: Path, files: Path) -> tuple[float, int]:
+    """Images per CPU second, and the process's private megabytes."""
+    began = time.process_time()
+    rate = loader(cache, files)() / (time.process_time() - began)
     private = re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())
     return rate, int(private[1]) // 1024
 
 
-def in_new_process(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        return pool.submit(function, *arguments).result()
+def new_process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path)
     parser.add_argument("--entries", type=int, default=1_300_000)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=60)
     a = parser.parse_args()
     with tempfile.TemporaryDirectory() as work:
         files = copy_photos(find_photos(a.photos), Path(work, "photos"), PHOTOS)
         caches = {Path(work, "large"): a.entries - PHOTOS, Path(work, "small"): 0}
         for cache, others in caches.items():
-            in_new_process(fill, cache, files, others)
+            with new_process() as process:
+                process.submit(fill, cache, files, others).result()
             size = next(cache.glob("remote/*/store")).stat().st_size - (32 << 20)
             print(f"The {cache.name} store's records take {size / 1e6:.1f} MB.")
         print(f"The photos take {sum(f.stat().st_size for f in files.glob('*/*')) / 1e6:.0f} MB.")
-        rounds = [[in_new_process(epochs, c, files) for c in caches] for _ in range(a.rounds)]
+        with new_process() as one, new_process() as other:
+            turns = list(zip((one, other), caches))
+            rounds = [
+                [p.submit(epoch, c, files).result() for p, c in turns] for _ in range(a.rounds)
+            ]
     (large, in_large), (small, in_small) = (zip(*each) for each in zip(*rounds))
     print(Row.HEADING, Row(f"{a.entries:,} entries", f"{PHOTOS:,}", large, small, 0.97), sep="\n")
     print(f"Private memory is at most {max(in_large)} MB, against {max(in_small)} MB.")
