@@ -64,7 +64,7 @@ def _load() -> tuple[Any, str]:
 
 
 def _agrees_with_pillow(module: Any) -> bool:
-    """The kernel relies on two private structures of libjpeg, so try it once before trusting it."""
+    """The kernel relies on three private structures of libjpeg, so try it before trusting it."""
     pixels = (np.arange(40 * 40 * 3) * 7919 % 251).astype(np.uint8).reshape(40, 40, 3)
     jpeg = io.BytesIO()
     Image.fromarray(pixels).save(jpeg, "JPEG", subsampling=0)

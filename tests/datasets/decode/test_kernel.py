@@ -111,6 +111,17 @@ def test_wide_outputs_at_any_scale_have_pillows_bytes_in_every_form():
             np.testing.assert_array_equal(render(*job, simd=simd), by_pillow(*job))
 
 
+def test_every_chroma_is_converted_as_pillow_does_it():
+    """Flat blocks keep their levels through the best quality."""
+    luma = np.random.default_rng(0).integers(256, size=(256, 256))
+    levels = np.stack([luma, *np.indices((256, 256))], -1).astype(np.uint8)
+    image = Image.frombytes("YCbCr", (256, 256), levels.tobytes())
+    jpeg = encode(image.resize((2048, 2048), Image.Resampling.NEAREST), quality=100, subsampling=0)
+    job = jpeg, [0, 0, 2048, 2048, 2048, 2048, 0, 0, 0], (2048, 2048)
+    for simd in FORMS:
+        np.testing.assert_array_equal(render(*job, simd=simd), by_pillow(*job))
+
+
 @pytest.mark.skipif(not shutil.which("cjpeg"), reason="needs libjpeg-turbo's cjpeg")
 @pytest.mark.parametrize(
     "sampling", ["1x2", "4x1", "1x4", "4x2", "3x1", "2x2,2x1,1x1", "1x1,2x2,2x2"]
@@ -122,7 +133,8 @@ def test_rare_chroma_layouts(sampling):
     for x, y in random.integers(0, (101, 83), (40, 2)).tolist():
         w, h = random.integers(1, (102 - x, 84 - y)).tolist()
         job = jpeg, [x, y, w, h, w, h, 0, 0, 0], (w, h)
-        np.testing.assert_array_equal(render(*job), by_pillow(*job))
+        for simd in FORMS:
+            np.testing.assert_array_equal(render(*job, simd=simd), by_pillow(*job))
 
 
 def test_tiling_keeps_a_standard_jpeg_with_its_metadata_and_trailer():

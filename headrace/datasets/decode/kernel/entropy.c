@@ -3,13 +3,14 @@
  * Entropy decoding is most of a JPEG's cost, and libjpeg spends it on every block before and
  * beside a crop. This decoder takes the place of libjpeg's. It steps over unwanted blocks without
  * forming their coefficients, and jumps straight to a restart marker, or to a seek point that an
- * earlier decode has left. libjpeg still does the upsampling and colour conversion, and the
- * inverse DCT wherever idct.c does not.
+ * earlier decode has left. libjpeg still does the upsampling, and the inverse DCT and colour
+ * conversion wherever idct.h and ycc.c do not.
  */
 #include "huffman.h"
 
-/* The starts of libjpeg's private `jpeg_entropy_decoder` and `jpeg_d_coef_controller`, unchanged
- * since libjpeg 6b. datasets/decode/native.py checks them against Pillow before it trusts them. */
+/* The starts of libjpeg's private `jpeg_entropy_decoder`, `jpeg_d_coef_controller` and
+ * `jpeg_color_deconverter`, unchanged since libjpeg 6b. datasets/decode/native.py checks them
+ * against Pillow before it trusts them. */
 typedef struct {
     void (*start_pass)(j_decompress_ptr);
     boolean (*decode_mcu)(j_decompress_ptr, JBLOCKROW *);
@@ -19,6 +20,11 @@ typedef struct {
     void (*before[3])(j_decompress_ptr);
     int (*decompress_data)(j_decompress_ptr, JSAMPIMAGE);
 } CoefficientMethods;
+
+typedef struct {
+    void (*start_pass)(j_decompress_ptr);
+    ColourConversion *color_convert;
+} ColourMethods;
 
 enum { LEAST_SOUGHT = 4096, MOST_SOUGHT = 1 << 28, BYTES_PER_POINT = 512 };
 
@@ -49,7 +55,8 @@ struct Entropy {
     int wanted, column;
     bool invalid, avx512;
 
-    _Alignas(32) JCOEF pairs[D_MAX_BLOCKS_IN_MCU][2 * DCTSIZE2];
+    _Alignas(64) JCOEF runs[D_MAX_BLOCKS_IN_MCU][RUN * DCTSIZE2];
+    JCOEF *places[RUN][D_MAX_BLOCKS_IN_MCU];
 };
 
 #define IN_ZIGZAG_ORDER(AT)                                                                  \
@@ -61,7 +68,7 @@ struct Entropy {
      AT(46), AT(53), AT(60), AT(61), AT(54), AT(47), AT(55), AT(62),                         \
      [63 ... 63 + NOT_IN_TABLE] = AT(63)}
 #define ALONE(place) place
-#define IN_A_PAIR(place) place / 8 * 16 + place % 8
+#define IN_A_RUN(place) place / 8 * 8 * RUN + place % 8
 static const uint8_t ZIGZAG[] = IN_ZIGZAG_ORDER(ALONE);
 
 Entropy *entropy_create(void) {
@@ -174,32 +181,42 @@ WITH_AVX2 static boolean supply_fast(j_decompress_ptr info, JBLOCKROW *rows) {
     return supply_blocks(info, rows);
 }
 
-WITH_AVX2 static __attribute__((noinline)) void supply_side(j_decompress_ptr info,
-                                                            JCOEF *const *blocks) {
-    static const uint8_t zigzag[] = IN_ZIGZAG_ORDER(IN_A_PAIR);
-    supply_mcu(info, blocks, zigzag);
+WITH_AVX2 static __attribute__((noinline)) void supply_run(j_decompress_ptr info, int count) {
+    static const uint8_t zigzag[] = IN_ZIGZAG_ORDER(IN_A_RUN);
+    Entropy *entropy = info->client_data;
+    for (int i = 0; i < count; i++) supply_mcu(info, entropy->places[i], zigzag);
 }
 
-/* One row of MCUs as samples, two MCUs at a time. Blocks that only pad the last are dropped. */
+/* Give each block of RUN MCUs its place among its neighbours in the image. */
+static void lay_out_runs(j_decompress_ptr info, Entropy *entropy) {
+    for (int c = 0, b = 0; c < info->comps_in_scan; c++) {
+        int across = info->cur_comp_info[c]->MCU_width;
+        for (int y = 0; y < info->cur_comp_info[c]->MCU_height; y++, b += across)
+            for (int x = 0; x < RUN * across; x++) {
+                JCOEF *run = entropy->runs[b + x / RUN];
+                entropy->places[x / across][b + x % across] = run + x % RUN * 8;
+            }
+    }
+}
+
+/* One row of MCUs as samples, RUN MCUs at a time. Blocks that only pad the last are dropped. */
 WITH_AVX2 static int supply_row(j_decompress_ptr info, JSAMPIMAGE planes) {
     Entropy *entropy = info->client_data;
-    InverseDct *inverse_dct = entropy->avx512 ? inverse_dct_pair_avx512 : inverse_dct_pair;
-    JCOEF *first[D_MAX_BLOCKS_IN_MCU], *second[D_MAX_BLOCKS_IN_MCU];
-    for (int b = 0; b < entropy->blocks; b++) second[b] = (first[b] = entropy->pairs[b]) + 8;
-    for (JDIMENSION mcu = 0; mcu < info->MCUs_per_row; mcu += 2) {
-        supply_side(info, first);
-        if (mcu + 1 < info->MCUs_per_row) supply_side(info, second);
+    InverseDct *inverse_dct = entropy->avx512 ? inverse_dct_avx512 : inverse_dct_avx2;
+    for (int mcu = 0, mcus = info->MCUs_per_row; mcu < mcus; mcu += RUN) {
+        supply_run(info, LESSER(mcus - mcu, RUN));
         for (int c = 0, b = 0; c < info->comps_in_scan; c++) {
             const jpeg_component_info *component = info->cur_comp_info[c];
-            size_t across = component->MCU_width, width = component->width_in_blocks;
+            int across = component->MCU_width, width = component->width_in_blocks;
             for (int y = 0; y < component->MCU_height; y++)
-                for (size_t left = mcu * across; left < (mcu + 1) * across; left++, b++)
+                for (int left = mcu * across; left < (mcu + RUN) * across; left += RUN, b++) {
                     if (left < width)
-                        inverse_dct(first[b], component->quant_table->quantval,
+                        inverse_dct(entropy->runs[b], component->quant_table->quantval,
                                     planes[component->component_index] + 8 * y, 8 * left,
-                                    8 * (left + across < width ? left + across : left));
-                    else
-                        memset(first[b], 0, sizeof entropy->pairs[b]);
+                                    LESSER(width - left, RUN));
+                    if (across > 1 && left + RUN > width)
+                        memset(entropy->runs[b], 0, sizeof entropy->runs[b]);
+                }
         }
     }
     info->output_iMCU_row++;
@@ -215,7 +232,11 @@ static void take_over(j_decompress_ptr info, Entropy *entropy, bool simd) {
 #ifdef WITH_AVX2
     if (!simd) return;
     methods->decode_mcu = supply_fast;
-    memset(entropy->pairs, 0, sizeof entropy->pairs); /* a declined file leaves them half read */
+    memset(entropy->runs, 0, sizeof entropy->runs); /* a declined file leaves them half read */
+    lay_out_runs(info, entropy);
+    if (info->jpeg_color_space == JCS_YCbCr && info->output_width >= 16)
+        ((ColourMethods *)info->cconvert)->color_convert =
+            entropy->avx512 ? convert_ycc_avx512 : convert_ycc_avx2;
     /* A grey image that claims to be subsampled comes in several rows of MCUs at a time. */
     if (info->scale_denom == 1 && (info->comps_in_scan > 1 || info->max_v_samp_factor == 1))
         ((CoefficientMethods *)info->coef)->decompress_data = supply_row;

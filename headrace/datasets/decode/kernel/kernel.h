@@ -158,13 +158,18 @@ typedef struct {
 /* False unless the bytes from `at` are `expected` segments and then the image's end. */
 bool split_scan(Scan *scan, const uint8_t *at, const uint8_t *end, int expected, Options options);
 
-/* ---- idct.c ---- */
+/* ---- idct_avx2.c, idct_avx512.c, ycc.c ---- */
 
-/* For x86-64. `pair` is two blocks side by side, in 8 rows of 16, and is left zeroed. Their samples
- * go to the columns `left` and `right` of `out`; if those are the same, the left block's stay. */
-typedef void InverseDct(JCOEF *pair, const UINT16 *steps, JSAMPARRAY out, size_t left,
-                        size_t right);
-InverseDct inverse_dct_pair, inverse_dct_pair_avx512;
+enum { RUN = 4 };
+
+/* `run` is RUN blocks side by side, in 8 rows. The first `count` go to `out` as samples, from
+ * `column` on, and are left zeroed. */
+typedef void InverseDct(JCOEF *run, const UINT16 *steps, JSAMPARRAY out, size_t column, int count);
+InverseDct inverse_dct_avx2, inverse_dct_avx512;
+
+typedef void ColourConversion(j_decompress_ptr info, JSAMPIMAGE planes, JDIMENSION row,
+                              JSAMPARRAY out, int rows);
+ColourConversion convert_ycc_avx2 /* of rows of at least 16 pixels */, convert_ycc_avx512;
 
 /* ---- entropy.c ---- */
 

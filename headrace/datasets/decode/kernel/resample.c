@@ -102,11 +102,11 @@ static void across(const Axis *axis, const uint8_t *in, size_t in_stride, uint8_
 
 static void down(const Axis *axis, int row, const uint8_t *in, size_t stride, uint8_t *out,
                  size_t bytes) {
-    enum { RUN = 64 };
+    enum { SPAN = 64 };
     const int32_t *weights = axis->weights + (size_t)row * axis->taps;
-    for (size_t x = 0; x < bytes; x += RUN) {
-        size_t run = LESSER(RUN, bytes - x);
-        int32_t sums[RUN] = {0};
+    for (size_t x = 0; x < bytes; x += SPAN) {
+        size_t run = LESSER(SPAN, bytes - x);
+        int32_t sums[SPAN] = {0};
         for (int i = 0; i < axis->lengths[row]; i++)
             for (size_t j = 0; j < run; j++) sums[j] += in[i * stride + x + j] * weights[i];
         for (size_t j = 0; j < run; j++) out[x + j] = to_byte(sums[j]);

@@ -73,15 +73,10 @@ WITH_AVX2 static void across(const Axis *axis, const uint8_t *in, size_t in_stri
     }
 }
 
-WITH_AVX2 static void down(const Axis *axis, int row, const uint8_t *in, size_t stride,
-                           uint8_t *out, size_t bytes) {
-    if (bytes < 32) {
-        PORTABLE_RESAMPLER.down(axis, row, in, stride, out, bytes);
-        return;
-    }
-    const int16_t *halves = axis->halves + 2 * (size_t)row * axis->taps;
+WITH_AVX2 ALWAYS_INLINE void down_taps(const int16_t *restrict halves, int length,
+                                       const uint8_t *in, size_t stride, uint8_t *restrict out,
+                                       size_t bytes) {
     const __m256i zero = _mm256_setzero_si256();
-    int length = axis->lengths[row];
     for (size_t next = 0; next < bytes; next += 32) {
         size_t x = LESSER(next, bytes - 32);
         __m256i high[4] = {zero, zero, zero, zero}, levels[4];
@@ -103,6 +98,22 @@ WITH_AVX2 static void down(const Axis *axis, int row, const uint8_t *in, size_t 
         for (int j = 0; j < 4; j++) levels[j] = to_levels(high[j], low[j]);
         _mm256_storeu_si256((__m256i *)(out + x), to_bytes(levels));
     }
+}
+
+WITH_AVX2 static void down(const Axis *axis, int row, const uint8_t *in, size_t stride,
+                           uint8_t *out, size_t bytes) {
+    const int16_t *halves = axis->halves + 2 * (size_t)row * axis->taps;
+    int length = axis->lengths[row];
+    if (bytes < 32)
+        PORTABLE_RESAMPLER.down(axis, row, in, stride, out, bytes);
+    else if (length == 2) /* the common counts, unrolled */
+        down_taps(halves, 2, in, stride, out, bytes);
+    else if (length == 3)
+        down_taps(halves, 3, in, stride, out, bytes);
+    else if (length == 4)
+        down_taps(halves, 4, in, stride, out, bytes);
+    else
+        down_taps(halves, length, in, stride, out, bytes);
 }
 
 const Resampler SIMD_RESAMPLER = {across, down};
