@@ -25,15 +25,24 @@ class Block(nn.Module):
         self.conv2, self.norm2 = _conv(outputs, outputs, padding=1), _norm(outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = functional.gelu(self.norm1(functional.max_pool2d(self._convolved(x), 2)))
-        return functional.gelu(self.norm2(self.conv2(x)))
+        x = functional.gelu(self.norm1(functional.max_pool2d(self._first(x), 2)))
+        return functional.gelu(self.norm2(self._second(x)))
 
-    def _convolved(self, x: Tensor) -> Tensor:
+    def _first(self, x: Tensor) -> Tensor:
         """Pooling drops an odd side's last row or column, so that is not computed."""
-        _, channels, height, width = x.shape
-        if self.training and x.is_cpu and channels >= 256 and height * width <= 64:
+        height, width = x.shape[2:]
+        if self._suits_winograd(x):
             return winograd.conv3x3(x, self.conv1.weight, (height // 2 * 2, width // 2 * 2))
         return self.conv1(functional.pad(x, (1, 1 - width % 2, 1, 1 - height % 2)))
+
+    def _second(self, x: Tensor) -> Tensor:
+        """bfloat16 allows only tiles of two, which gain nothing on an odd side."""
+        if self._suits_winograd(x) and x.dtype == torch.float32:
+            return winograd.conv3x3(x, self.conv2.weight, (x.shape[2], x.shape[3]))
+        return self.conv2(x)
+
+    def _suits_winograd(self, x: Tensor) -> bool:
+        return self.training and x.is_cpu and x.shape[1] >= 256 and x.shape[2] * x.shape[3] <= 64
 
 
 class Airbench(nn.Module):

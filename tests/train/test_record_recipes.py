@@ -150,12 +150,18 @@ def test_muon_equals_torchs_to_the_rounding_of_its_bfloat16(shape):
     assert (ours - theirs).norm() < 0.03 * (theirs - start).norm()
 
 
-@pytest.mark.parametrize(("sides", "size"), [((7, 7), (6, 6)), ((4, 5), (4, 4)), ((3, 6), (3, 5))])
+@pytest.mark.parametrize(
+    ("sides", "size"),
+    [((7, 7), (6, 6)), ((7, 7), (7, 7)), ((4, 5), (4, 4)), ((3, 6), (3, 5)), ((1, 1), (1, 1))],
+)
 def test_winograd_equals_a_convolution(sides, size):
     torch.manual_seed(0)
     images, weight = torch.randn(2, 5, *sides), torch.randn(4, 5, 3, 3)
     expected = functional.conv2d(images, weight, padding=1)[..., : size[0], : size[1]]
     torch.testing.assert_close(winograd.conv3x3(images, weight, size), expected, atol=1e-4, rtol=0)
+    with torch.autocast("cpu", torch.bfloat16):
+        rounded = winograd.conv3x3(images.bfloat16(), weight, size)
+    assert (rounded - expected).norm() < 0.02 * expected.norm()  # larger tiles would not be
 
 
 def test_shifts_are_reflected_and_each_image_is_mirrored_in_every_other_epoch():
