@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,7 +15,7 @@ from headrace.config.recipes import from_stored
 from headrace.config.sections.model import ModelSpec
 from headrace.config.sections.preprocessing import PreprocessingSpec
 from headrace.config.settings import Config
-from headrace.datasets.sources.corrections import RUN_COPY
+from headrace.datasets.sources.correction_copies import with_copies
 from headrace.errors import SettingsError
 from headrace.evaluation.calibration import Calibration, apply_temperature
 from headrace.models import checkpoint, weights
@@ -70,31 +69,8 @@ def load_trained(path: str | Path, module: nn.Module | None = None) -> Trained:
 
 
 def stored_config(content: Mapping[str, Any], file: Path) -> Config:
-    """The run's copy of its corrections stands in for the table, which may have been edited."""
-    config, copy = from_stored(content["settings"]), file.absolute().parent.parent / RUN_COPY
-    if file.parent.name != "checkpoints":
-        return config
-    config = with_earlier_copies(config, copy.parent)
-    return (
-        replace(config, corrections=str(copy)) if config.corrections and copy.is_file() else config
-    )
-
-
-def earlier_corrections(link: dict[str, Any] | None, depth: int = 1) -> dict[str, dict[str, Any]]:
-    """The links of `earlier_data` that have corrections, by the name of a run's copy of those."""
-    if not link:
-        return {}
-    own = {f"earlier-corrections-{depth}.csv": link} if link.get("corrections") else {}
-    return {**own, **earlier_corrections(link["earlier"], depth + 1)}
-
-
-def with_earlier_copies(config: Config, folder: Path) -> Config:
-    """Those in a run's `folder` stand in for the tables in the folders of the runs it continued."""
-    links = json.loads(config.earlier_data or "null")
-    for name, link in earlier_corrections(links).items():
-        if (folder / name).is_file():
-            link["corrections"] = str(folder.absolute() / name)
-    return replace(config, earlier_data=links and json.dumps(links, ensure_ascii=False))
+    config, is_in_run = from_stored(content["settings"]), file.parent.name == "checkpoints"
+    return with_copies(config, file.absolute().parent.parent) if is_in_run else config
 
 
 def load_pretrained(config: Config) -> Trained:

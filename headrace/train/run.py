@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,13 +10,11 @@ from typing import Any
 
 from headrace.backends import open_device
 from headrace.config.recipes import to_yaml
-from headrace.config.sections.data import DataSpec
 from headrace.config.sections.execution import ExecutionSpec
 from headrace.config.sections.run import RunSpec
-from headrace.datasets.sources.corrections import RUN_COPY, Corrections
-from headrace.errors import DatasetError, HeadraceError
+from headrace.datasets.sources.correction_copies import copies
+from headrace.errors import HeadraceError
 from headrace.evaluation.inference import EvaluationStopped, outputs_of
-from headrace.evaluation.trained import earlier_corrections
 from headrace.tasks.base import Task
 from headrace.train.banner import show_banner
 from headrace.train.callbacks.base import Callback, State
@@ -106,19 +103,13 @@ def train(request: Request, overrides: Overrides) -> tuple[Run, int]:
 
 def _callbacks(setup: TrainingSetup, record: Record) -> list[Callback]:
     callbacks: list[Callback] = []
-    state, settings, spec = setup.state, setup.config.as_dict(), setup.config.spec(DataSpec)
+    state, settings = setup.state, setup.config.as_dict()
     if record.folder:
         is_unlogged = record.saved_step is None or state.line
         logged_step = state.step - 1 if is_unlogged else state.step
         record.folder.begin(to_yaml(settings), logged_step)
-        if setup.data.corrections:
-            record.folder.write(RUN_COPY, setup.data.corrections.as_csv())
-        links = json.loads(setup.config.earlier_data or "null")
-        for name, link in earlier_corrections(links).items():
-            keys = "corrections", "data_path", "encoding"
-            reading: dict[str, Any] = {key: link.get(key) for key in keys}
-            with contextlib.suppress(DatasetError):  # it has gone, along with its data
-                record.folder.write(name, Corrections(replace(spec, **reading)).as_csv())
+        for name, text in copies(setup.config, setup.data.corrections):
+            record.folder.write(name, text)
         callbacks += [Progress(setup.task), Loggers(settings, state.run_id, logged_step)]
     if setup.config.early_stopping:
         callbacks.append(EarlyStopping(record.best, setup.config.early_stopping))

@@ -28,13 +28,14 @@ from headrace.config.settings import Config
 from headrace.datasets.loading import updates
 from headrace.datasets.loading.stream import Stream
 from headrace.datasets.sources.base import Source
+from headrace.datasets.sources.correction_copies import with_earlier_copies
 from headrace.datasets.transforms.plan import Plan
 from headrace.datasets.transforms.presets import make_plan
 from headrace.errors import SettingsError
 from headrace.evaluation.calibration import Calibration, fit_calibration
 from headrace.evaluation.frozen import FrozenModel
 from headrace.evaluation.inference import evaluate
-from headrace.evaluation.trained import Trained, starting_model, with_earlier_copies
+from headrace.evaluation.trained import Trained, starting_model
 from headrace.models.architecture import describe_architecture
 from headrace.models.checkpoint import restored_model
 from headrace.models.classifier import Classifier
