@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import csv
 import io
-import json
 import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,7 +19,7 @@ from headrace.datasets.sources.matching import Sample, samples_named
 from headrace.datasets.sources.naming import normalised
 from headrace.datasets.sources.numbers import readings
 from headrace.datasets.sources.splits import split_in
-from headrace.datasets.sources.tables.json_records import choices_in
+from headrace.datasets.sources.tables.json_records import choices_by_cell
 from headrace.datasets.sources.tables.labels import Labels, read_targets
 from headrace.datasets.sources.tables.reading import read_table
 from headrace.datasets.sources.tables.table import IMAGE_WORDS, LABEL_WORDS
@@ -224,7 +222,7 @@ class Corrections:
         def meant(cell: str) -> frozenset[str] | None:
             is_list = source.multi_label and _plain(cell) not in spellings
             names = _items(cell, self._spec.label_separator, exact) if is_list else [cell]
-            chosen = _choices(cell) if cell not in exact else []
+            chosen = choices_by_cell({cell} - exact).get(cell) or []
             names = chosen if len(chosen) == 1 or (chosen and source.multi_label) else names
             names = [
                 n if n in exact else spellings.setdefault(_plain(n), normalised(n)) for n in names
@@ -271,13 +269,6 @@ def _plain(name: str) -> object:
     """A spreadsheet saves 007 as 7, and 1.0 as 1."""
     numbers = readings(name)
     return min(numbers.values()) if numbers else normalised(name).casefold()
-
-
-def _choices(cell: str) -> list[str]:
-    """Those of a cell of JSON, as Label Studio writes it."""
-    with contextlib.suppress(ValueError, RecursionError, LookupError, TypeError):
-        return choices_in(json.loads(cell)) or []
-    return []
 
 
 def _items(cell: str, separator: str | None, known: set[str]) -> list[str]:

@@ -220,11 +220,12 @@ def test_a_class_in_json_may_be_called_train():
 
 
 @pytest.mark.parametrize(("labels", "chosen"), [(SEVERAL, ["y", "z"]), (ONE, ["cat"])])
-def test_corrections_with_label_studios_json_in_a_cell(labels, chosen):
+@pytest.mark.parametrize("as_text", [json.dumps, repr, lambda v: json.dumps([[v]], indent=1)])
+def test_corrections_with_label_studios_json_in_a_cell(labels, chosen, as_text):
     images(*(f"{key}.jpg" for key in labels))
     write(Path("set/t.json"), json.dumps(labels))
     first = min(labels)
-    fixes = table([("image", "label"), (first, json.dumps({"choices": chosen}))])
+    fixes = table([("image", "label"), (first, as_text({"choices": chosen}))])
     found = read(corrections=write(Path("fixes.csv"), fixes))
     assert found == {**labels, first: chosen if chosen[1:] else chosen[0]}
 

@@ -293,10 +293,8 @@ def _table_parts(file: Location, name: str, spec: DataSpec) -> Iterator[Part]:
         return
     labels = read_labels(table, chosen, spec)
     notes, kept = list(filter(None, [columns.note, labels.note])), np.ones(len(table), bool)
-    usual = {} if labels.classes else usual_spellings(itertools.chain(*labels.rows))
+    usual = {} if labels.classes else usual_spellings(itertools.chain(*labels.rows), notes)
     labels = labels._replace(rows=[tuple(usual.get(n, n) for n in row) for row in labels.rows])
-    if usual:
-        notes.append(f"Labels that differ only in letter case are one class: {some_of(usual, 3)}.")
     if not (table.names or labels.titles) and _may_end_in_labels(images, table.columns[0]):
         notes.append(
             f"{file} has no header, so its first column is the label, though its last looks more "

@@ -3,9 +3,11 @@ by Label Studio or Vertex AI."""
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Dict
 
 from headrace.datasets.sources.splits import split_named
@@ -69,6 +71,18 @@ def choices_in(value: Any) -> list[str] | None:
         return [str(number)]
     chosen = (value[key] for key in value if key == "choices" or str(key).endswith("labels"))
     return next((list(map(str, each)) for each in chosen if isinstance(each, list)), None)
+
+
+def choices_by_cell(cells: Iterable[str]) -> dict[str, list[str] | None]:
+    """`choices_in` each of a table's cells that is JSON."""
+    found = {}
+    for cell in cells:
+        with contextlib.suppress(ValueError, SyntaxError, RecursionError, LookupError, TypeError):
+            if re.match(r'[\[{][\s\[{]*["\]]', cell):
+                found[cell] = choices_in(json.loads(cell, parse_int=str, parse_float=str))
+            elif re.match(r"\[?\{'[^']*':", cell):  # after a trip through pandas
+                found[cell] = choices_in(ast.literal_eval(cell))
+    return found
 
 
 def _records(value: Any, names_image: Callable[[str], float]) -> list[Record]:

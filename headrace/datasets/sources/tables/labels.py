@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import ast
 import collections
-import contextlib
 import itertools
-import json
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Sequence
@@ -15,7 +13,7 @@ from typing import NamedTuple
 from headrace.config.sections.data import DataSpec
 from headrace.datasets.sources.numbers import parse_numbers, readings, target_names
 from headrace.datasets.sources.tables import flags
-from headrace.datasets.sources.tables.json_records import choices_in
+from headrace.datasets.sources.tables.json_records import choices_by_cell
 from headrace.datasets.sources.tables.rows import MARKS
 from headrace.datasets.sources.tables.table import NUMBER, TRUTHS, Table
 from headrace.errors import DatasetError, some_of
@@ -165,13 +163,8 @@ def _row_of_flags(table: Table, number: int, spec: DataSpec) -> Labels | None:
 
 def _in_json(table: Table, number: int, separator: str | None) -> Labels | None:
     """Label Studio writes one choice as it is, and several as JSON. Other objects are refused."""
-    values, meant = set(table.columns[number]), {}
-    for value in values if separator != "never" else ():
-        with contextlib.suppress(ValueError, SyntaxError, RecursionError, LookupError, TypeError):
-            if value.startswith(('["', "[]", '{"', '[{"')):
-                meant[value] = choices_in(json.loads(value, parse_int=str, parse_float=str))
-            elif re.match(r"\[?\{'[^']*':", value):  # after a trip through pandas
-                meant[value] = choices_in(ast.literal_eval(value))
+    values = set(table.columns[number])
+    meant = choices_by_cell(values if separator != "never" else ())
     for value in sorted(value for value in meant if meant[value] is None and "{" in value):
         raise DatasetError(
             f"Column {table.title(number)} of {table.file} holds JSON that names no classes: "
@@ -298,8 +291,8 @@ def _separator(values: Collection[str], title: str) -> str | None:
     return None
 
 
-def usual_spellings(labels: Iterable[str]) -> dict[str, str]:
-    """For each label that differs from a commoner one only in letter case, that one.
+def usual_spellings(labels: Iterable[str], notes: list[str]) -> dict[str, str]:
+    """For each label that differs from a commoner one only in letter case, that one. It notes them.
 
     Where single letters differ so, as in an alphabet, case is what tells the classes apart.
     """
@@ -308,8 +301,11 @@ def usual_spellings(labels: Iterable[str]) -> dict[str, str]:
     for label in sorted(counts, key=lambda label: (-counts[label], label.swapcase())):
         usual.setdefault(label.casefold(), label)
     others = {label: usual[label.casefold()] for label in sorted({*counts} - {*usual.values()})}
-    case_matters = len(usual) == 1 or any(sum(map(str.isalpha, each)) == 1 for each in others)
-    return {} if case_matters else others
+    if not others or len(usual) == 1 or any(sum(map(str.isalpha, each)) == 1 for each in others):
+        return {}
+    pairs = some_of([f"{label!r} as {other!r}" for label, other in others.items()], 3)
+    notes.append(f"Labels that differ only in letter case are one class: {pairs}.")
+    return others
 
 
 def note_on_look_alikes(labels: Collection[str]) -> list[str]:

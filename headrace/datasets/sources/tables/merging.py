@@ -106,10 +106,7 @@ def _add_labels(found: Annotations, labelled: Sequence[Joined], files: Sequence[
     tables = [(each.files, each.labels) for each in labelled if each.labels]
     found.multi_label = any(labels.multi_label for _, labels in tables)
     typed = (row for _, labels in tables if not labels.classes for row in labels.rows)
-    usual = usual_spellings(itertools.chain.from_iterable(typed))
-    if usual:
-        pairs = some_of([f"{label!r} as {other!r}" for label, other in usual.items()], 3)
-        found.notes.append(f"Labels that differ only in letter case are one class: {pairs}.")
+    usual = usual_spellings(itertools.chain.from_iterable(typed), found.notes)
     found.notes += [labels.note for _, labels in tables if labels.note]
     repeated: dict[int, tuple[str, ...]] = {}
     blank = []
