@@ -35,7 +35,8 @@ def build(context: BuildContext) -> None:
     import onnx
     from onnxruntime import quantization
 
-    # Without VNNI, x86 sums pairs of products in 16 bits, which full-range weights can overflow.
+    # Without VNNI, x86 sums pairs of products in 16 bits, which signed 8-bit weights can overflow.
+    # Weights of seven bits avoid that. So do unsigned ones, which are slower but round less.
     saturates = platform.machine() == "x86_64" and "vnni" not in processor_features()
     with tempfile.TemporaryDirectory() as scratch:
         fused = Path(scratch, "fused.onnx")
@@ -43,10 +44,13 @@ def build(context: BuildContext) -> None:
         graph = onnx.load(fused).graph
         names, exact = [each.name for each in graph.input], _only_for_novelty(graph)
         kinds = [node.op_type for node in graph.node if node.name not in exact]
-        options = {"per_channel": True, "reduce_range": saturates, "nodes_to_exclude": exact}
+        options = {"per_channel": True, "nodes_to_exclude": exact}
         if kinds.count("MatMul") > kinds.count("Conv"):
             # A transformer's activations have outliers that no range fixed in advance can hold.
-            quantization.quantize_dynamic(fused, context.folder / FILE, ["MatMul"], **options)
+            kind = quantization.QuantType.QUInt8 if saturates else quantization.QuantType.QInt8
+            quantization.quantize_dynamic(
+                fused, context.folder / FILE, ["MatMul"], weight_type=kind, **options
+            )
             return
         quantization.quantize_static(
             fused,
@@ -55,6 +59,7 @@ def build(context: BuildContext) -> None:
             quant_format=quantization.QuantFormat.QDQ,
             activation_type=quantization.QuantType.QUInt8,
             weight_type=quantization.QuantType.QInt8,
+            reduce_range=saturates,
             **options,
         )
 
