@@ -11,6 +11,7 @@ import errno
 import fcntl
 import os
 import resource
+import secrets
 import shutil
 import signal
 import tempfile
@@ -32,7 +33,6 @@ def scratch_folder() -> Iterator[Path]:
             folder = _new_locked_folder(cleanup)
         except OSError as error:
             raise _cannot_write("a temporary folder", first_line(error)) from None
-        creator = os.getpid()
         try:
             yield folder
         except Exception as error:
@@ -40,9 +40,6 @@ def scratch_folder() -> Iterator[Path]:
             if cause:
                 require_space(folder, str(cause))
             raise
-        finally:
-            if os.getpid() == creator:  # a forked child's exit must not take its parent's folder
-                shutil.rmtree(folder, ignore_errors=True)
 
 
 def require_space(folder: Path, failure: str) -> None:
@@ -78,11 +75,18 @@ def locked(folder: Path, wait: bool = True) -> Iterator[bool]:
 
 def _new_locked_folder(cleanup: contextlib.ExitStack) -> Path:
     while True:  # until it is locked, another export may take it for an abandoned one
-        folder = Path(tempfile.mkdtemp(prefix=PREFIX))
+        folder = Path(tempfile.gettempdir(), PREFIX + secrets.token_urlsafe(8))
+        cleanup.callback(_remove, folder, os.getpid())  # first, as a signal may come at any line
+        os.mkdir(folder, 0o700)
         with contextlib.suppress(FileNotFoundError):
             cleanup.enter_context(locked(folder))
         if folder.exists():
             return folder
+
+
+def _remove(folder: Path, creator: int) -> None:
+    if os.getpid() == creator:  # a forked child's exit must not take its parent's folder
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _remove_abandoned() -> None:

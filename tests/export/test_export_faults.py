@@ -1,6 +1,7 @@
 """An export that runs out of space, or is killed."""
 
 import contextlib
+import fcntl
 import os
 import resource
 import shutil
@@ -17,6 +18,7 @@ from runs_for_tests import HEADRACE, launch, tiny, wait_until
 import headrace
 from headrace import HeadraceError
 from headrace.export.runtimes import CANDIDATES, Candidate
+from headrace.export.scratch import scratch_folder
 
 pytest.importorskip("onnxscript", reason="needs the export extra")
 
@@ -92,6 +94,21 @@ def test_a_signal_leaves_nothing_and_the_next_export_clears_up_after_a_kill_only
     assert export_until(signal.SIGTERM) == 143 and leftovers() == needed
     alive.save("saved")
     assert not Path("out").exists()
+
+
+@pytest.mark.parametrize(("module", "name"), [(os, "mkdir"), (fcntl, "flock")])
+def test_a_signal_while_a_scratch_folder_is_made_leaves_nothing(monkeypatch, module, name):
+    call = getattr(module, name)
+
+    def call_and_exit(*arguments):
+        call(*arguments)
+        assert len(leftovers()) == 1
+        raise SystemExit(143)
+
+    monkeypatch.setattr(module, name, call_and_exit)
+    with pytest.raises(SystemExit), scratch_folder():
+        pass
+    assert not leftovers()
 
 
 def test_two_saves_to_one_folder_take_turns(monkeypatch):
