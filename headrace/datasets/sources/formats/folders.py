@@ -6,40 +6,24 @@ import contextlib
 import functools
 import logging
 import re
-import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from headrace.config.sections.data import DataSpec
 from headrace.datasets.parallel import progress
 from headrace.datasets.sources import tree
 from headrace.datasets.sources.base import Source, Splits
-from headrace.datasets.sources.files import ID_MARK, UNREAD_NOTE, FileSource
-from headrace.datasets.sources.filters import is_among, matcher, nothing_included
+from headrace.datasets.sources.files import ID_MARK, FileSource
+from headrace.datasets.sources.filters import is_among, matcher
 from headrace.datasets.sources.formats import flat_splits, side_tables
+from headrace.datasets.sources.formats.folder_notes import Oddities, no_classes
 from headrace.datasets.sources.index import Build, Rows, cached_index
-from headrace.datasets.sources.naming import (
-    class_of,
-    leaf_names,
-    normalised,
-    pattern_for,
-    same_leaves,
-)
+from headrace.datasets.sources.naming import class_of, leaf_names, normalised, same_leaves
 from headrace.datasets.sources.numbers import readings
-from headrace.datasets.sources.splits import (
-    SPLIT_WORDS,
-    SPLITS,
-    UNLABELLED,
-    is_generic,
-    visible,
-)
-from headrace.datasets.sources.tables import unused
+from headrace.datasets.sources.splits import SPLITS, UNLABELLED, is_generic, visible
 from headrace.datasets.sources.tables.boxes import file_key, read_boxes
-from headrace.datasets.sources.tables.joining import Tables
-from headrace.datasets.sources.unsupported import unsupported
 from headrace.errors import DatasetError, some_of
 from headrace.storage import Location
 
@@ -60,7 +44,7 @@ def find(root: Location, spec: DataSpec) -> Splits:
     if not tree.subfolders(base) and not spec.label_pattern:
         example = tree.first_image(base)
         if example:
-            raise _no_classes(base, example)
+            raise no_classes(base, example)
         return {}
     base = tree.inside_wrappers(base, keep_splits=True) if spec.class_depth == 1 else base
     folders, others = tree.split_folders(base)
@@ -125,7 +109,7 @@ class _Layout:
         source = FileSource("folder", self.root, folder, index)
         source.class_folders = folder.local
         if not len(source):
-            raise _no_classes(folder, tree.first_image(folder), spec)
+            raise no_classes(folder, tree.first_image(folder), spec)
         if self.others and split == ("train" if "train" in self.folders else min(self.folders)):
             source.notes += (f"These folders of {self.base} are left out: {some_of(self.others)}.",)
         for note in source.notes:
@@ -254,7 +238,7 @@ class _Layout:
         """Files that are not images are added to `others`."""
         folder, keeps = self.folders[split], matcher(self.spec.include)
         names, route = sorted(tree.subfolders(folder), key=normalised), [folder.real()]
-        found = _Oddities(folder)
+        found = Oddities(folder)
         found.add("loops", tree.loops_in(folder))
         found.add(
             "outside", [e.name for e in visible(folder) if not e.is_dir() and tree.is_image(e.name)]
@@ -283,7 +267,7 @@ class _Layout:
         self, split: str, known: dict[str, int] | None, build: Build, others: list[str]
     ) -> Iterator[Rows]:
         folder, keeps = self.folders[split], matcher(self.spec.include)
-        listing, found = tree.walk(folder, build), _Oddities(folder)
+        listing, found = tree.walk(folder, build), Oddities(folder)
         others += listing.others
         named = {
             file: class_of(file, self.spec)
@@ -321,87 +305,10 @@ class _Layout:
         return known.get(name)
 
 
-class _Oddities:
-    NOTES = (
-        ("outside", "Images outside any class folder are left out"),
-        ("unmatched", "Images whose names label_pattern does not match are left out"),
-        ("unread", UNREAD_NOTE),
-        ("loops", "Links back to a folder above them are not followed"),
-        ("empty", "These classes have no images"),
-        ("divided", "Each of these is read as one class, though it holds splits of its own"),
-        (
-            "nested",
-            "Each of these is read as one class, though its images are in several folders. If "
-            "those are the classes, set class_depth to leaf or to 2",
-        ),
-    )
-
-    def __init__(self, folder: Location) -> None:
-        self._folder = folder
-        self._found: dict[str, list[str]] = {kind: [] for kind, _ in self.NOTES}
-
-    def add(self, kind: str, names: Sequence[str]) -> None:
-        self._found[kind] += [str(self._folder / name) for name in names]
-
-    def inspect(self, name: str, listing: tree.Listing, files: Sequence[str], split: str) -> None:
-        """Of one class's folder."""
-        self.add("unread", [f"{name}/{file}" for file in listing.unread])
-        self.add("loops", [f"{name}/{link}" for link in listing.loops])
-        inner = {file.split("/", 2)[1] for file in files if file.count("/") > 1}
-        splits = {SPLIT_WORDS.get(each.lower()) for each in inner} - {None}
-        if "train" in splits and len(splits) > 1:
-            self.add("divided", [name])
-        elif split == "train" and sum(not is_generic(each) for each in inner) > 1:
-            self.add("nested", [name])
-        elif split == "train" and not files:
-            self.add("empty", [name])
-
-    def notes(self) -> list[str]:
-        return [
-            f"{note}: {some_of(self._found[kind], 3)}."
-            for kind, note in self.NOTES
-            if self._found[kind]
-        ]
-
-
 def _holds_lists(folder: Location) -> bool:
     """Such a folder among the classes is not one of them."""
     is_named = LISTS_FOLDER.fullmatch(folder.name)
     return bool(is_named and visible(folder) and not tree.first_image(folder))
-
-
-def _no_classes(
-    folder: Location, example: str | None, spec: DataSpec | None = None
-) -> DatasetError:
-    if spec and spec.include and example:
-        return nothing_included(folder, spec.include)
-    if spec and spec.label_pattern and example:
-        return DatasetError(
-            f"label_pattern matches no name in {folder}, such as {example}. Change it."
-        )
-    if spec and spec.class_depth not in (1, "leaf") and tree.subfolders(folder):
-        return DatasetError(
-            f"No image of {folder} is {spec.class_depth} folders deep. Lower class_depth."
-        )
-    listing = tree.walk(folder, Build(Path()))
-    if not listing.images and (unread := unsupported(listing.others)):
-        return DatasetError(f"{folder} has {unread}")
-    pattern = pattern_for([name.rpartition("/")[2] for name in listing.images])
-    advice = [
-        f"{folder} holds no class folders with images in them. Put each class's images in a "
-        f"folder of its own, as in {folder / 'cats' / '1.jpg'}."
-    ]
-    if example:
-        given = f", as in --label-pattern '{pattern}'" if pattern else ""
-        advice += [
-            f"If the images have no labels yet, `headrace suggest {shlex.quote(str(folder))}` "
-            "picks the ones to label first.",
-            f"If a name such as {example} holds the class, set label_pattern{given}. If a table "
-            "does, give it as labels, and for measurements --task regression.",
-        ]
-        reader = Tables(folder, listing.images, spec or DataSpec(), [])
-        advice += unused.notes(reader, folder, listing.others, (), spec or DataSpec())
-    return DatasetError(" ".join(advice))
 
 
 def _boxes_of(relative_path: str, boxes: dict[str, list[list[float]]]) -> list[list[float]]:
